@@ -1,0 +1,61 @@
+"""Convert LLM safetensors checkpoints between BF16, FP8, INT8 and Ascend formats, inspect them and verify them."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from ckptconv.calibration.calibrate import calibrate
+    from ckptconv.calibration.evaluate import evaluate
+    from ckptconv.checkpoint.fused import fused_experts
+    from ckptconv.checkpoint.loading import iter_tensors
+    from ckptconv.checkpoint.stream import dequantize_stream
+    from ckptconv.checkpoint.tensor_math import dequantize, quantize
+    from ckptconv.conversion.api import convert
+    from ckptconv.errors import CkptconvError
+    from ckptconv.inspection.api import inspect
+    from ckptconv.verification.api import verify
+
+__all__ = [
+    "CkptconvError",
+    "calibrate",
+    "convert",
+    "dequantize",
+    "dequantize_stream",
+    "evaluate",
+    "fused_experts",
+    "inspect",
+    "iter_tensors",
+    "quantize",
+    "verify",
+]
+
+# Imported on first use: torch takes over a second to load, and a conversion needs none of it.
+_HOMES = {
+    "CkptconvError": "errors",
+    "calibrate": "calibration.calibrate",
+    "convert": "conversion.api",
+    "dequantize": "checkpoint.tensor_math",
+    "dequantize_stream": "checkpoint.stream",
+    "evaluate": "calibration.evaluate",
+    "fused_experts": "checkpoint.fused",
+    "inspect": "inspection.api",
+    "iter_tensors": "checkpoint.loading",
+    "quantize": "checkpoint.tensor_math",
+    "verify": "verification.api",
+}
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:  # so that a type checker still flags a mistyped name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

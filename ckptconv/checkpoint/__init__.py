@@ -1,0 +1,1 @@
+"""Headers and config to layers, with the structural checks; and reading their values."""

@@ -1,0 +1,101 @@
+"""A checkpoint, as its headers and config describe it."""
+
+from __future__ import annotations
+
+import gc
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+
+from ckptconv.checkpoint.pairing import pair
+from ckptconv.errors import Fault, raise_if_any
+from ckptconv.formats.catalog import dialect_of
+from ckptconv.formats.dialect import Dialect
+from ckptconv.formats.layer import Layer, Piece
+from ckptconv.formats.modelslim import MTP_ROTATION, ROTATION_FILE
+from ckptconv.model.config import ModelConfig
+from ckptconv.model.roles import Role, role_of
+from ckptconv.schemes import BF16, Element
+from ckptconv.storage.files import Folder, Location, open_folder
+from ckptconv.storage.headers import Tensor
+from ckptconv.storage.shards import Shards, read_shards
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Folder
+    config: ModelConfig
+    dialect: Dialect
+    shards: Shards
+    layers: dict[str, Layer]  # every matrix, quantized or not
+    others: list[Tensor]  # norms, biases and the rest
+    cache_scales: list[Tensor]
+    faults: list[Fault]  # what is damaged
+    obstacles: list[Fault]  # what is sound in its own engine, but cannot be converted exactly
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return self.shards.tensors
+
+    def role(self, module: str) -> Role:
+        return role_of(module, self.config.family)
+
+    @cached_property
+    def is_quantized(self) -> bool:
+        return any(layer.scheme for layer in self.layers.values())
+
+    @cached_property
+    def dtype(self) -> Element:
+        """The model's float type. Where the config's is not that of any matrix, the matrices win."""
+        sizes: Counter[Element] = Counter()
+        for layer in self.layers.values():
+            if layer.scheme is None and self.role(layer.name).kind != "router":
+                sizes[layer.element] += layer.weight.numel
+        declared = self.config.dtype
+        return declared or BF16 if declared in sizes or not sizes else sizes.most_common(1)[0][0]
+
+    @cached_property
+    def linears(self) -> dict[str, Piece]:
+        """Every matrix by its per-expert name, which is the same in any layout."""
+        return {piece.name: piece for layer in self.layers.values() for piece in layer.linears()}
+
+    @property
+    def rotation(self) -> str | None:
+        """ "offline" if the weights are an equivalent, rotated model; "online" if they need a transform to run."""
+        is_marked = ROTATION_FILE in self.folder.files or MTP_ROTATION in self.tensors
+        return self.dialect.rotation or ("offline" if is_marked else None)
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Building 100,000 acyclic records would otherwise trigger full collections that double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def examine(location: Location | Folder, expert_grid: str | None = None) -> Checkpoint:
+    """Read headers and config, collecting every structural fault."""
+    folder = location if isinstance(location, Folder) else open_folder(location)
+    config = ModelConfig.read(folder)
+    dialect = dialect_of(config, folder)
+    with without_collection():
+        shards = read_shards(folder, dialect.shard_stems)
+        layers, others, cache_scales, faults = pair(shards.tensors, dialect, expert_grid, shards.unreadable)
+    if shards.faults and not shards.index:  # a bad shard may hide any tensor's partner
+        faults = [fault for fault in faults if fault.code not in ("missing-scale", "orphan-scale")]
+    obstacles = dialect.obstacles(shards.tensors)
+    return Checkpoint(folder, config, dialect, shards, layers, others, cache_scales, shards.faults + faults, obstacles)
+
+
+def open_checkpoint(location: Location, expert_grid: str | None = None) -> Checkpoint:
+    """A checkpoint whose every weight can be read exactly."""
+    checkpoint = examine(location, expert_grid)
+    raise_if_any(checkpoint.obstacles + checkpoint.faults)
+    return checkpoint

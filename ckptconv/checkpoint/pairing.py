@@ -1,0 +1,254 @@
+"""From tensors to layers: pair each weight with its scales, by name, and check that their shapes fit."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from ckptconv.errors import CkptconvError, Fault, refusal, show_shape, unknown_name
+from ckptconv.formats.dialect import Dialect, unsupported
+from ckptconv.formats.layer import Layer, Part, Parts
+from ckptconv.model.config import word
+from ckptconv.model.groups import DOWN, GATE_UP, expert_of
+from ckptconv.schemes import CODES, EXPONENT_DTYPES, FLOATS, FP8, INT4, PER_ROW, PER_TENSOR, Block, Scheme
+from ckptconv.storage.headers import Tensor
+from ckptconv.storage.windows import Reader
+
+EXPERT_GRIDS = ("per-half", "continuous")
+_STACK = re.compile(r"((?:.*\.)?experts\.(?:gate_up_proj|down_proj|gate_proj|up_proj))(?:_(\w+))?")
+_CACHE_SCALE = re.compile(r"\.(?:(?:[qkv]|kv|prob|output)_(?:scale|zero_point)|kv_cache_(?:scale|offset)|fa_[qkv]\.\w+)$")
+_PACKED_DTYPES = ("U8", "I32", "F4", "F6_E2M3", "F6_E3M2", "F8_E8M0")
+_FOREIGN_WEIGHTS = (".qweight", ".weight_packed", "_proj_blocks")
+_PART_DTYPES: dict[Part, tuple[str, ...]] = {
+    "scale": (*FLOATS, *EXPONENT_DTYPES, "F8_E4M3"),
+    "zero_point": (*FLOATS, "I8", "I32"),
+    "input_zero_point": (*FLOATS, "I8", "I32"),
+    "deq_scale": ("F32", "I64"),
+    "quant_bias": ("I32",),
+    "shape": ("I32", "I64"),
+    **dict.fromkeys(("scale_factor", "scale_divisor", "input_scale"), tuple(FLOATS)),
+}
+_COMPLETE_IT = "give the whole checkpoint, with every shard, or download it again"
+
+
+class Pairing(NamedTuple):
+    layers: dict[str, Layer]  # every matrix, quantized or not
+    others: list[Tensor]  # norms, biases and the rest
+    cache_scales: list[Tensor]
+    faults: list[Fault]
+
+
+def part_of(tensor: Tensor, suffixes: dict[str, Part]) -> tuple[str, Part] | None:
+    """The module that a tensor would be a part of, and which part."""
+    name = tensor.name
+    module, _, suffix = name.rpartition(".")
+    if suffix in suffixes:
+        return module, suffixes[suffix]
+    if stack := _STACK.fullmatch(name):
+        part = (suffixes.get(f"weight_{stack[2]}") or suffixes.get(stack[2])) if stack[2] else "weight"
+        return (stack[1], part) if part else None
+    if suffix.endswith("_scale_inv"):
+        return name.removesuffix("_scale_inv"), "scale"
+    return (name, "weight") if tensor.dtype in FP8 else None
+
+
+def is_ordinary_scale(tensor: Tensor) -> bool:
+    """Some models have parameters named `.scale`; it is a quantization scale only beside low-precision codes."""
+    return tensor.name.rpartition(".")[2] == "scale" and tensor.dtype != "F8_E8M0"
+
+
+def pair(tensors: dict[str, Tensor], dialect: Dialect, expert_grid: str | None, unreadable: set[str]) -> Pairing:
+    found = Pairing({}, [], [], [])
+    modules: dict[str, list[tuple[Part, Tensor]]] = {}
+    is_quantized = any(tensor.dtype in CODES or tensor.dtype in _PACKED_DTYPES for tensor in tensors.values())
+    for tensor in tensors.values():
+        if place := part_of(tensor, dialect.suffixes):
+            modules.setdefault(place[0], []).append((place[1], tensor))
+        elif tensor.name.endswith(_FOREIGN_WEIGHTS):
+            found.faults.extend(unsupported(tensor.name, "packed in a way that the config does not describe").faults)
+        elif is_quantized and dialect.settings and len(tensor.shape) < 4 and _CACHE_SCALE.search(tensor.name):
+            found.cache_scales.append(tensor)
+        else:
+            found.others.append(tensor)
+
+    hidden = {place[0] for name in unreadable if (place := part_of(Tensor(name, "", ()), dialect.suffixes))}
+    builder = LayerBuilder(dialect, expert_grid, tensors)
+    for module, members in modules.items():
+        try:
+            layer, rest = builder.build(module, members)
+        except CkptconvError as error:
+            if module not in hidden:  # else its cause is the bad shard, which is reported
+                found.faults.extend(error.faults)
+            continue
+        found.others.extend(rest)
+        if layer:
+            found.layers[module] = layer
+    return found
+
+
+class LayerBuilder:
+    def __init__(self, dialect: Dialect, expert_grid: str | None, tensors: dict[str, Tensor]) -> None:
+        if expert_grid not in (None, *EXPERT_GRIDS):
+            raise unknown_name("expert grid", str(expert_grid), EXPERT_GRIDS)
+        self._dialect = dialect
+        self._config = dialect.config
+        recorded = word(dialect.settings.get("expert_grid"))
+        self._expert_grid = recorded if recorded in EXPERT_GRIDS else expert_grid
+        self._tensors = tensors
+
+    def build(self, module: str, members: list[tuple[Part, Tensor]]) -> tuple[Layer | None, list[Tensor]]:
+        """The module's layer if it has one, and those of its tensors that turn out to be ordinary."""
+        parts = dict(members)
+        weight = parts.get("weight")
+        if weight is None or not (weight.dtype in CODES or (weight.dtype in _PACKED_DTYPES and len(weight.shape) > 1)):
+            return self._unquantized(module, members, weight)
+        if len(parts) < len(members):
+            rivals = " and ".join(tensor.name for part, tensor in members if sum(p == part for p, _ in members) > 1)
+            raise refusal("rival-scales", weight.name, f"{weight.name} has rivals for one role: {rivals}", "remove the stale one")
+        if "scale" not in parts and not ("deq_scale" in parts and "input_scale" in parts):
+            message = f"{weight.name} is {weight.dtype}, but has no scale"
+            raise refusal("missing-scale", weight.name, message, _COMPLETE_IT)
+        if len(weight.shape) < 2 or not weight.numel:
+            raise unsupported(weight.name, f"quantized with shape {show_shape(weight.shape)}")
+        for part, tensor in members:
+            if tensor.dtype not in _PART_DTYPES.get(part, (tensor.dtype,)):
+                raise unsupported(tensor.name, f"stored as {tensor.dtype}")
+        scheme = self._dialect.scheme(module, parts)
+        if scheme.zero_point and "zero_point" not in parts:
+            message = f"{weight.name} is asymmetric, but has no zero point"
+            raise refusal("missing-zero-point", weight.name, message, _COMPLETE_IT)
+        layer = self._gridded(self._layer(module, parts, scheme))
+        _check_small_parts(layer)
+        return layer, []
+
+    def _unquantized(
+        self, module: str, members: list[tuple[Part, Tensor]], weight: Tensor | None
+    ) -> tuple[Layer | None, list[Tensor]]:
+        for part, tensor in members:
+            if part in ("scale", "deq_scale") and not is_ordinary_scale(tensor):
+                if weight is None:
+                    raise refusal("orphan-scale", tensor.name, f"{tensor.name} has no weight", _COMPLETE_IT)
+                message = f"{tensor.name} is left beside {weight.name}, which is {weight.dtype} and so not quantized"
+                raise refusal("orphan-scale", tensor.name, message, "if the weight is already dequantized, remove the scale")
+        rest = [tensor for _, tensor in members]
+        if weight is None or weight.dtype not in FLOATS or not weight.numel:
+            return None, rest
+        is_stack = len(weight.shape) == 3 and ("expert" in module or "moe" in module)
+        if len(weight.shape) != 2 and not is_stack:
+            return None, rest
+        rest.remove(weight)
+        return self._layer(module, {"weight": weight}, None), rest
+
+    def _layer(self, module: str, parts: Parts, scheme: Scheme | None) -> Layer:
+        weight = parts["weight"]
+        shape = weight.shape
+        if scheme and scheme.packing:
+            return Layer(module, parts, _unpacked_shape(parts, scheme), scheme)
+        if len(shape) == 3 and self._is_transposed(module, shape):
+            return Layer(module, parts, (shape[0], shape[2], shape[1]), scheme, transposed=True)
+        return Layer(module, parts, shape, scheme, chunks=self._qkv_chunks(module, shape))
+
+    def _qkv_chunks(self, module: str, shape: tuple[int, ...]) -> int:
+        if not module.endswith("qkv_proj") or word(self._config.text.get("attention_projection_layout")) != "fused_qkv":
+            return 1
+        chunks = self._config.kv_heads or 1
+        if shape[-2] % chunks:
+            raise unsupported(module, f"{shape[-2]} rows that do not split into {chunks} chunks of Q, K and V")
+        return chunks
+
+    def _is_transposed(self, module: str, shape: tuple[int, ...]) -> bool:
+        expert = expert_of(module)
+        if expert is None:
+            return False
+        # One stack can fit either way, but the two of a layer cannot both do so.
+        gate_up, down = (self._tensors.get(f"{expert.parent}.{leaf}") for leaf in (GATE_UP, DOWN))
+        if gate_up and down and len(gate_up.shape) == len(down.shape) == 3:
+            if gate_up.shape[1:] == (2 * down.shape[2], down.shape[1]):
+                return False
+            if gate_up.shape[1:] == (down.shape[2], 2 * down.shape[1]):
+                return True
+        hidden = self._config.hidden_size
+        if hidden in shape[1:] and shape[1] != shape[2]:
+            return (shape[1] == hidden) != (expert.projection == "down")
+        return self._config.family.transposed_experts
+
+    def _gridded(self, layer: Layer) -> Layer:
+        """The layer with the chunks that its scales were made for."""
+        assert layer.scheme
+        block, scale = layer.scheme.block, layer.parts.get("scale") or layer.parts["deq_scale"]
+        options = [layer]
+        if layer.name.endswith(GATE_UP) and len(layer.shape) == 3 and layer.shape[1] % 2 == 0:
+            if block == PER_TENSOR or layer.shape[1] // 2 % block.rows:
+                options.append(layer._replace(chunks=2))
+        elif block.rows == 1 or block == PER_TENSOR:
+            options = [layer._replace(chunks=1)]
+        fitting = [option for option in options if _fits(option, block, scale)]
+        if len(fitting) == 2 and block != PER_TENSOR:
+            if self._expert_grid is None:
+                message = (
+                    f"{scale.name} fits both a grid that restarts at the up half and one that runs on through it, "
+                    f"and they give different weights"
+                )
+                hint = "pass --expert-grid per-half (as engines hold them) or --expert-grid continuous"
+                raise refusal("ambiguous-grid", scale.name, message, hint)
+            return fitting[self._expert_grid == "per-half"]
+        if not fitting:
+            raise _misfit(options[-1], block, scale)
+        return fitting[0]
+
+
+def _fits(layer: Layer, block: Block, scale: Tensor) -> bool:
+    if block == PER_TENSOR:
+        return scale.numel in (1, layer.stack * layer.chunks)
+    expected = layer.grid_shape(block)
+    return scale.shape == expected or (block == PER_ROW and scale.shape in (layer.shape[:-1], (*layer.shape[:-1], 1)))
+
+
+def _misfit(layer: Layer, block: Block, scale: Tensor) -> CkptconvError:
+    needs = "one scale" if block == PER_TENSOR else show_shape(layer.grid_shape(block))
+    cut = f"scaled {block}" if block in (PER_TENSOR, PER_ROW) else f"in {block} blocks"
+    message = f"{scale.name} is {show_shape(scale.shape)}, but a {show_shape(layer.weight.shape)} weight {cut} needs {needs}"
+    others = [Block(side, side) for side in (128, 64, 32, 256)] + [Block(1, side) for side in (32, 128, 16, 64)]
+    other = next((other for other in others if scale.shape == layer.grid_shape(other)), None)
+    hint = f"these scales fit {other} blocks; check the block size in config.json" if other else _COMPLETE_IT
+    return refusal("scale-shape", scale.name, message, hint)
+
+
+def _check_small_parts(layer: Layer) -> None:
+    parts = layer.parts
+    if len(parts) == 2:
+        return
+    per_expert = (1, layer.stack * layer.chunks)
+    scale = parts.get("scale") or parts["deq_scale"]
+    counts: dict[Part, tuple[int, ...]] = {
+        "zero_point": (scale.numel,),
+        "scale_factor": per_expert,
+        "scale_divisor": per_expert,
+        "input_scale": (*per_expert, 2 * layer.stack) if layer.stack > 1 else (1,),
+        "input_zero_point": per_expert,
+        "deq_scale": (layer.rows,),
+        "quant_bias": (layer.rows,),
+    }
+    for part, tensor in parts.items():
+        if part in counts and tensor.numel not in counts[part]:
+            message = f"{tensor.name} is {show_shape(tensor.shape)}, but its layer needs {counts[part][-1]} values"
+            raise refusal("scale-shape", tensor.name, message, _COMPLETE_IT)
+
+
+def _unpacked_shape(parts: Parts, scheme: Scheme) -> tuple[int, ...]:
+    weight = parts["weight"]
+    assert scheme.packing
+    if weight.name.endswith("_blocks"):  # [experts, out, groups, bytes of a group]
+        return (*weight.shape[:-2], weight.shape[-2] * weight.shape[-1] * 2)
+    *stack, rows, stored_cols = weight.shape
+    if scheme.packing.along_rows:
+        return (*stack, 2 * rows, stored_cols)
+    cols = stored_cols * weight.itemsize * 2
+    if scheme.packing == INT4 and scheme.block.cols % 8 + (scheme.block.cols > cols) and "shape" in parts:
+        # A row may end inside its last 32-bit word, and then only `weight_shape` has its length.
+        with Reader(sequential=False) as reader:
+            true_cols = int(reader.bits(parts["shape"])[-1]) if parts["shape"].numel == len(weight.shape) else 0
+        if not cols - 8 < true_cols <= cols or true_cols % 2:
+            raise unsupported(weight.name, f"packed with {true_cols} columns in {stored_cols} words")
+        cols = true_cols
+    return (*stack, rows, cols)

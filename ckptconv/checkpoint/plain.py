@@ -1,0 +1,44 @@
+"""Reading a tensor that has no scales: as it is, or cast."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ckptconv.checkpoint.bands import BandReader, not_finite, overflow
+from ckptconv.kernels.cpu import Cpu
+from ckptconv.kernels.interface import BITS, Grid, HostArray
+from ckptconv.kernels.scales import all_finite, narrow, widen
+from ckptconv.model.roles import is_learned
+from ckptconv.schemes import FLOATS, INT8, PER_TENSOR
+from ckptconv.storage.headers import Tensor
+
+CHUNK_BYTES = 512 << 10
+_ONE = Grid(np.ones((1, 1), np.float32), PER_TENSOR)
+_SMALL = 16384  # NumPy casts this few elements sooner than a kernel loads
+
+
+def read_plain(reader: BandReader, source: Tensor, dtype: str, start: int, out: HostArray, factors: Tensor | None = None) -> None:
+    """Fill `out`, a flat byte array, with the tensor as `dtype`, from `start` bytes into the result."""
+    element = FLOATS.get(source.dtype)
+    if dtype == source.dtype and factors is None:
+        reader.files.read_flat(source, start, out)
+        if element and is_learned(source.name) and not all_finite(out.view(BITS[element.itemsize]), element):
+            raise not_finite(source.name)
+        return
+    assert element
+    target = FLOATS[dtype]
+    result = out.view(BITS[target.itemsize])
+    first, count = start // target.itemsize, len(result)
+    bits = reader.device.host_buffer("in", (1, count * element.itemsize), INT8).view(BITS[element.itemsize])
+    reader.files.read_flat(source, first * element.itemsize, bits)
+    if factors is None and source.numel > _SMALL:
+        cpu = Cpu()
+        cpu.decode(bits, element, _ONE, result[None], target)
+        if cpu.stayed_finite():
+            return
+    if is_learned(source.name) and not all_finite(bits, element):
+        raise not_finite(source.name)
+    values = widen(bits[0], source.dtype)
+    result[:] = narrow(values if factors is None else values * reader.floats(factors, first, count), dtype)
+    if not all_finite(result[np.isfinite(values)], target):
+        raise overflow(source.name, target)

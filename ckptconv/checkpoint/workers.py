@@ -1,0 +1,83 @@
+"""A pool of threads, each with its own kernels, buffers and open files."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self, TypeVar
+
+from ckptconv.checkpoint.bands import BandReader
+from ckptconv.errors import refusal
+from ckptconv.kernels import devices
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+# Two threads leave a disk idle while they compute; more than eight add memory and no speed.
+_FEWEST_THREADS, _MOST_THREADS = 4, 8
+
+
+def core_count() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def thread_count(requested: int | None) -> int:
+    if requested is not None and requested < 1:
+        raise refusal("bad-option", requested, f"cannot run on {requested} threads", "ask for 1 or more")
+    return requested or min(max(core_count(), _FEWEST_THREADS), _MOST_THREADS)
+
+
+class Workers:
+    def __init__(self, device: str = "cpu", threads: int | None = None) -> None:
+        self.count = thread_count(threads)
+        self.stopping = threading.Event()
+        self._device = device
+        self._pool = ThreadPoolExecutor(self.count, "ckptconv")
+        self._local = threading.local()
+        self._readers: list[BandReader] = []
+
+    def _call(self, work: Callable[[BandReader, Item], Result], item: Item) -> Result:
+        if not hasattr(self._local, "reader"):
+            self._local.reader = BandReader(devices.for_this_thread(self._device))
+            self._readers.append(self._local.reader)
+        return work(self._local.reader, item)
+
+    def submit(self, work: Callable[[BandReader, Item], Result], item: Item) -> Future[Result]:
+        return self._pool.submit(self._call, work, item)
+
+    def map(self, work: Callable[[BandReader, Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+        """Results in order, with only a few items started ahead."""
+        started: deque[Future[Result]] = deque()
+        for item in items:
+            started.append(self.submit(work, item))
+            if len(started) > 4 * self.count:
+                yield started.popleft().result()
+        while started:
+            yield started.popleft().result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stopping.set()
+        self._pool.shutdown(cancel_futures=True)
+        for reader in self._readers:
+            reader.close()
+
+
+def batches(items: Iterable[Item], size: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
+    """Runs of items of at most `limit` in all, unless one alone is larger."""
+    batch: list[Item] = []
+    total = 0
+    for item in items:
+        own = size(item)
+        if batch and total + own > limit:
+            yield batch
+            batch, total = [], 0
+        batch.append(item)
+        total += own
+    if batch:
+        yield batch

@@ -1,0 +1,1 @@
+"""Rules to a frozen plan, and the plan to files."""

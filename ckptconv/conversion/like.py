@@ -1,0 +1,114 @@
+"""`--like`: a plan that quantizes a fine-tune as its original was."""
+
+from __future__ import annotations
+
+from ckptconv import limits
+from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.conversion import layouts
+from ckptconv.conversion.notes import examples, notes_on
+from ckptconv.conversion.plan import Draft, Job, LayerJob, Outcome, TensorJob
+from ckptconv.conversion.planner import cast_dtype, float_job, in_source_order
+from ckptconv.errors import Fault, raise_if_any, refusal, show_shape
+from ckptconv.formats.catalog import format_of
+from ckptconv.formats.layer import Layer, Piece
+from ckptconv.formats.modelslim import ModelSlim
+from ckptconv.model.config import CONFIG_NAME
+from ckptconv.schemes import E4M3, FLOATS, WHOLE
+from ckptconv.storage.headers import Tensor
+
+_SAME_MODEL = "give --like the quantized release that this model was tuned from"
+
+
+def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
+    _check_writable(reference)
+    draft = Draft(dialect=reference.dialect.name)
+    faults: list[Fault] = []
+    unused, absent = dict(source.linears), []
+    for layer in reference.layers.values():
+        wanted = layer.linears()
+        pieces = tuple(unused.pop(piece.name) for piece in wanted if piece.name in unused)
+        if not pieces:
+            absent.append(layer.name)
+        elif fault := _misfit(layer, wanted, pieces):
+            faults.append(fault)
+        else:
+            name = format_of(layer, reference.dialect.name)
+            draft.jobs += _jobs(layer, pieces, name)
+            origin = format_of(pieces[0].layer, source.dialect.name)
+            draft.outcomes.append(Outcome(layer.name, origin, name, "as in the reference"))
+    for layer in {piece.layer.name: piece.layer for piece in unused.values()}.values():
+        if source.role(layer.name).kind in ("linear", "unknown") or len(layer.shape) > 2:
+            faults.append(Fault("like-mismatch", layer.name, f"{layer.name} is not in {reference.folder.location}", _SAME_MODEL))
+        draft.jobs.append(float_job(layouts.as_it_is(layer), reference.dtype))
+    raise_if_any(faults)
+
+    quantized = [job.target for job in draft.jobs if isinstance(job, LayerJob) and job.target.scheme]
+    if not quantized:
+        message = f"{source.folder.location} has none of the layers that {reference.folder.location} quantizes"
+        raise refusal("like-mismatch", reference.folder.location, message, _SAME_MODEL)
+    for tensor in source.others:
+        theirs = reference.tensors.get(tensor.name)
+        is_cast = theirs and {tensor.dtype, theirs.dtype} <= FLOATS.keys()
+        dtype = theirs.dtype if theirs and is_cast else cast_dtype(tensor, source.dtype, reference.dtype)
+        draft.jobs.append(TensorJob(Tensor(tensor.name, dtype, tensor.shape), tensor))
+    taken = {tensor.name for tensor in source.others}
+    draft.jobs += [_copy(tensor) for tensor in reference.cache_scales if tensor.name not in taken]
+    draft.jobs = in_source_order(draft.jobs)
+
+    config = source.config if source.config.exists else reference.config
+    if config.exists:
+        draft.documents[CONFIG_NAME] = config.rewritten_like(reference.config, reference.dtype)
+    draft.extra_files = {name: file for name, file in reference.folder.files.items() if name in reference.dialect.sidecars}
+    draft.notes = notes_on(source, draft, quantized)
+    if absent:
+        draft.notes.append(f"{len(absent)} of the reference's layers are not in the source, nor in the output: {examples(absent)}.")
+    if any("input_scale" in layer.parts for layer in quantized):
+        draft.notes.append("Static input scales are the reference's. If tuning moved the activations, calibrate afresh.")
+    return draft
+
+
+def _check_writable(reference: Checkpoint) -> None:
+    location = reference.folder.location
+    hint = "choose a format with --to"
+    if not reference.is_quantized:
+        raise refusal("like-mismatch", location, f"{location} is not quantized", f"{_SAME_MODEL}, or {hint}")
+    if reference.dialect.name == ModelSlim.name:
+        raise refusal("unsupported", location, f"--like does not take a ModelSlim checkpoint, as {location} is", hint)
+    for layer in reference.layers.values():
+        if (scheme := layer.scheme) and (
+            scheme.packing
+            or scheme.zero_point
+            or scheme.scale_dtype == E4M3.dtype
+            or layer.matrix(0).second_scale
+            or limits.BLOCK_SIDE < scheme.block.rows < WHOLE
+        ):
+            message = f"{layer.name} of {location} is 4-bit, asymmetric or oddly scaled, which is read but not written"
+            raise refusal("unsupported", layer.name, message, hint)
+
+
+def _misfit(layer: Layer, wanted: list[Piece], pieces: tuple[Piece, ...]) -> Fault | None:
+    if layer.scheme is None and len(layer.shape) == 2:
+        return None  # an embedding may have gained tokens
+    if [(piece.rows, piece.layer.cols) for piece in pieces] == [(piece.rows, layer.cols) for piece in wanted]:
+        return None
+    found = f"{len(pieces)} x " * (len(wanted) > 1) + show_shape((pieces[0].rows, pieces[0].layer.cols))
+    message = f"{layer.name} is {show_shape(layer.shape)} in the reference, but {found} in the source"
+    return Fault("like-mismatch", layer.name, message, _SAME_MODEL)
+
+
+def _copy(tensor: Tensor) -> TensorJob:
+    return TensorJob(Tensor(*tensor[:3]), tensor)
+
+
+def _jobs(layer: Layer, pieces: tuple[Piece, ...], name: str) -> list[Job]:
+    origin = pieces[0].layer
+    shape = layer.shape if len(layer.shape) > 2 else (pieces[0].rows, origin.cols)
+    if origin.shape == shape:
+        pieces = (origin.whole(),)
+    if layer.scheme is None:
+        arranged = layouts.Arranged(layer._replace(shape=shape, chunks=1), pieces, layer.weight.name)
+        return [float_job(arranged, layer.element)]
+    target = layer._replace(parts={part: Tensor(*layer.parts[part][:3]) for part in ("weight", "scale")})
+    copies = [_copy(tensor) for part, tensor in layer.parts.items() if part not in target.parts]
+    shared = pieces if layer.parts["scale"].numel == 1 else ()
+    return [LayerJob(target, pieces, "encode", name, shared, prior=layer), *copies]

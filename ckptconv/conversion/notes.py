@@ -1,0 +1,49 @@
+"""What a user should know about a planned conversion."""
+
+from __future__ import annotations
+
+from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.conversion.plan import Draft
+from ckptconv.formats.fp8 import Fp8
+from ckptconv.formats.layer import Layer
+from ckptconv.model.groups import expert_of
+from ckptconv.model.roles import pattern_of
+
+
+def examples(names: list[str], most: int = 3) -> str:
+    patterns = list(dict.fromkeys(map(pattern_of, names) if len(names) > most else names))
+    return ", ".join(patterns[:most]) + (", ..." if len(patterns) > most else "")
+
+
+def notes_on(source: Checkpoint, draft: Draft, quantized: list[Layer]) -> list[str]:
+    notes = []
+    if source.rotation:
+        notes.append(
+            "The weights are rotated (QuaRot). The output is an equivalent model, not the original weights: "
+            "do not mix it with unrotated adapters or draft models."
+        )
+    if source.dialect.settings and not source.is_quantized:
+        notes.append("The source's config claims a quantization, but none of its tensors is quantized.")
+    if unknown := [outcome.name for outcome in draft.outcomes if "not known" in outcome.reason]:
+        notes.append(f"Left unquantized, as they are not known to be linear layers: {examples(unknown)}.")
+    written = {tensor.name for job in draft.jobs for tensor in job.outputs} if source.cache_scales else set()
+    if quantized and (dropped := [tensor.name for tensor in source.cache_scales if tensor.name not in written]):
+        notes.append(f"KV-cache scales are not carried over, so serve with an unquantized cache: {examples(dropped, 2)}.")
+    if draft.dialect == Fp8.name and (ragged := [layer.name for layer in quantized if is_ragged(layer)]):
+        notes.append(
+            f"{len(ragged)} layers have ragged edge blocks ({examples(ragged, 1)}). Engines read them right, but "
+            "transformers misreads them under `quant_method: fp8`; for it, pass --dialect compressed-tensors."
+        )
+    if any(layer.scheme and layer.scheme.activations == "mix" and expert_of(layer.name) for layer in quantized):
+        notes.append("W8A8_MIX experts load in vllm-ascend up to v0.25.1rc1, and in no later version.")
+    if draft.extra_shards:
+        notes.append("Smoothed: per-channel factors moved between norms and linears. The model computes the same.")
+    return notes
+
+
+def is_ragged(layer: Layer) -> bool:
+    """Whether dividing its size by its grid's, as transformers does, misses the block size."""
+    if layer.scheme is None:
+        return False
+    sides = zip((layer.matrix_rows, layer.cols), layer.scheme.block, strict=True)
+    return any(size > side and size % side for size, side in sides)

@@ -1,0 +1,135 @@
+"""The plan: a frozen value that gives every output tensor its source, shard and offset before any is written."""
+
+from __future__ import annotations
+
+import hashlib
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import Literal, NamedTuple
+
+from ckptconv.checkpoint.workers import batches
+from ckptconv.formats.dialect import InputScale
+from ckptconv.formats.layer import Layer, Piece
+from ckptconv.storage.files import File
+from ckptconv.storage.headers import Tensor, lay_out
+from ckptconv.storage.jsonfile import Json
+from ckptconv.storage.shards import INDEX_SUFFIX, SUFFIX
+
+_HEADER_BYTES = 20_000_000  # huggingface_hub's parser stops at 25 MB
+_ENTRY_BYTES = 120  # a header entry, less its name, at most
+
+
+class LayerJob(NamedTuple):
+    """Write `target` from `pieces`, whose rows laid end to end are its rows."""
+
+    target: Layer
+    pieces: tuple[Piece, ...]
+    mode: Literal["decode", "encode", "recode"]  # "recode" keeps the codes and scales as they are
+    format: str
+    shares_scale_with: tuple[Piece, ...] = ()  # the fused group that a per-tensor scale spans
+    prior: Layer | None = None  # whose scales to reuse
+    inputs: InputScale | None = None
+    bias: TensorJob | None = None
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return list(self.target.parts.values())
+
+
+class TensorJob(NamedTuple):
+    """Copy a tensor, cast if the target's dtype differs and multiplied if it has factors."""
+
+    target: Tensor
+    source: Tensor
+    factors: Tensor | None = None
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return [self.target]
+
+
+Job = LayerJob | TensorJob
+
+
+class Shard(NamedTuple):
+    name: str
+    jobs: list[Job]
+    metadata: dict[str, str]
+
+    @property
+    def tensors(self) -> Iterator[Tensor]:
+        return (tensor for job in self.jobs for tensor in job.outputs)
+
+    def lay_out(self) -> tuple[bytes, dict[str, int], int]:
+        return lay_out(self.tensors, self.metadata)
+
+
+class Outcome(NamedTuple):
+    """What becomes of one of the source's layers."""
+
+    name: str
+    source_format: str
+    format: str
+    reason: str
+
+
+@dataclass
+class Draft:
+    """A plan before it is cut into shards."""
+
+    jobs: list[Job] = field(default_factory=list)
+    outcomes: list[Outcome] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    documents: dict[str, Json] = field(default_factory=dict)
+    extra_files: dict[str, File] = field(default_factory=dict)
+    extra_shards: list[Shard] = field(default_factory=list)
+    shard_stem: str = "model"
+    dialect: str | None = None
+
+
+class Plan(NamedTuple):
+    shards: list[Shard]
+    documents: dict[str, Json]  # the index, the config and any description
+    side_files: dict[str, File]
+    dialect: str | None
+    outcomes: list[Outcome]
+    notes: list[str]
+    data_bytes: int
+
+    @property
+    def weight_bytes(self) -> int:
+        """What the tasks' steps add up to: everything but scales."""
+        return sum(job.outputs[0].nbytes for shard in self.shards for job in shard.jobs)
+
+    def fingerprint(self, version: str) -> str:
+        """Covers each job and the size and time, or commit, of each file that it reads."""
+        digest = hashlib.sha256()
+        pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=5)
+        pickler.fast = True  # no memo, so the bytes follow the values and not which objects are shared
+        pickler.dump((version, self.shards, self.side_files, self.documents))
+        return digest.hexdigest()
+
+
+def _size(job: Job) -> int:
+    return sum(tensor.nbytes for tensor in job.outputs)
+
+
+def cut_into_shards(draft: Draft, side_files: dict[str, File], max_shard_size: int) -> Plan:
+    """A layer stays in one shard with its scales, even if it is larger than the limit."""
+    sized = [(job, _size(job)) for job in draft.jobs]
+    runs = [
+        [job for job, _ in run]
+        for by_size in batches(sized, lambda item: item[1], max_shard_size)
+        for run in batches(by_size, lambda item: sum(len(t.name) + _ENTRY_BYTES for t in item[0].outputs), _HEADER_BYTES)
+    ]
+    stem, count = draft.shard_stem, len(runs)
+    names = [f"{stem}-{n:05}-of-{count:05}{SUFFIX}" for n in range(1, count + 1)] if count > 1 else [stem + SUFFIX]
+    shards = [Shard(name, jobs, {"format": "pt"}) for name, jobs in zip(names, runs or [[]], strict=True)]
+    total = sum(size for _, size in sized)
+    weight_map = {tensor.name: shard.name for shard in shards for tensor in shard.tensors}
+    index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
+    documents = {stem + INDEX_SUFFIX: index} | draft.documents
+    files = {name: file for name, file in side_files.items() if name not in {shard.name for shard in draft.extra_shards}}
+    return Plan(shards + draft.extra_shards, documents, files | draft.extra_files, draft.dialect, draft.outcomes, draft.notes, total)

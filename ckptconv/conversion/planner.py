@@ -1,0 +1,250 @@
+"""From decisions to jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.conversion import layouts
+from ckptconv.conversion.layouts import Arranged
+from ckptconv.conversion.notes import notes_on
+from ckptconv.conversion.plan import Draft, Job, LayerJob, Outcome, Shard, TensorJob
+from ckptconv.conversion.recipe import Recipe
+from ckptconv.conversion.rules import Decision, choose_writer, decide, scheme_of
+from ckptconv.conversion.static import DEFAULT_MAX_STATIC_ERROR, StaticInputs
+from ckptconv.errors import refusal
+from ckptconv.formats.calibration_file import SMOOTHING_RECORD, Calibration, Factors, record_metadata
+from ckptconv.formats.catalog import FLOAT_FORMATS, FORMATS, format_of
+from ckptconv.formats.dialect import InputScale, Output
+from ckptconv.formats.layer import Layer, Piece
+from ckptconv.formats.modelslim import MTP_ROTATION, ModelSlim
+from ckptconv.kernels.scales import widen
+from ckptconv.model.config import CONFIG_NAME
+from ckptconv.model.groups import GATE_UP, expert_of, fused_name
+from ckptconv.schemes import F32, FLOATS, PER_TENSOR, Element, Scheme
+from ckptconv.storage.headers import Tensor
+from ckptconv.storage.windows import Reader
+
+_FLOAT_NAMES = {element: name for name, element in FLOAT_FORMATS.items()}
+_HEAD = "lm_head"
+
+
+def float_job(arranged: Arranged, element: Element) -> Job:
+    layer, pieces, name = arranged
+    source = pieces[0].layer
+    target = Tensor(name, element.dtype, layer.oriented(*layer.shape[-2:]))
+    is_whole = source.shape == layer.shape and source.transposed == layer.transposed
+    if is_whole and source.scheme is None and not any(piece.is_smoothed for piece in pieces):
+        return TensorJob(target, source.weight)
+    layer = Layer(layer.name, {"weight": target}, layer.shape, None, layer.transposed)
+    return LayerJob(layer, pieces, "decode", _FLOAT_NAMES[element])
+
+
+def cast_dtype(tensor: Tensor, source: Element, target: Element) -> str:
+    """Only tensors of the model's own dtype follow it. The router's bias is F32 in every model, to break its ties."""
+    follows = tensor.dtype == source.dtype and not (source == F32 and tensor.name.endswith("e_score_correction_bias"))
+    return target.dtype if follows else tensor.dtype
+
+
+def in_source_order(jobs: Iterable[Job]) -> list[Job]:
+    def position(job: Job) -> tuple[str, int]:
+        tensor = job.source if isinstance(job, TensorJob) else job.pieces[0].layer.weight
+        return tensor.file.label if tensor.file else "", tensor.offset
+
+    return sorted(jobs, key=position)
+
+
+class Planner:
+    def __init__(
+        self,
+        source: Checkpoint,
+        recipe: Recipe,
+        calibration: Calibration | None = None,
+        *,
+        smooth: bool = True,
+        max_static_error: float = DEFAULT_MAX_STATIC_ERROR,
+        expert_grid: str | None = None,
+    ) -> None:
+        self._source, self._recipe, self._expert_grid = source, recipe, expert_grid
+        self._writer = writer = choose_writer(recipe)
+        self._dtype = FLOAT_FORMATS.get(recipe.to or "", source.dtype)
+        self._factors: Factors = calibration.factors if calibration and smooth else {}
+        self._static = writer and StaticInputs(source, writer, calibration, smooth=smooth, max_error=max_static_error)
+        self._inputs: dict[str, InputScale | None] = {}
+        self._schemes = {name: scheme_of(name, recipe, self._dtype) for name in FORMATS}
+        is_ascend = writer is not None and writer.name == ModelSlim.name
+        if calibration and writer is None:
+            raise refusal("bad-option", "--calibration", "a float target needs no calibration", "leave --calibration out")
+        if is_ascend and self._dtype == F32:
+            raise refusal("unsupported", "dtype", "Ascend serves BF16 and F16 models, and this one is F32", "convert it --to bf16 first")
+        if MTP_ROTATION in source.tensors and source.dialect.name == ModelSlim.name and not is_ascend:
+            message = f"{MTP_ROTATION} rotates the MTP layer's input at run time, which only vllm-ascend does"
+            raise refusal("unsupported", MTP_ROTATION, message, "choose an `ascend-` format, or convert the unrotated original")
+
+    def draft(self) -> Draft:
+        source, writer = self._source, self._writer
+        decisions = decide(source, self._recipe, writer)
+        for name, decision in decisions.items():
+            if self._static and decision.format in FORMATS and self._schemes[decision.format].is_static:
+                scheme = self._schemes[decision.format]
+                decisions[name], self._inputs[name] = self._static.settle(source.layers[name], decision, scheme)
+
+        jobs: list[Job] = []
+        unquantized = []
+        for arranged in self._arranged(decisions):
+            origin = arranged.pieces[0].layer
+            name = decisions[origin.name].format
+            if name in FORMATS:
+                jobs.append(self._quantized_job(arranged, name))
+            else:
+                jobs.append(float_job(arranged, self._float_element(origin, name)))
+                if writer and source.role(origin.name).kind != "embedding":
+                    unquantized += _skip_names(arranged)
+        quantized = [job.target for job in jobs if isinstance(job, LayerJob) and job.target.scheme]
+        biased = {f"{layer.name}.bias" for layer in quantized} if writer and writer.bias_dtype else set()
+        jobs += [self._tensor_job(tensor, is_quantized_bias=tensor.name in biased) for tensor in source.others]
+        jobs = in_source_order(_share_scales(jobs) + self._tied_head())
+
+        draft = Draft(jobs, [self._outcome(name, decision) for name, decision in decisions.items()])
+        quantization = None
+        if writer:
+            heads = (_HEAD, *source.config.family.tied_heads)
+            skipped = sorted({*unquantized, *heads} - {layer.name for layer in quantized})
+            tensors = [tensor for job in jobs for tensor in job.outputs]
+            quantization, draft.documents = writer.describe(Output(source.config, source.dialect, quantized, skipped, tensors))
+            draft.shard_stem, draft.dialect = writer.shard_stem, writer.name
+        if source.config.exists or quantization:
+            draft.documents[CONFIG_NAME] = source.config.rewritten(self._dtype, quantization)
+        if self._factors:
+            factors = dict.fromkeys(tensor for pair in self._factors.values() for tensor in pair if tensor)
+            copies: list[Job] = [TensorJob(Tensor(*tensor[:3]), tensor) for tensor in factors]
+            draft.extra_shards.append(Shard(SMOOTHING_RECORD, copies, record_metadata(self._factors)))
+        draft.notes = notes_on(source, draft, quantized)
+        return draft
+
+    def _float_element(self, layer: Layer, name: str | None) -> Element:
+        if name or layer.scheme:
+            return FLOAT_FORMATS.get(name or "", self._dtype)
+        return FLOATS[cast_dtype(layer.weight, self._source.dtype, self._dtype)]
+
+    def _outcome(self, name: str, decision: Decision) -> Outcome:
+        layer = self._source.layers[name]
+        target = decision.format or _FLOAT_NAMES[self._float_element(layer, None)]
+        return Outcome(name, format_of(layer, self._source.dialect.name), target, decision.reason)
+
+    def _arranged(self, decisions: dict[str, Decision]) -> Iterator[Arranged]:
+        source, writer, asked = self._source, self._writer, self._recipe.experts
+        to_stack: dict[str, list[Layer]] = {}
+        for name, layer in source.layers.items():
+            is_stack, is_quantized = len(layer.shape) == 3, decisions[name].format in FORMATS
+            expert = expert_of(name) if is_stack or asked else None
+            can_stack = writer is None or not is_quantized or writer.stacks_experts
+            if expert and asked == "stacked" and not can_stack:
+                assert writer
+                message = f"the {writer.name} dialect has no form for quantized, stacked experts"
+                raise refusal("bad-layout", name, message, "leave --experts out, or use --to fp8-block")
+            # Per-expert tensors load everywhere, but for families whose own FP8 releases are stacked.
+            stays = not is_quantized or (can_stack and (layer.scheme or source.config.family.transposed_experts))
+            must_split = writer and writer.name == ModelSlim.name and f"{name}_bias" not in source.tensors
+            if expert and is_stack and (asked == "split" or (asked is None and (must_split or not stays))):
+                yield from map(self._smoothed, layouts.split(source, layer))
+            elif expert and not is_stack and asked == "stacked":
+                to_stack.setdefault(expert.parent, []).append(layer)
+            else:
+                yield self._smoothed(layouts.as_it_is(layer))
+        for parent, members in to_stack.items():
+            yield from map(self._smoothed, layouts.stacked(source, parent, members))
+
+    def _smoothed(self, arranged: Arranged) -> Arranged:
+        if not self._factors:
+            return arranged
+        whole = arranged.pieces[0].rows == arranged.pieces[0].layer.rows
+        pieces = [linear for piece in arranged.pieces for linear in piece.layer.linears()] if whole else arranged.pieces
+        return arranged._replace(pieces=tuple(Piece(*p[:4], *self._factors.get(p.name, ())) for p in pieces))
+
+    def _quantized_job(self, arranged: Arranged, name: str) -> LayerJob:
+        assert self._writer
+        layer, pieces, _ = arranged
+        scheme, origin = self._schemes[name], pieces[0].layer
+        if scheme.block.rows == 1 or scheme.block == PER_TENSOR or layer.matrix_rows % scheme.block.rows == 0:
+            layer = layer._replace(chunks=1)
+        if layer.name.endswith(GATE_UP) and len(layer.shape) == 3 and layer.shape[1] // 2 % scheme.block.rows:
+            inherited = origin.chunks if origin.scheme and origin.shape == layer.shape else 2
+            layer = layer._replace(chunks={"per-half": 2, "continuous": 1}.get(self._expert_grid or "", inherited))
+        is_copy = _has_codes_for(layer, scheme, pieces)
+        if is_copy:
+            dtypes = {self._writer.scale_dtype(scheme, piece.layer.scheme or scheme) for piece in pieces}
+            scheme = scheme._replace(scale_dtype=dtypes.pop() if len(dtypes) == 1 else "F32")
+        layer = layer._replace(scheme=scheme)
+        layer = layer._replace(parts=self._writer.parts(layer, self._dtype))
+        bias = self._source.tensors.get(f"{layer.name}.bias") if "quant_bias" in layer.parts else None
+        if bias and (bias.numel != layer.rows or bias.dtype not in FLOATS):
+            raise refusal("bad-layout", bias.name, f"{bias.name} does not fit its weight", "run `ckptconv verify`")
+        bias_job = bias and self._tensor_job(bias, is_quantized_bias=True)
+        return LayerJob(layer, pieces, "recode" if is_copy else "encode", name, (), None, self._inputs.get(origin.name), bias_job)
+
+    def _tensor_job(self, tensor: Tensor, *, is_quantized_bias: bool) -> TensorJob:
+        dtype = cast_dtype(tensor, self._source.dtype, self._dtype)
+        if is_quantized_bias and self._writer and tensor.dtype in FLOATS:
+            dtype = self._writer.bias_dtype or dtype
+        return TensorJob(Tensor(tensor.name, dtype, tensor.shape), tensor, self._factors.get(tensor.name, (None,))[0])
+
+    def _tied_head(self) -> list[Job]:
+        source = self._source
+        if not (self._writer and self._writer.stores_tied_head and source.config.ties_head) or _HEAD in source.layers:
+            return []
+        embeddings = [layer for name, layer in source.layers.items() if name.endswith("embed_tokens")]
+        has_head = any(name.endswith(_HEAD) for name in source.layers)
+        head = f"{_HEAD}.weight"
+        return [float_job(layouts.as_it_is(e)._replace(float_name=head), self._float_element(e, None)) for e in embeddings[: not has_head]]
+
+
+def _skip_names(arranged: Arranged) -> list[str]:
+    """How skip lists name an unquantized layer: engines look experts up both as a whole and one by one."""
+    expert = expert_of(arranged.layer.name)
+    if expert is None:
+        return [arranged.layer.name]
+    linears = arranged.layer._replace(parts=arranged.pieces[0].layer.parts).linears()
+    return [expert.parent, *(piece.name for piece in linears)]
+
+
+def _has_codes_for(layer: Layer, scheme: Scheme, pieces: tuple[Piece, ...]) -> bool:
+    """Whether the source's codes and scales already are the target's, block for block."""
+    side, top = scheme.block.rows, 0
+    for piece in pieces:
+        own = piece.layer.scheme
+        if own is None or piece.is_smoothed or own.packing or own[:2] != scheme[:2] or own.power_of_two < scheme.power_of_two:
+            return False
+        if own.zero_point and _has_zero_points(piece.layer):
+            return False
+        theirs, ours = piece.layer.matrix_rows, layer.matrix_rows
+        if scheme.block == PER_TENSOR:
+            fits = len(pieces) == 1 and ours <= theirs
+        else:  # the two grids must start together, in every matrix
+            fits = theirs == ours or theirs % side == ours % side == 0 or (ours < theirs and ours % side == 0)
+            fits = fits and piece.start % theirs % side == top % ours % side == 0
+        if not fits:
+            return False
+        top += piece.rows
+    return True
+
+
+def _has_zero_points(layer: Layer) -> bool:
+    """ModelSlim stores offsets for symmetric layers too, so only their values tell."""
+    tensor = layer.parts["zero_point"]
+    with Reader(sequential=False) as reader:
+        return bool(widen(reader.bits(tensor), tensor.dtype).any())
+
+
+def _share_scales(jobs: list[Job]) -> list[Job]:
+    """vLLM requantizes a fused matrix to its largest scale, so give its members one."""
+
+    def group(job: Job) -> str | None:
+        spans = isinstance(job, LayerJob) and job.mode == "encode" and job.target.scheme and job.target.scheme.block == PER_TENSOR
+        return fused_name(job.target.name) if spans else None
+
+    groups: dict[str | None, tuple[Piece, ...]] = {}
+    for job in jobs:
+        if isinstance(job, LayerJob) and (name := group(job)):
+            groups[name] = groups.get(name, ()) + job.pieces
+    return [job._replace(shares_scale_with=groups[name]) if isinstance(job, LayerJob) and (name := group(job)) else job for job in jobs] if groups else jobs

@@ -1,0 +1,104 @@
+"""What a calibration file means for a plan: smoothing factors, and which layers can take a static input scale."""
+
+from __future__ import annotations
+
+import os
+import shlex
+
+import numpy as np
+
+from ckptconv.checkpoint.fingerprint import fingerprint
+from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.conversion.rules import Decision
+from ckptconv.errors import CkptconvError, refusal
+from ckptconv.formats.calibration_file import Calibration, Factors, InputRange, quantizer_name, read_calibration
+from ckptconv.formats.catalog import FORMATS
+from ckptconv.formats.dialect import InputScale, Writer
+from ckptconv.formats.layer import Layer
+from ckptconv.kernels.scales import choose_scales, widen
+from ckptconv.model.groups import expert_of, input_group
+from ckptconv.schemes import Scheme
+from ckptconv.storage.files import LocalFile, Location, io_failure
+from ckptconv.storage.windows import Reader
+
+DEFAULT_MAX_STATIC_ERROR = 0.05
+
+
+def _calibrate_hint(source: Checkpoint) -> str:
+    command = f"ckptconv calibrate {shlex.quote(source.folder.location)} calibration.safetensors --text FILE"
+    return f"run `{command}`, then pass --calibration calibration.safetensors"
+
+
+def load_calibration(path: Location, source: Checkpoint) -> Calibration:
+    try:
+        file = LocalFile.at(os.path.expanduser(path))
+    except OSError as error:
+        raise io_failure("read", path, error) from error
+    calibration = read_calibration(file)
+    if calibration.fingerprint != fingerprint(source):
+        message = f"{file.label} was made from other weights than {source.folder.location}"
+        raise refusal("wrong-calibration", file.label, message, _calibrate_hint(source))
+    check_factors(calibration.factors, source, file.label)
+    return calibration
+
+
+def check_factors(factors: Factors, source: Checkpoint, label: str) -> None:
+    for name, (rows, cols) in factors.items():
+        piece, tensor = source.linears.get(name), source.tensors.get(name)
+        sizes = (piece.rows, piece.layer.cols) if piece else (tensor.numel, None) if tensor else (None, None)
+        if any(found and found.numel != size for found, size in zip((rows, cols), sizes, strict=True)):
+            message = f"the smoothing factors for {name} in {label} do not fit {source.folder.location}"
+            raise refusal("wrong-calibration", label, message, _calibrate_hint(source))
+
+
+def input_scale(low: float, high: float, scheme: Scheme, *, asymmetric: bool) -> InputScale:
+    """The stored scale and zero point that cover a range."""
+    peak = (high - low) / 2 if asymmetric else max(-low, high)
+    scale = float(choose_scales(np.array([peak], np.float32), scheme._replace(power_of_two=False))[0])
+    return InputScale(scale, min(round(-low / scale) - 128, 127) if asymmetric else 0)
+
+
+class StaticInputs:
+    def __init__(
+        self, source: Checkpoint, writer: Writer, calibration: Calibration | None, *, smooth: bool, max_error: float
+    ) -> None:
+        self._source, self._writer, self._calibration = source, writer, calibration
+        self._state = "smoothed" if smooth else "plain"
+        self._max_error = max_error
+        schemes = {layer.scheme for layer in source.layers.values()}
+        self._static_elements = {found.element for found in schemes if found and found.is_static}
+        self._carried: dict[str, InputScale] = {}
+
+    def settle(self, layer: Layer, decision: Decision, scheme: Scheme) -> tuple[Decision, InputScale | None]:
+        """The layer's input scale, or the dynamic format that it gets instead."""
+        assert decision.format
+        dynamic = FORMATS[decision.format].dynamic
+        if self._calibration is None:
+            if layer.scheme and scheme.element in self._static_elements:
+                if layer.scheme.is_static and "input_scale" in layer.parts:
+                    return decision, self._carry_over(layer)
+                return Decision(dynamic, "it is dynamic in the source"), None
+            raise self._needs_calibration(decision.format)
+        quantizer = quantizer_name(scheme.element, asymmetric=self._writer.asymmetric_inputs)
+        found: InputRange | None = self._calibration.inputs.get(input_group(layer.name), {}).get(self._state, {}).get(quantizer)
+        if found is None:
+            return Decision(dynamic, "it saw no token in calibration"), None
+        if found.error > self._max_error and not (decision.rule or expert_of(layer.name)):
+            return Decision(dynamic, f"its static error is over {self._max_error:.3g}"), None
+        return decision, input_scale(found.low, found.high, scheme, asymmetric=self._writer.asymmetric_inputs)
+
+    def _needs_calibration(self, name: str) -> CkptconvError:
+        message = f"{name} has static input scales, which come from running the model on sample text"
+        return refusal("needs-calibration", name, message, _calibrate_hint(self._source))
+
+    def _carry_over(self, layer: Layer) -> InputScale:
+        """A static source's own input scale, so that a change of dialect needs no calibration."""
+        stored = layer.parts["input_scale"], layer.parts.get("input_zero_point")
+        with Reader(sequential=False) as reader:
+            scale, zero = (float(widen(reader.bits(t), t.dtype).max()) if t else 0.0 for t in stored)
+        found = InputScale(scale, int(zero) if np.isfinite(zero) else 0)
+        is_shared = not self._writer.asymmetric_inputs or self._carried.setdefault(input_group(layer.name), found) == found
+        if not (0 < scale < np.inf and is_shared) or (zero and not self._writer.asymmetric_inputs):
+            message = f"the input scale of {layer.name} cannot be carried over to the {self._writer.name} dialect"
+            raise refusal("needs-calibration", layer.name, message, _calibrate_hint(self._source))
+        return found

@@ -1,0 +1,159 @@
+"""`quant_method: fp8` and `mxfp8`, as DeepSeek, Qwen, GLM, MiniMax and Mistral release them."""
+
+from __future__ import annotations
+
+import fnmatch
+import re
+from functools import cached_property
+from typing import ClassVar
+
+from ckptconv.errors import Fault, show_shape
+from ckptconv.formats.dialect import (
+    Dialect,
+    Output,
+    Writer,
+    code_element,
+    config_block,
+    evident_block,
+    unsupported,
+    weight_name,
+)
+from ckptconv.formats.layer import Layer, Part, Parts
+from ckptconv.model.config import ModelConfig, names, word
+from ckptconv.model.groups import GATE_UP, expert_of
+from ckptconv.schemes import DEFAULT_BLOCK, E4M3, EXPONENT_DTYPES, FP4, MX_BLOCK, PER_TENSOR, Element, Scheme
+from ckptconv.storage.files import Folder
+from ckptconv.storage.headers import Tensor
+from ckptconv.storage.jsonfile import Json
+
+SKIP_KEYS = ("modules_to_not_convert", "ignored_layers")
+
+
+class SkipList:
+    """Matches as the most generous engine does: any run of whole dotted components, or a glob."""
+
+    def __init__(self, entries: list[str]) -> None:
+        self._literal = {entry.removeprefix("model.") for entry in entries}
+        globs = [fnmatch.translate(e + tail) for e in entries if "*" in e and e[:3] != "re:" for tail in ("", ".*")]
+        self._glob = re.compile("|".join(globs)) if globs else None
+        self._lengths = {entry.count(".") + 1 for entry in self._literal}
+
+    def __contains__(self, module: str) -> bool:
+        words = module.split(".")
+        runs = (".".join(words[at : at + size]) for size in self._lengths for at in range(len(words) - size + 1))
+        return not self._literal.isdisjoint(runs) or bool(self._glob and self._glob.match(module))
+
+
+class Fp8(Dialect):
+    name = "fp8"
+    suffixes: ClassVar[dict[str, Part]] = {
+        "weight": "weight",
+        "weight_scale_inv": "scale",  # a multiplier, despite its name
+        "weight_scale": "scale",
+        "scale": "scale",
+        "qscale_weight": "scale",
+        "input_scale": "input_scale",
+        "activation_scale": "input_scale",
+        "qscale_act": "input_scale",
+    }
+
+    def __init__(self, config: ModelConfig, folder: Folder) -> None:
+        super().__init__(config, folder)
+        is_mx = word(self.settings.get("quant_method")) == "mxfp8"
+        self.block = config_block(self.settings, "weight_block_size") or (MX_BLOCK if is_mx else None)
+        self._power_of_two = word(self.settings.get("scale_fmt")) == "ue8m0"
+        self._static = word(self.settings.get("activation_scheme")) == "static"
+
+    @classmethod
+    def is_used_by(cls, config: ModelConfig, folder: Folder) -> bool:
+        return word(config.quantization.get("quant_method")) in ("fp8", "mxfp8", "fbgemm_fp8")
+
+    def scheme(self, module: str, parts: Parts) -> Scheme:
+        weight, scale = parts["weight"], parts["scale"]
+        is_exponent = scale.dtype in EXPONENT_DTYPES
+        if weight.dtype in ("I8", "U8"):  # DeepSeek V4's experts: two e2m1 codes to a byte
+            if not is_exponent:
+                raise unsupported(weight.name, f"{weight.dtype} with no config that says how to read it")
+            return Scheme(E4M3, MX_BLOCK, scale.dtype, power_of_two=True, packing=FP4)
+        evident = evident_block(weight, scale)
+        is_scalar = evident == PER_TENSOR and len(scale.shape) < len(weight.shape)
+        block = PER_TENSOR if is_scalar else self.block or evident or DEFAULT_BLOCK
+        static = self._static or "input_scale" in parts
+        element = code_element(weight)
+        return Scheme(element, block, scale.dtype, self._power_of_two or is_exponent, False, "static" if static else "dynamic")
+
+    @cached_property
+    def _skipped(self) -> SkipList:
+        return SkipList([entry for key in SKIP_KEYS for entry in names(self.settings, key)])
+
+    def claim(self, module: str) -> str | None:
+        if module in self._skipped:
+            return "float"
+        packed = word(self.config.raw.get("expert_dtype")) == "fp4" and expert_of(module)
+        return "fp4" if packed else "fp8"
+
+    def lint(self, layers: dict[str, Layer], tensors: dict[str, Tensor]) -> list[Fault]:
+        faults = []
+        if self.settings and word(self.settings.get("quant_method")) == "fp8":
+            if word(self.settings.get("activation_scheme")) not in ("static", "dynamic"):
+                message = "quantization_config has no `activation_scheme`, which engines require"
+                faults.append(Fault("config-mismatch", "config.json", message, 'add "activation_scheme": "dynamic"'))
+            elif self._static and self.block:
+                message = "quantization_config has static activations with blocks, which engines refuse"
+                faults.append(Fault("config-mismatch", "config.json", message, 'set "activation_scheme": "dynamic"'))
+            for layer in layers.values():
+                if layer.scheme and not layer.scheme.packing and layer.scheme.block != (self.block or PER_TENSOR):
+                    scale = layer.parts["scale"]
+                    claimed = f"{self.block} blocks" if self.block else "no `weight_block_size`"
+                    message = f"{scale.name} is {show_shape(scale.shape)}, but the config has {claimed}"
+                    faults.append(Fault("config-mismatch", scale.name, message, "set `weight_block_size` to match"))
+        return faults
+
+
+class Undeclared(Fp8):
+    """No quantization in the config. FP8 weights with scales beside them are still read."""
+
+    name = "none"
+
+    @classmethod
+    def is_used_by(cls, config: ModelConfig, folder: Folder) -> bool:
+        return not config.quantization
+
+    def claim(self, module: str) -> str | None:
+        return "float"
+
+
+class Fp8Writer(Writer):
+    name = Fp8.name
+    stacks_experts = True
+    mixes_schemes = False
+
+    def parts(self, layer: Layer, model_dtype: Element) -> Parts:
+        assert layer.scheme
+        # DeepSeek V4 has no `model.` prefix, and its loaders want `.scale`.
+        native = layer.name.startswith(("layers.", "mtp.")) and (".attn." in layer.name or ".ffn." in layer.name)
+        scale = weight_name(layer, "scale" if native and len(layer.shape) == 2 else "weight_scale_inv")
+        return {
+            "weight": Tensor(weight_name(layer), layer.scheme.element.dtype, layer.oriented(*layer.shape[-2:])),
+            "scale": Tensor(scale, "F32", layer.grid_shape(layer.scheme.block)),
+        }
+
+    def describe(self, output: Output) -> tuple[Json | None, dict[str, Json]]:
+        scheme = output.layers[0].scheme
+        assert scheme
+        skipped = list(output.unquantized)
+        for module in output.unquantized:
+            if module.endswith(".experts"):  # TokenSpeed tests the block that holds the experts; others ignore `re:`
+                skipped.append(f"re:{re.escape(module.removesuffix('.experts'))}$")
+        settings: Json = {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "fmt": "e4m3",
+            "weight_block_size": list(scheme.block),
+        }
+        if scheme.power_of_two:
+            settings["scale_fmt"] = "ue8m0"
+        for layer in output.layers:
+            if layer.name.endswith(GATE_UP) and len(layer.shape) == 3 and layer.shape[1] // 2 % scheme.block.rows:
+                settings["expert_grid"] = "per-half" if layer.chunks == 2 else "continuous"
+        return settings | dict.fromkeys(SKIP_KEYS, skipped), {}

@@ -1,0 +1,165 @@
+"""A layer as it is stored, and the matrices that it holds."""
+
+from __future__ import annotations
+
+import math
+from typing import Literal, NamedTuple
+
+from ckptconv.model.groups import GATE_UP, expert_leaves, expert_of
+from ckptconv.schemes import FLOATS, PER_TENSOR, Block, Element, Packing, Scheme
+from ckptconv.storage.headers import Tensor
+from ckptconv.storage.windows import Window
+
+Part = Literal[
+    "weight",
+    "scale",
+    "zero_point",
+    "scale_factor",  # a second-level scale that multiplies
+    "scale_divisor",  # or divides
+    "input_scale",
+    "input_zero_point",
+    "deq_scale",  # Ascend: input_scale * scale
+    "quant_bias",  # Ascend: the bias and the input's zero point, in the integer product's units
+    "shape",
+    "kernel_only",  # no part of the weight's value
+]
+Parts = dict[Part, Tensor]
+
+
+class Matrix(NamedTuple):
+    """`[out, in]` weights under one scale grid, which starts at their top left corner."""
+
+    name: str  # of the stored weight, for messages
+    rows: int
+    cols: int
+    element: Element
+    weight: Window
+    block: Block = PER_TENSOR
+    scale: Window | None = None
+    zero_point: Window | None = None
+    packing: Packing | None = None
+    second_scale: tuple[Tensor, int, bool] | None = None  # the tensor, the index in it, and whether it divides
+
+    def flipped(self) -> Matrix:
+        """The transposed matrix, over the same bytes."""
+
+        def flip(window: Window) -> Window:
+            return window._replace(transposed=not window.transposed)
+
+        return self._replace(
+            rows=self.cols,
+            cols=self.rows,
+            weight=flip(self.weight),
+            block=self.block.transposed,
+            scale=self.scale and flip(self.scale),
+            zero_point=self.zero_point and flip(self.zero_point),
+        )
+
+
+class Layer(NamedTuple):
+    """A weight with its scales: one linear, or a stack of experts. Its rows run on through the stack."""
+
+    name: str
+    parts: Parts
+    shape: tuple[int, ...]  # [out, in] or [experts, out, in], whatever the packing or orientation
+    scheme: Scheme | None = None
+    transposed: bool = False  # stored [experts, in, out]
+    chunks: int = 1  # equal runs of an expert's rows, each with a grid of its own
+
+    @property
+    def weight(self) -> Tensor:
+        return self.parts["weight"]
+
+    @property
+    def element(self) -> Element:
+        return self.scheme.element if self.scheme else FLOATS[self.weight.dtype]
+
+    @property
+    def stack(self) -> int:
+        return math.prod(self.shape[:-2])
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def cols(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def matrix_rows(self) -> int:
+        return self.shape[-2] // self.chunks
+
+    def oriented(self, rows: int, cols: int) -> tuple[int, ...]:
+        """The stored shape of a tensor that has `rows` x `cols` for each expert."""
+        return (*self.shape[:-2], *((cols, rows) if self.transposed else (rows, cols)))
+
+    def grid_shape(self, block: Block) -> tuple[int, ...]:
+        """The stored shape of its scales: 4 chunks of 3392 rows have 4 * 27 rows of 128x128 blocks, not 106."""
+        rows, cols = block.grid(self.matrix_rows, self.cols)
+        return self.oriented(self.chunks * rows, cols)
+
+    def matrix(self, index: int) -> Matrix:
+        """One of its `stack * chunks` matrices."""
+        scheme, parts = self.scheme, self.parts
+        rows, cols, weight = self.matrix_rows, self.cols, parts["weight"]
+        if scheme is None:
+            window = self._window(weight, index, rows, cols, weight.itemsize)
+            return Matrix(weight.name, rows, cols, FLOATS[weight.dtype], window)
+        if scheme.packing is None:
+            window = self._window(weight, index, rows, cols, 1)
+        else:
+            stored_rows = rows // 2 if scheme.packing.along_rows else rows
+            window = self._window(weight, index, stored_rows, weight.nbytes // (self.stack * stored_rows), 1)
+
+        def grid(tensor: Tensor | None) -> Window | None:
+            if tensor is None:
+                return None
+            if scheme.block == PER_TENSOR:  # one for all, one for each expert, or one for each chunk
+                return Window(tensor, index * tensor.numel // (self.stack * self.chunks) * tensor.itemsize, tensor.itemsize)
+            return self._window(tensor, index, *scheme.block.grid(rows, cols), tensor.itemsize)
+
+        scale, divisor = parts.get("scale"), parts.get("scale_divisor")
+        if scale is None:  # a static Ascend layer stores only the product of its two scales
+            scale, divisor = parts["deq_scale"], parts["input_scale"]
+        second = divisor or parts.get("scale_factor")
+        second_scale = second and (second, index * second.numel // (self.stack * self.chunks), divisor is not None)
+        zero_point = grid(parts.get("zero_point")) if scheme.zero_point else None
+        element, block = scheme.element, scheme.block
+        return Matrix(weight.name, rows, cols, element, window, block, grid(scale), zero_point, scheme.packing, second_scale)
+
+    def _window(self, tensor: Tensor, index: int, rows: int, cols: int, itemsize: int) -> Window:
+        if not self.transposed:
+            return Window(tensor, index * rows * cols * itemsize, cols * itemsize)
+        expert, chunk = divmod(index, self.chunks)
+        length = self.chunks * rows
+        return Window(tensor, (expert * cols * length + chunk * rows) * itemsize, length * itemsize, transposed=True)
+
+    def whole(self) -> Piece:
+        return Piece(self.name, self, 0, self.rows)
+
+    def linears(self) -> list[Piece]:
+        """Its linears under their per-expert names, in row order."""
+        expert = expert_of(self.name) if len(self.shape) == 3 else None
+        if expert is None or expert.number is not None:
+            return [self.whole()]
+        leaves = expert_leaves(expert.parent)
+        own = [leaves["gate"], leaves["up"]] if expert.leaf == GATE_UP else [leaves.get(expert.projection or "", expert.leaf)]
+        rows = self.shape[1] // len(own)
+        names = (f"{expert.parent}.{number}.{leaf}" for number in range(self.stack) for leaf in own)
+        return [Piece(name, self, position * rows, rows) for position, name in enumerate(names)]
+
+
+class Piece(NamedTuple):
+    """A run of a layer's rows, with the factors that smoothing multiplies it by."""
+
+    name: str
+    layer: Layer
+    start: int
+    rows: int
+    row_factors: Tensor | None = None
+    col_factors: Tensor | None = None
+
+    @property
+    def is_smoothed(self) -> bool:
+        return self.row_factors is not None or self.col_factors is not None

@@ -1,0 +1,232 @@
+"""Ascend's ModelSlim. Both of its generations are read; the current one is written."""
+
+from __future__ import annotations
+
+import re
+from typing import ClassVar
+
+import numpy as np
+
+from ckptconv.errors import Fault, refusal
+from ckptconv.formats.dialect import Dialect, InputScale, Output, Writer, kind_of, unsupported
+from ckptconv.formats.layer import Layer, Part, Parts
+from ckptconv.kernels.interface import HostArray
+from ckptconv.model.config import ModelConfig, section
+from ckptconv.model.groups import expert_of
+from ckptconv.schemes import BF16, E4M3, INT4_ROW_PAIRS, INT8, MX_BLOCK, PER_ROW, Element, Scheme
+from ckptconv.storage.files import Folder
+from ckptconv.storage.headers import Tensor
+from ckptconv.storage.jsonfile import Json, read_json
+
+DESCRIPTION = "quant_model_description.json"
+ROTATION_FILE = "optional/quarot.safetensors"
+MTP_ROTATION = "rot.weight"
+
+# In the order of precedence for `model_quant_type`.
+TYPES = {
+    "W8A16": Scheme(INT8, PER_ROW, activations="float"),
+    "W8A8_DYNAMIC": Scheme(INT8, PER_ROW),
+    "W8A8_MIX": Scheme(INT8, PER_ROW, activations="mix"),
+    "W8A8": Scheme(INT8, PER_ROW, activations="static"),
+    "W8A8_MXFP8": Scheme(E4M3, MX_BLOCK, "U8", power_of_two=True),
+    "W4A8_DYNAMIC": Scheme(INT8, PER_ROW, packing=INT4_ROW_PAIRS),
+}
+_SUFFIXES: dict[str, Part] = {
+    "weight": "weight",
+    "weight_scale": "scale",
+    "weight_offset": "zero_point",
+    "input_scale": "input_scale",
+    "input_offset": "input_zero_point",
+    "deq_scale": "deq_scale",
+    "quant_bias": "quant_bias",
+    "scale_bias": "kernel_only",
+}
+_SUFFIX_OF = {part: suffix for suffix, part in _SUFFIXES.items()}
+_RUN_TIME = re.compile(r"\.(?:div\.mul_scale|heads_rotation|kronecker_rotation_[mn]|weight_(?:scale|offset)_second)$")
+_NORM_BIAS = re.compile(r"(?:(?:input|post_attention)_layernorm|^model\.norm)\.(?:module\.)?bias$")
+_FROM_THE_ORIGINAL = "convert the float model that this one was made from"
+_HARDWARE_DROPS = 0x1FFF  # the bits of an I64 deq_scale that the NPU ignores
+
+
+def type_of(scheme: Scheme) -> str:
+    return next(
+        name
+        for name, known in TYPES.items()
+        if (known.element, known.activations, known.packing) == (scheme.element, scheme.activations, scheme.packing)
+    )
+
+
+def _needed_parts(module: str, scheme: Scheme) -> list[Part]:
+    if not scheme.element.is_integer:
+        return ["scale"]
+    dynamic: list[Part] = [] if scheme.activations == "static" else ["scale", "zero_point"]
+    if not scheme.is_static:
+        return dynamic
+    # The fused experts of vllm-ascend have a slot for only these two, and fail on any other.
+    static: list[Part] = ["input_zero_point", "deq_scale"]
+    return dynamic + static + ([] if dynamic and expert_of(module) else ["input_scale", "quant_bias"])
+
+
+class ModelSlim(Dialect):
+    name = "modelslim"
+    suffixes = _SUFFIXES
+    shard_stems = ("quant_model_weights", "quant_model_weight")
+    sidecars = (DESCRIPTION,)
+
+    def __init__(self, config: ModelConfig, folder: Folder) -> None:
+        super().__init__(config, folder)
+        self._file = min(self._descriptions(folder), key=len)
+        self._has_foreign_index = "model.safetensors.index.json" in folder.files
+        self.settings = read_json(folder.files[self._file])
+        if "quarot" in section(self.settings, "metadata"):
+            self.rotation = "online"
+        elif "quarot" in section(self.settings, "optional") or self.settings.get("is_rot_used"):
+            self.rotation = "offline"
+
+    @staticmethod
+    def _descriptions(folder: Folder) -> list[str]:
+        return [name for name in folder.files if name.startswith("quant_model_description") and name.endswith(".json")]
+
+    @classmethod
+    def is_used_by(cls, config: ModelConfig, folder: Folder) -> bool:
+        has_own_shards = any(name.startswith(cls.shard_stems) for name in folder.files)
+        return bool(cls._descriptions(folder)) and (has_own_shards or not config.quantization)
+
+    def _type(self, tensor: str) -> str | None:
+        entry = self.settings.get(tensor)
+        return entry.strip().upper() if isinstance(entry, str) else None
+
+    def scheme(self, module: str, parts: Parts) -> Scheme:
+        weight, kind = parts["weight"], self._type(f"{module}.weight")
+        if kind in (None, "FLOAT") or (kind in TYPES and weight.dtype != TYPES[kind].element.dtype):
+            message = f"{weight.name} is {weight.dtype}, but {self._file} lists it as {kind or 'nothing'}"
+            raise refusal("description-mismatch", weight.name, message, "give it its type in the description")
+        if kind not in TYPES:
+            raise unsupported(weight.name, f"of ModelSlim type {kind}")
+        scheme, scale = TYPES[kind], parts.get("scale")
+        if scheme.block == PER_ROW and scale and len(scale.shape) == 2 and scale.shape[1] > 1:
+            raise unsupported(weight.name, "quantized per group")
+        return scheme._replace(scale_dtype=scale.dtype if scale else "F32", zero_point="zero_point" in parts)
+
+    def claim(self, module: str) -> str | None:
+        kind = self._type(f"{module}.weight")
+        return "float" if kind == "FLOAT" else kind_of(TYPES[kind]) if kind in TYPES else None
+
+    def obstacles(self, tensors: dict[str, Tensor]) -> list[Fault]:
+        faults = []
+        run_time = [name for name in tensors if _RUN_TIME.search(name)]
+        if run_time or self.rotation == "online":
+            subject = run_time[0] if run_time else "metadata.quarot"
+            message = f"{subject} is applied at run time, and the weights are wrong without it"
+            faults.append(Fault("unsupported", subject, message, _FROM_THE_ORIGINAL))
+        if "rms_norm_eps" in self.config.text and (biases := [name for name in tensors if _NORM_BIAS.search(name)]):
+            message = f"{biases[0]} and {len(biases) - 1} more norm biases come from shifted smoothing; RMSNorm has no bias, and they do not fold away exactly"
+            faults.append(Fault("unsupported", biases[0], message, _FROM_THE_ORIGINAL))
+        return faults
+
+    def lint(self, layers: dict[str, Layer], tensors: dict[str, Tensor]) -> list[Fault]:
+        expected = dict.fromkeys(tensors, "")
+        faults = []
+        for layer in layers.values():
+            if layer.scheme:
+                expected |= {part.name: type_of(layer.scheme) for part in layer.parts.values()}
+                for part in _needed_parts(layer.name, layer.scheme):
+                    if part not in layer.parts:
+                        name = f"{layer.name}.{_SUFFIX_OF[part]}"
+                        message = f"{name} is missing, and the loader would use uninitialized memory for it"
+                        faults.append(Fault("missing-part", name, message, "convert it again from its source"))
+        for name, kind in expected.items():
+            if self._type(name) is None and not _RUN_TIME.search(name):
+                message = f"{name} has no entry in {self._file}"
+                faults.append(Fault("description-mismatch", name, message, f'add "{name}": "{kind or "FLOAT"}"'))
+            elif kind and self._type(name) != kind:
+                message = f"{name} is listed as {self._type(name)}, but its weight as {kind}"
+                faults.append(Fault("description-mismatch", name, message, "give a linear's tensors one type"))
+        for name in self.settings:
+            if name.endswith(".weight") and name not in tensors and name != "lm_head.weight":
+                message = f"{self._file} lists {name}, which no shard holds"
+                faults.append(Fault("missing-tensor", name, message, "convert it again from its source"))
+        loader_faults = {
+            "config.json has a quantization_config, which vLLM would use in place of the description": self.config.quantization,
+            "model.safetensors.index.json is a leftover that hides the shards from vLLM": self._has_foreign_index
+            and any(tensor.file and self.shard_stems[1] in tensor.file.label for tensor in tensors.values()),
+            f"the description is named {self._file}, and vllm-ascend looks only for {DESCRIPTION}": self._file != DESCRIPTION,
+            "`group_size` is 0 beside MXFP8 layers": self.settings.get("group_size") == 0 and "W8A8_MXFP8" in expected.values(),
+        }
+        hint = "remove or correct it"
+        return faults + [Fault("config-mismatch", self._file, text, hint) for text, found in loader_faults.items() if found]
+
+
+class ModelSlimWriter(Writer):
+    name = ModelSlim.name
+    shard_stem = ModelSlim.shard_stems[0]
+    asymmetric_inputs = True
+    stores_tied_head = True
+    bias_dtype = "F32"
+    float_modules: ClassVar[dict[str, str]] = {
+        "kv_b_proj": "vllm-ascend requires it unquantized",
+        "indexer": "Ascend's sparse attention takes it unquantized",
+    }
+
+    def objection(self, layer: Layer, scheme: Scheme) -> str | None:
+        if layer.name.endswith("kv_b_proj"):
+            return self.float_modules["kv_b_proj"]
+        if scheme.activations in ("static", "float") and expert_of(layer.name):
+            return f"vllm-ascend has no {type_of(scheme)} experts"
+        return None
+
+    def scale_dtype(self, scheme: Scheme, source: Scheme) -> str:
+        return scheme.scale_dtype if scheme.power_of_two else "F32"
+
+    def parts(self, layer: Layer, model_dtype: Element) -> Parts:
+        scheme, rows = layer.scheme, layer.rows
+        assert scheme
+        grid = layer.grid_shape(scheme.block)
+        layouts: dict[Part, tuple[str, tuple[int, ...]]] = {
+            "weight": (scheme.element.dtype, layer.shape),
+            "scale": ("U8" if scheme.power_of_two else "F32", grid),
+            "zero_point": ("F32", grid),
+            "input_scale": ("F32", (1,)),
+            "input_zero_point": ("F32", (1,)),
+            "deq_scale": ("F32" if model_dtype == BF16 or expert_of(layer.name) else "I64", (rows,)),
+            "quant_bias": ("I32", (rows,)),
+        }
+        wanted: list[Part] = ["weight", *_needed_parts(layer.name, scheme)]
+        return {part: Tensor(f"{layer.name}.{_SUFFIX_OF[part]}", *layouts[part]) for part in wanted}
+
+    def derive(
+        self, layer: Layer, scales: HostArray, row_sums: HostArray, bias: HostArray, inputs: InputScale | None
+    ) -> dict[Part, HostArray]:
+        derived: dict[Part, HostArray] = {"zero_point": np.zeros_like(scales)}
+        if inputs is None:
+            return derived
+        derived["deq_scale"] = deq_scale = scales * np.float32(inputs.scale)
+        if layer.parts["deq_scale"].dtype == "I64":
+            bits = (deq_scale.view(np.int32) + _HARDWARE_DROPS // 2) & ~_HARDWARE_DROPS
+            deq_scale, derived["deq_scale"] = bits.view(np.float32), bits.astype(np.int64)
+        with np.errstate(all="ignore"):
+            quant_bias = np.rint(bias.astype(np.float64) / deq_scale) - inputs.zero_point * row_sums.astype(np.float64)
+        if not (np.abs(quant_bias) < 2**31).all():
+            message = f"{layer.name}.quant_bias does not fit 32 bits: a row is too small beside its bias"
+            raise refusal("overflow", layer.name, message, f"pass --rule '{layer.name}=ascend-w8a8-dynamic'")
+        return derived | {"quant_bias": quant_bias.astype(np.int32)}
+
+    def describe(self, output: Output) -> tuple[Json | None, dict[str, Json]]:
+        entries = {tensor.name: "FLOAT" for tensor in output.tensors}
+        for layer in output.layers:
+            assert layer.scheme
+            entries |= {part.name: type_of(layer.scheme) for part in layer.parts.values()}
+        for module in output.unquantized:  # the loader looks up a tied head, and stacked experts one by one
+            if not module.endswith(".experts"):
+                entries.setdefault(f"{module}.weight", "FLOAT")
+        used = set(entries.values())
+        description: Json = {
+            "version": "1.0.0",
+            "model_quant_type": [kind for kind in TYPES if kind in used][-1],
+            "metadata": {},
+            "group_size": MX_BLOCK.cols if "W8A8_MXFP8" in used else 0,
+            "optional": section(output.source.settings, "optional") if output.source.name == self.name else {},
+        }
+        if MTP_ROTATION in entries:
+            description["is_rot_used"] = True
+        return None, {DESCRIPTION: entries | description}

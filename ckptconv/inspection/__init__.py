@@ -1,0 +1,1 @@
+"""Describing a checkpoint, as plain data."""

@@ -1,0 +1,64 @@
+"""From a `--device` value to kernels. Torch and Triton are imported only if a GPU is asked for."""
+
+from __future__ import annotations
+
+import importlib.util
+import re
+from typing import TYPE_CHECKING
+
+from ckptconv.errors import missing_extra, refusal
+from ckptconv.kernels.cpu import Cpu
+from ckptconv.kernels.interface import Device
+
+if TYPE_CHECKING:
+    import torch
+
+
+def resolve(name: object) -> str:
+    """`cpu` or `cuda:N`, known to work. `auto` is the CPU: files move no faster than it converts them."""
+    spelled = str(name).strip().lower()
+    if spelled in ("auto", "cpu"):
+        return "cpu"
+    match = re.fullmatch(r"cuda(?::(\d+))?", spelled)
+    if not match:
+        raise refusal("bad-option", name, f"unknown device {name!r}", "use auto, cpu, cuda or cuda:N (AMD GPUs too)")
+    if importlib.util.find_spec("triton") is None:
+        raise missing_extra(f"device {spelled}", "triton")
+    if _interpreted():
+        return "cuda:0"
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    index = int(match[1]) if match[1] else torch.cuda.current_device() if count else 0
+    if index >= count:
+        message = f"device {spelled} is not there: torch {torch.__version__} sees {count} GPUs"
+        raise refusal("no-gpu", name, message, "use --device cpu, which writes the same bytes")
+    return f"cuda:{index}"
+
+
+def _interpreted() -> bool:
+    import triton
+
+    return bool(triton.knobs.runtime.interpret)
+
+
+def torch_device(resolved: str) -> torch.device:
+    """Where tensors for a resolved device live: under Triton's interpreter, on the host."""
+    import torch
+
+    return torch.device("cpu" if resolved == "cpu" or _interpreted() else resolved)
+
+
+def for_this_thread(resolved: str) -> Device:
+    """Kernels for a worker thread. On a GPU it gets its own stream, so its copies overlap other threads' kernels."""
+    if resolved == "cpu":
+        return Cpu()
+    import torch
+
+    from ckptconv.kernels.gpu import Gpu
+
+    device = torch_device(resolved)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
+    return Gpu(device)

@@ -1,0 +1,152 @@
+"""The GPU device: its buffers, and the launchers of the Triton kernels."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+
+from ckptconv.kernels import gpu_programs, gpu_tiles
+from ckptconv.kernels.interface import BITS, Grid, HostArray, Slots
+from ckptconv.schemes import E4M3, F32, Block, Element, Packing, Scheme
+
+TORCH_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_FLAT_TILE = 1024
+_launching = threading.Lock()  # Triton's compiler and interpreter keep global state
+
+
+def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
+    with _launching:
+        kernel[(programs,)](*args, **constants)
+
+
+@functools.cache
+def _elements(source: Element, target: Element) -> dict[str, Any]:
+    return {
+        "IN_MANTISSA": source.mantissa_bits,
+        "IN_BIAS": source.bias,
+        "MANTISSA": target.mantissa_bits,
+        "BIAS": target.bias,
+        "FNUZ": target.fnuz,
+    }
+
+
+@functools.cache
+def _limits(source: Element, target: Element) -> dict[str, Any]:
+    """LIMIT is the largest float32 that the target rounds, or saturates, to a finite value."""
+    limit = F32.max_value
+    if target.bits == 16:
+        limit = float(np.nextafter(np.float32(target.overflow_value), np.float32(0)))
+    return {"IN_FNUZ": source.fnuz, "SATURATION": target.max_value + target.is_integer, "LIMIT": limit}
+
+
+@functools.cache
+def _scale_rule(scheme: Scheme) -> dict[str, Any]:
+    dropped_bits, step = scheme.scale_rounding
+    return {"MAX_VALUE": scheme.element.max_value, "DROPPED_BITS": dropped_bits, "SCALE_STEP": step}
+
+
+class Gpu:
+    """See `Device`. Work goes to the calling thread's current stream; under the interpreter, to host memory."""
+
+    band_elements = 4 << 20
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._is_cuda = device.type == "cuda"
+        self._fault = torch.zeros(1, dtype=torch.int32, device=device)
+        self._slots = Slots(lambda size: torch.empty(size, dtype=torch.int8, device=device), TORCH_BITS)
+        self._pinned = Slots(lambda size: torch.empty(size, dtype=torch.int8, pin_memory=self._is_cuda).numpy(), BITS)
+
+    def _wait(self) -> None:
+        if self._is_cuda:
+            torch.cuda.current_stream(self._device).synchronize()
+
+    def host_buffer(self, slot: str, shape: tuple[int, int], element: Element) -> HostArray:
+        self._wait()  # an upload from this slot may still be under way
+        return self._pinned(slot, shape, element.itemsize)  # type: ignore[no-any-return]
+
+    def buffer(self, slot: str, shape: tuple[int, int], element: Element) -> torch.Tensor:
+        return self._slots(slot, shape, element.itemsize)  # type: ignore[no-any-return]
+
+    def upload(self, array: HostArray, slot: str | None = None) -> torch.Tensor:
+        host = torch.from_numpy(array)
+        if slot is None:
+            return host.to(self._device, non_blocking=True)
+        return self._slots(slot, array.shape, array.itemsize).copy_(host, non_blocking=True)  # type: ignore[no-any-return]
+
+    def download(self, array: torch.Tensor, slot: str | None = None) -> HostArray:
+        if slot is None:
+            return array.cpu().numpy()
+        host: HostArray = self._pinned(slot, array.shape, array.itemsize)
+        torch.from_numpy(host).copy_(array, non_blocking=True)
+        self._wait()
+        return host
+
+    def unpack(self, packed: torch.Tensor, packing: Packing, out: torch.Tensor) -> None:
+        count = packed.numel()
+        launch(
+            gpu_programs.unpack,
+            -(-count // _FLAT_TILE),
+            *(packed, out, count, packed.shape[1]),
+            FLOAT=not packing.element.is_integer,
+            FLIP=8 * packing.twos_complement,
+            ALONG_ROWS=packing.along_rows,
+            WIDTH=_FLAT_TILE,
+        )
+
+    def multiply(self, values: torch.Tensor, factors: HostArray) -> None:
+        values.view(torch.float32).mul_(self.upload(factors))
+
+    def decode(self, codes: torch.Tensor, source: Element, grid: Grid, out: torch.Tensor, target: Element) -> None:
+        rows, cols = codes.shape
+        tiling = gpu_tiles.for_rescaling(grid.block, cols, aligned=grid.first_row == 0, encoding=target.bits == 8)
+        launch(
+            gpu_programs.rescale,
+            tiling.programs(rows, cols),
+            *(codes, grid.scales, grid.zero_points, out, self._fault, rows, cols, grid.first_row),
+            **_elements(source, target),
+            **_limits(source, target),
+            **tiling.constants,
+        )
+
+    encode = decode  # the kernel divides when the target is a code
+
+    def _measure(
+        self, values: torch.Tensor, source: Element, scheme: Scheme, out: torch.Tensor | None, *, positive: bool = False
+    ) -> torch.Tensor:
+        rows, cols = values.shape
+        tiling = gpu_tiles.for_measuring(scheme.block, cols)
+        allocate = torch.zeros if out is None else torch.empty
+        grid = allocate(scheme.block.grid(rows, cols), dtype=torch.float32, device=self._device)
+        launch(
+            gpu_programs.measure,
+            tiling.programs(rows, cols),
+            *(values, grid, out, self._fault, rows, cols, tiling.down, tiling.across),
+            PEAK_MASK=-1 if positive else 0x7FFFFFFF,
+            **_elements(source, scheme.element),
+            **_scale_rule(scheme),
+            **tiling.constants,
+        )
+        return grid
+
+    def peaks(self, values: torch.Tensor, source: Element, block: Block, *, positive: bool = False) -> torch.Tensor:
+        return self._measure(values, source, Scheme(E4M3, block), None, positive=positive)
+
+    def quantize(self, values: torch.Tensor, source: Element, scheme: Scheme, out: torch.Tensor) -> torch.Tensor:
+        if gpu_tiles.for_measuring(scheme.block, values.shape[1]).whole_blocks:
+            return self._measure(values, source, scheme, out)
+        scales = self.peaks(values, source, scheme.block)
+        count = scales.numel()
+        launch(gpu_programs.choose_scales, -(-count // _FLAT_TILE), scales, count, WIDTH=_FLAT_TILE, **_scale_rule(scheme))
+        self.encode(values, source, Grid(scales, scheme.block), out, scheme.element)
+        return scales
+
+    def stayed_finite(self) -> bool:
+        if not self._fault.item():
+            return True
+        self._fault.zero_()
+        return False

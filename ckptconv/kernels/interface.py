@@ -1,0 +1,81 @@
+"""What a device must offer. Arrays are contiguous and 2-D; weights and codes are their bits, as signed integers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ckptconv.schemes import Block, Element, Packing, Scheme
+
+HostArray = NDArray[Any]
+DeviceArray = Any  # a NumPy array on the CPU, a torch tensor on a GPU
+
+BITS: dict[int, np.dtype[Any]] = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
+
+
+class Grid(NamedTuple):
+    """The float32 scales of a band: element (i, j) uses `scales[(first_row + i) // block.rows, j // block.cols]`."""
+
+    scales: DeviceArray
+    block: Block
+    first_row: int = 0
+    zero_points: DeviceArray | None = None
+
+
+class Device(Protocol):
+    """Kernels and their buffers, for one thread. Every device gives the same bytes."""
+
+    band_elements: int  # how many weights one round of kernels should take
+
+    def host_buffer(self, slot: str, shape: tuple[int, int], element: Element) -> HostArray:
+        """Memory to read into. Each slot is reused by the next call that names it."""
+
+    def buffer(self, slot: str, shape: tuple[int, int], element: Element) -> DeviceArray:
+        """Memory for a kernel to write into, reused likewise."""
+
+    def upload(self, array: HostArray, slot: str | None = None) -> DeviceArray:
+        """The array on the device; large arrays name a slot to arrive in."""
+
+    def download(self, array: DeviceArray, slot: str | None = None) -> HostArray:
+        """The array's finished contents, likewise."""
+
+    def unpack(self, packed: DeviceArray, packing: Packing, out: DeviceArray) -> None:
+        """Widen 4-bit codes to the 8-bit codes of the same value."""
+
+    def multiply(self, values: DeviceArray, factors: HostArray) -> None:
+        """Multiply float32 values, in place, by a row or a column of factors."""
+
+    def decode(self, codes: DeviceArray, source: Element, grid: Grid, out: DeviceArray, target: Element) -> None:
+        """`out = (codes - zero_point) * scale`, in float32, rounded once to the target."""
+
+    def encode(self, values: DeviceArray, source: Element, grid: Grid, out: DeviceArray, target: Element) -> None:
+        """`out = values / scale`, in float32, rounded to nearest even and saturated."""
+
+    def peaks(self, values: DeviceArray, source: Element, block: Block, *, positive: bool = False) -> DeviceArray:
+        """Each block's largest magnitude, or its largest positive value, as float32."""
+
+    def quantize(self, values: DeviceArray, source: Element, scheme: Scheme, out: DeviceArray) -> DeviceArray:
+        """Choose each block's scale from its peak, encode with it, and return the float32 scales."""
+
+    def stayed_finite(self) -> bool:
+        """Whether every input and result since the last call was free of NaN and infinity."""
+
+
+class Slots:
+    """Named buffers that only ever grow, so that a steady stream of bands allocates nothing."""
+
+    def __init__(self, allocate: Callable[[int], Any], bits: dict[int, Any]) -> None:
+        self._allocate = allocate
+        self._bits = bits
+        self._buffers: dict[str, Any] = {}
+
+    def __call__(self, slot: str, shape: tuple[int, ...], itemsize: int) -> Any:
+        size = math.prod(shape) * itemsize
+        buffer = self._buffers.get(slot)
+        if buffer is None or len(buffer) < size:
+            buffer = self._buffers[slot] = self._allocate(size)
+        return buffer[:size].view(self._bits[itemsize]).reshape(shape)

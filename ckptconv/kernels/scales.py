@@ -1,0 +1,70 @@
+"""Arithmetic on scale grids and other small arrays, where NumPy is fast enough."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from ckptconv.kernels.interface import BITS, HostArray
+from ckptconv.schemes import E4M3, EXPONENT_DTYPES, SMALLEST_SCALE, Element, Scheme
+
+_NATIVE = {"F32": np.float32, "F16": np.float16, "I8": np.int8, "I32": np.int32}
+_SMALLEST_EXPONENT_SCALE = 0x00400000  # 2^-127 is a float32 denormal
+
+
+@functools.cache
+def _e4m3_values() -> HostArray:
+    magnitudes = [code * E4M3.min_value for code in range(8)] + [E4M3.value(code) for code in range(8, 127)] + [np.nan]
+    return np.array(magnitudes + [-magnitude for magnitude in magnitudes], np.float32)
+
+
+def widen(bits: HostArray, dtype: str) -> HostArray:
+    """Stored scales, zero points or float weights as float32, exactly."""
+    if dtype == "BF16":
+        return np.left_shift(bits, 16, dtype=np.int32).view(np.float32)  # type: ignore[no-any-return]
+    if dtype in EXPONENT_DTYPES:
+        shifted = np.left_shift(bits.view(np.uint8), 23, dtype=np.int32)
+        return np.maximum(shifted, _SMALLEST_EXPONENT_SCALE).view(np.float32)  # type: ignore[no-any-return]
+    if dtype == E4M3.dtype:
+        return _e4m3_values().take(bits.view(np.uint8))
+    if dtype == "I64":  # Ascend keeps a float32's bits in the low half
+        return bits.astype(np.int32).view(np.float32)
+    return bits.view(_NATIVE[dtype]).astype(np.float32)
+
+
+def narrow(scales: HostArray, dtype: str) -> HostArray:
+    """The stored bits of float32 values, rounded to nearest even. An exponent type takes only powers of two."""
+    if dtype == "BF16":
+        bits = scales.view(np.int32)
+        rounded = np.where(np.isnan(scales), 0x7FC00000, bits + 0x7FFF + ((bits >> 16) & 1))
+        return (rounded >> 16).astype(np.int16)
+    if dtype in EXPONENT_DTYPES:
+        return (scales.view(np.int32) >> 23).astype(np.int8)
+    with np.errstate(over="ignore"):
+        stored: HostArray = scales.astype(_NATIVE[dtype])
+    return stored.view(BITS[stored.itemsize])
+
+
+def choose_scales(peaks: HostArray, scheme: Scheme) -> HostArray:
+    """The smallest storable scale that clips nothing; 1 for an all-zero block."""
+    dropped_bits, step = scheme.scale_rounding
+    dropped = (1 << dropped_bits) - 1
+    with np.errstate(invalid="ignore"):  # NaN is reported by whoever measured the peaks
+        scales: HostArray = np.maximum(peaks / np.float32(scheme.element.max_value), np.float32(SMALLEST_SCALE))
+    if step:
+        scales = (np.ceil(scales.astype(np.float64) / step) * step).astype(np.float32)
+    bits = scales.view(np.int32)
+    bits += dropped
+    bits &= ~dropped
+    scales[peaks == 0] = 1
+    return scales
+
+
+def all_finite(bits: HostArray, element: Element) -> bool:
+    sign = 1 << (element.bits - 1)
+    if element.is_integer or not bits.size:
+        return True
+    if element.fnuz:
+        return bool(bits.min() != -sign)
+    return bool(bits.max() <= element.max_code and bits.view(f"u{element.itemsize}").max() <= sign | element.max_code)

@@ -1,0 +1,1 @@
+"""What a tensor is for, known from its name and the config."""

@@ -1,0 +1,137 @@
+"""`config.json`, read without running any of the model's code."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+from ckptconv import limits
+from ckptconv.errors import refusal
+from ckptconv.model.families import FAMILIES, Family
+from ckptconv.schemes import FLOATS, Element
+from ckptconv.storage.files import Folder
+from ckptconv.storage.jsonfile import Json, read_json
+
+CONFIG_NAME = "config.json"
+_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+_MINDIE_KEYS = ("quantize", "moe_quantize", "mla_quantize", "mtp_quantize")
+_DTYPE_KEYS = ("dtype", "torch_dtype")
+_TEXT_KEYS = ("text_config", "llm_config", "language_config")
+_LARGEST_NUMBER = 1 << 31
+
+
+def word(value: object) -> str:
+    """A config value that names something, whatever its case and spacing."""
+    return value.strip().lower() if isinstance(value, str) else ""
+
+
+def section(parent: Json, key: str) -> Json:
+    value = parent.get(key)
+    if value is not None and not isinstance(value, dict):
+        raise refusal("bad-config", key, f"`{key}` in the config is {value!r:.60}, not an object", "repair the config")
+    return value or {}
+
+
+def names(parent: Json, key: str) -> list[str]:
+    value = parent.get(key) or []
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise refusal("bad-config", key, f"`{key}` in the config is not a list of names", "repair the config")
+    return value
+
+
+class ModelConfig:
+    def __init__(self, raw: Json | None) -> None:
+        self.exists = raw is not None
+        self.raw = raw or {}
+        self._text_key = next((key for key in _TEXT_KEYS if section(self.raw, key)), None)
+        self.text: Json = self.raw | (self.raw[self._text_key] if self._text_key else {})
+
+    @classmethod
+    def read(cls, folder: Folder, name: str = CONFIG_NAME) -> ModelConfig:
+        return cls(read_json(folder.files[name], limits.CONFIG_BYTES) if name in folder.files else None)
+
+    def number(self, *keys: str) -> int | None:
+        """The first of these settings of the language model that is a positive whole number."""
+        values = (self.text.get(key) for key in keys)
+        return next((value for value in values if type(value) is int and 0 < value < _LARGEST_NUMBER), None)
+
+    @property
+    def model_type(self) -> str:
+        return word(self.raw.get("model_type"))
+
+    @cached_property
+    def family(self) -> Family:
+        return FAMILIES.get(self.model_type) or FAMILIES.get(word(self.text.get("model_type")), Family())
+
+    @property
+    def dtype(self) -> Element | None:
+        spelled = [word(level.get(key)).removeprefix("torch.") for level in (self.text, self.raw) for key in _DTYPE_KEYS]
+        return next((element for name in spelled for element in FLOATS.values() if element.name == name), None)
+
+    @property
+    def ties_head(self) -> bool | None:
+        """None where the config leaves it to the architecture's default."""
+        tied = (self.raw.get("tie_word_embeddings"), self.text.get("tie_word_embeddings"))
+        return True if True in tied else False if False in tied else None
+
+    @property
+    def heads(self) -> int | None:
+        return self.number("num_attention_heads", "n_head")
+
+    @property
+    def kv_heads(self) -> int | None:
+        return self.number("num_key_value_heads", "num_kv_heads") or (1 if self.text.get("multi_query") else self.heads)
+
+    @property
+    def hidden_size(self) -> int | None:
+        return self.number("hidden_size", "n_embd")
+
+    @property
+    def head_dim(self) -> int | None:
+        return self.number("head_dim") or (self.hidden_size // self.heads if self.hidden_size and self.heads else None)
+
+    @property
+    def layer_count(self) -> int | None:
+        return self.number("num_hidden_layers", "n_layer")
+
+    @property
+    def expert_count(self) -> int | None:
+        return self.number("n_routed_experts", "num_experts", "num_local_experts")
+
+    @property
+    def expert_size(self) -> int | None:
+        return self.number("moe_intermediate_size", "intermediate_size") if self.expert_count else None
+
+    @cached_property
+    def quantization(self) -> Json:
+        found = (section(level, key) for level in (self.raw, self.text) for key in _QUANTIZATION_KEYS)
+        return next(filter(None, found), {})
+
+    def rewritten(self, dtype: Element, quantization: Json | None) -> Json:
+        """The config of a conversion: no old quantization at any level, and the model's dtype."""
+
+        def clean(level: Json) -> Json:
+            kept: dict[str, Any] = {}
+            for key, value in level.items():
+                if key in _DTYPE_KEYS and isinstance(value, str):
+                    kept[key] = dtype.name
+                elif key not in _QUANTIZATION_KEYS and key not in _MINDIE_KEYS and key != "expert_dtype":
+                    kept[key] = clean(value) if isinstance(value, dict) and key.endswith("_config") else value
+            return kept
+
+        config = clean(self.raw)
+        if not any(config.get(key) for key in _DTYPE_KEYS):
+            config["dtype"] = dtype.name
+        if quantization:
+            config["quantization_config"] = quantization
+            if self.family.declares_expert_dtype:
+                config["expert_dtype"] = "fp8"  # readers disagree on what its absence means
+        return config
+
+    def rewritten_like(self, reference: ModelConfig, dtype: Element) -> Json:
+        """This model's config, with the reference's quantization settings where the reference has them."""
+        config = self.rewritten(dtype, None)
+        for key in (None, reference._text_key):
+            theirs, ours = (reference.raw, config) if key is None else (reference.raw[key], config.get(key, config))
+            ours.update({name: theirs[name] for name in (*_QUANTIZATION_KEYS, "expert_dtype") if name in theirs})
+        return config

@@ -1,0 +1,70 @@
+"""What a matrix is for, from its module's name."""
+
+from __future__ import annotations
+
+import functools
+import re
+from typing import Literal, NamedTuple
+
+from ckptconv.model.families import Family
+
+Kind = Literal["linear", "embedding", "head", "router", "tower", "sensitive", "conv1d", "unknown"]
+
+_LINEARS = frozenset(
+    """q_proj k_proj v_proj o_proj qkv_proj gate_proj up_proj down_proj gate_up_proj q_a_proj q_b_proj
+    kv_a_proj_with_mqa kv_b_proj w1 w2 w3 wq wk wv wo wqkv wq_a wq_b wkv wkv_a wkv_b wo_a wo_b fc1 fc2
+    query_key_value dense_h_to_4h dense_4h_to_h in_proj_qkv in_proj_z in_proj_qkvz W_pack""".split()  # noqa: SIM905
+)
+_ATTENTION_LINEARS = frozenset({"out_proj", "dense"})  # elsewhere, as in Mamba, code may use their weights directly
+# Each pattern matches whole components of a name; the first that matches decides.
+_PATTERNS: dict[Kind, str] = {
+    "embedding": r"(\w*embed(?:dings?)?(?:_tokens\w*|_positions|_in)?|wte|wpe|shared|relative_attention_bias)$",
+    "tower": r"(visual|vision\w*|\w+_tower|\w*projector|audio_\w+|mlp1|merger|vpm|resampler|embed_(?:vision|audio))",
+    "head": r"(lm_head|head|embed_out|proj_out|output_layer|score|classifier|pooler|cls|qa_outputs|^output$)",
+    "router": r"(gate$|gate(?=\.wg)|router|shared_expert_gate)",
+    "sensitive": r"(eh_proj|weights_proj|compressor|in_proj_a|in_proj_b|in_proj_ba|mtp\.fc|DenseReluDense)",
+}
+_COMPILED = {kind: re.compile(rf"(?:^|\.){pattern}(?:\.|$)") for kind, pattern in _PATTERNS.items()}
+_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
+
+WHY_UNQUANTIZED: dict[Kind, str] = {
+    "embedding": "an embedding",
+    "head": "an output head",
+    "router": "a router",
+    "tower": "part of a vision or audio tower",
+    "sensitive": "engines expect it unquantized",
+    "conv1d": "a Conv1D, which engines cannot load quantized",
+    "unknown": "not known to be a linear layer",
+}
+
+
+class Role(NamedTuple):
+    kind: Kind
+    word: str  # the part of the name that told
+
+
+def pattern_of(name: str) -> str:
+    """`model.layers.3.mlp.experts.7.w1` is `model.layers.*.mlp.experts.*.w1`."""
+    return _INDEX.sub("*", name)
+
+
+def role_of(module: str, family: Family) -> Role:
+    return _role(pattern_of(module), family)
+
+
+@functools.lru_cache(maxsize=4096)
+def _role(pattern: str, family: Family) -> Role:
+    for kind, compiled in _COMPILED.items():
+        if match := compiled.search(pattern):
+            return Role(kind, match[1])
+    parent, _, leaf = pattern.rpartition(".")
+    if family.conv1d:
+        return Role("conv1d", leaf)
+    in_attention = "attn" in parent or "attention" in parent
+    known = leaf in _LINEARS or leaf in family.linears or (leaf in _ATTENTION_LINEARS and in_attention)
+    return Role("linear" if known else "unknown", leaf)
+
+
+def is_learned(tensor: str) -> bool:
+    """Weights and biases must be finite. Other tensors, such as masks and clipping bounds, may hold infinity."""
+    return tensor.endswith(("weight", "_proj", "_proj.bias", "_bias")) and not tensor.endswith("masked_bias")

@@ -1,0 +1,1 @@
+"""Bytes in and out: safetensors headers, local and hub files, staged output."""

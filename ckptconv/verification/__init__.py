@@ -1,0 +1,1 @@
+"""Checking a checkpoint, as plain data."""
