@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from ckptconv.calibration.calibrate import calibrate
     from ckptconv.calibration.evaluate import evaluate
     from ckptconv.checkpoint.fused import fused_experts
-    from ckptconv.checkpoint.loading import iter_tensors
+    from ckptconv.conversion.loading import iter_tensors
     from ckptconv.checkpoint.stream import dequantize_stream
     from ckptconv.checkpoint.tensor_math import dequantize, quantize
     from ckptconv.conversion.api import convert
@@ -43,7 +43,7 @@ _HOMES = {
     "evaluate": "calibration.evaluate",
     "fused_experts": "checkpoint.fused",
     "inspect": "inspection.api",
-    "iter_tensors": "checkpoint.loading",
+    "iter_tensors": "conversion.loading",
     "quantize": "checkpoint.tensor_math",
     "verify": "verification.api",
 }

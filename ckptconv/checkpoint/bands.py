@@ -89,15 +89,14 @@ def grid_span(span: range, side: int) -> range:
 class BandReader:
     """For one thread. An array that it returns is valid until its next call."""
 
-    def __init__(self, device: Device, name: str = "") -> None:
+    def __init__(self, device: Device, *, sequential: bool = True) -> None:
         self.device = device
-        self.files = Reader()
-        self._name = name  # keeps two readers' buffers apart on one device
+        self.files = Reader(sequential=sequential)
         self._factors: dict[Tensor, HostArray] = {}
 
     def stored(self, window: Window, rows: range, cols: range, element: Element) -> HostArray:
         """A rectangle's bits, in host memory, `[out, in]` whichever way it is stored."""
-        out = self.device.host_buffer(self._name + "in", (len(rows), len(cols)), element)
+        out = self.device.host_buffer("in", (len(rows), len(cols)), element)
         if window.transposed:
             as_stored = self.device.host_buffer("transposed", (len(cols), len(rows)), element)
             self.files.read(window, cols.start, rows.start, as_stored)
@@ -134,11 +133,11 @@ class BandReader:
         """A rectangle's elements on the device, with 4-bit codes widened to 8."""
         device, packing = self.device, matrix.packing
         if packing is None:
-            return device.upload(self.stored(matrix.weight, rows, cols, matrix.element), self._name + "in")
+            return device.upload(self.stored(matrix.weight, rows, cols, matrix.element), "in")
         stored = (grid_span(rows, 2), cols) if packing.along_rows else (rows, grid_span(cols, 2))
-        packed = device.upload(self.stored(matrix.weight, *stored, INT8), self._name + "in")
+        packed = device.upload(self.stored(matrix.weight, *stored, INT8), "in")
         height = 2 * len(stored[0]) if packing.along_rows else len(rows)
-        out = device.buffer(self._name + "unpacked", (height, len(cols)), INT8)
+        out = device.buffer("unpacked", (height, len(cols)), INT8)
         device.unpack(packed, packing, out)
         return out[rows.start % 2 :][: len(rows)] if packing.along_rows else out
 
@@ -170,7 +169,7 @@ class BandReader:
         matrix, start, _, row_factors, col_factors = segments[0]
         if len(segments) == 1 and matrix.scale is None and row_factors is None and col_factors is None:
             return self.codes(matrix, range(start + rows.start, start + rows.stop), cols), matrix.element
-        out = self.device.buffer(self._name + "values", (len(rows), len(cols)), F32)
+        out = self.device.buffer("values", (len(rows), len(cols)), F32)
         self.decode(segments, rows, cols, out, F32)
         return out, F32
 

@@ -11,7 +11,6 @@ from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.workers import Workers
 from ckptconv.model.groups import expert_of
 from ckptconv.storage.headers import Tensor
-from ckptconv.storage.windows import Reader
 
 _SAMPLE_BYTES = 8192
 _EXPERT_SAMPLES = 2048
@@ -27,13 +26,12 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     experts = [layer.weight for name, layer in sorted(checkpoint.layers.items()) if expert_of(name)]
     common = [tensor for tensor in tensors if not expert_of(tensor.name.rpartition(".")[0])]
 
-    def sample(_: BandReader, tensor: Tensor) -> bytes:
+    def sample(reader: BandReader, tensor: Tensor) -> bytes:
         data = np.empty(min(tensor.nbytes, _SAMPLE_BYTES), np.uint8)
-        with Reader(sequential=False) as reader:
-            reader.read_flat(tensor, (tensor.nbytes - len(data)) // 2, data)
+        reader.files.read_flat(tensor, (tensor.nbytes - len(data)) // 2, data)
         return data.tobytes()
 
-    with Workers() as workers:
+    with Workers(sequential=False) as workers:
         for data in workers.map(sample, common + experts[:: len(experts) // _EXPERT_SAMPLES | 1]):
             digest.update(data)
     return digest.hexdigest()

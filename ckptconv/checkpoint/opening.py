@@ -16,6 +16,7 @@ from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.layer import Layer, Piece
 from ckptconv.formats.modelslim import MTP_ROTATION, ROTATION_FILE
 from ckptconv.model.config import ModelConfig
+from ckptconv.model.groups import decoder_layer
 from ckptconv.model.roles import Role, role_of
 from ckptconv.schemes import BF16, Element
 from ckptconv.storage.files import Folder, Location, open_folder
@@ -41,6 +42,12 @@ class Checkpoint:
 
     def role(self, module: str) -> Role:
         return role_of(module, self.config.family)
+
+    def is_mtp(self, name: str) -> bool:
+        """Whether it belongs to a multi-token-prediction layer, which only speculative decoding runs."""
+        place, count = decoder_layer(name), self.config.layer_count
+        is_past = bool(place and count and place[1] >= count and self.config.number("num_nextn_predict_layers"))
+        return is_past or name.startswith("mtp.") or ".mtp." in name
 
     @cached_property
     def is_quantized(self) -> bool:

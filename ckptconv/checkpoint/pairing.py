@@ -182,7 +182,7 @@ class LayerBuilder:
                 options.append(layer._replace(chunks=2))
         elif block.rows == 1 or block == PER_TENSOR:
             options = [layer._replace(chunks=1)]
-        fitting = [option for option in options if _fits(option, block, scale)]
+        fitting = [option for option in options if scale_fits(option, block, scale)]
         if len(fitting) == 2 and block != PER_TENSOR:
             if self._expert_grid is None:
                 message = (
@@ -193,18 +193,18 @@ class LayerBuilder:
                 raise refusal("ambiguous-grid", scale.name, message, hint)
             return fitting[self._expert_grid == "per-half"]
         if not fitting:
-            raise _misfit(options[-1], block, scale)
+            raise scale_misfit(options[-1], block, scale)
         return fitting[0]
 
 
-def _fits(layer: Layer, block: Block, scale: Tensor) -> bool:
+def scale_fits(layer: Layer, block: Block, scale: Tensor) -> bool:
     if block == PER_TENSOR:
         return scale.numel in (1, layer.stack * layer.chunks)
     expected = layer.grid_shape(block)
     return scale.shape == expected or (block == PER_ROW and scale.shape in (layer.shape[:-1], (*layer.shape[:-1], 1)))
 
 
-def _misfit(layer: Layer, block: Block, scale: Tensor) -> CkptconvError:
+def scale_misfit(layer: Layer, block: Block, scale: Tensor) -> CkptconvError:
     needs = "one scale" if block == PER_TENSOR else show_shape(layer.grid_shape(block))
     cut = f"scaled {block}" if block in (PER_TENSOR, PER_ROW) else f"in {block} blocks"
     message = f"{scale.name} is {show_shape(scale.shape)}, but a {show_shape(layer.weight.shape)} weight {cut} needs {needs}"

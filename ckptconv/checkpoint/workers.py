@@ -31,29 +31,29 @@ def thread_count(requested: int | None) -> int:
 
 
 class Workers:
-    def __init__(self, device: str = "cpu", threads: int | None = None) -> None:
+    def __init__(self, device: str = "cpu", threads: int | None = None, *, sequential: bool = True) -> None:
         self.count = thread_count(threads)
         self.stopping = threading.Event()
-        self._device = device
+        self._device, self._sequential = device, sequential
         self._pool = ThreadPoolExecutor(self.count, "ckptconv")
         self._local = threading.local()
         self._readers: list[BandReader] = []
 
     def _call(self, work: Callable[[BandReader, Item], Result], item: Item) -> Result:
         if not hasattr(self._local, "reader"):
-            self._local.reader = BandReader(devices.for_this_thread(self._device))
+            self._local.reader = BandReader(devices.for_this_thread(self._device), sequential=self._sequential)
             self._readers.append(self._local.reader)
         return work(self._local.reader, item)
 
     def submit(self, work: Callable[[BandReader, Item], Result], item: Item) -> Future[Result]:
         return self._pool.submit(self._call, work, item)
 
-    def map(self, work: Callable[[BandReader, Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-        """Results in order, with only a few items started ahead."""
+    def map(self, work: Callable[[BandReader, Item], Result], items: Iterable[Item], ahead: int = 4) -> Iterator[Result]:
+        """Results in order, with at most `ahead` items a thread started early."""
         started: deque[Future[Result]] = deque()
         for item in items:
             started.append(self.submit(work, item))
-            if len(started) > 4 * self.count:
+            if len(started) > ahead * self.count:
                 yield started.popleft().result()
         while started:
             yield started.popleft().result()

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.conversion.plan import Draft
+from ckptconv.formats.catalog import FORMATS
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Layer
+from ckptconv.model.folding import fold
 from ckptconv.model.groups import expert_of
 from ckptconv.model.roles import pattern_of
 
@@ -36,6 +38,7 @@ def notes_on(source: Checkpoint, draft: Draft, quantized: list[Layer]) -> list[s
         )
     if any(layer.scheme and layer.scheme.activations == "mix" and expert_of(layer.name) for layer in quantized):
         notes.append("W8A8_MIX experts load in vllm-ascend up to v0.25.1rc1, and in no later version.")
+    notes += _dynamic_notes(draft)
     if draft.extra_shards:
         notes.append("Smoothed: per-channel factors moved between norms and linears. The model computes the same.")
     return notes
@@ -47,3 +50,17 @@ def is_ragged(layer: Layer) -> bool:
         return False
     sides = zip((layer.matrix_rows, layer.cols), layer.scheme.block, strict=True)
     return any(size > side and size % side for size, side in sides)
+
+
+def _dynamic_notes(draft: Draft) -> list[str]:
+    """Which layers of a static target run dynamic instead, and why."""
+    fallbacks = {found.dynamic for found in FORMATS.values()}
+    reasons: dict[str, list[str]] = {}
+    for outcome in draft.outcomes:
+        if outcome.format in fallbacks and outcome.reason != "the target" and not outcome.reason.startswith("--"):
+            reasons.setdefault(outcome.reason, []).append(outcome.name)
+    notes = []
+    for reason, names in reasons.items():
+        folded = [label for label, _ in fold(names, str, lambda _: None)]
+        notes.append(f"{len(names)} layers are dynamic, because {reason}: {', '.join(folded[:7])}{', ...' * (len(folded) > 7)}.")
+    return notes

@@ -66,7 +66,8 @@ class Shard(NamedTuple):
         return lay_out(self.tensors, self.metadata)
 
 
-class Outcome(NamedTuple):
+@dataclass
+class Outcome:
     """What becomes of one of the source's layers."""
 
     name: str

@@ -25,7 +25,7 @@ from ckptconv.schemes import F32, FLOATS, PER_TENSOR, Element, Scheme
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Reader
 
-_FLOAT_NAMES = {element: name for name, element in FLOAT_FORMATS.items()}
+FLOAT_NAMES = {element: name for name, element in FLOAT_FORMATS.items()}
 _HEAD = "lm_head"
 
 
@@ -37,7 +37,7 @@ def float_job(arranged: Arranged, element: Element) -> Job:
     if is_whole and source.scheme is None and not any(piece.is_smoothed for piece in pieces):
         return TensorJob(target, source.weight)
     layer = Layer(layer.name, {"weight": target}, layer.shape, None, layer.transposed)
-    return LayerJob(layer, pieces, "decode", _FLOAT_NAMES[element])
+    return LayerJob(layer, pieces, "decode", FLOAT_NAMES[element])
 
 
 def cast_dtype(tensor: Tensor, source: Element, target: Element) -> str:
@@ -129,7 +129,7 @@ class Planner:
 
     def _outcome(self, name: str, decision: Decision) -> Outcome:
         layer = self._source.layers[name]
-        target = decision.format or _FLOAT_NAMES[self._float_element(layer, None)]
+        target = decision.format or FLOAT_NAMES[self._float_element(layer, None)]
         return Outcome(name, format_of(layer, self._source.dialect.name), target, decision.reason)
 
     def _arranged(self, decisions: dict[str, Decision]) -> Iterator[Arranged]:

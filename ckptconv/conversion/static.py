@@ -77,14 +77,14 @@ class StaticInputs:
             if layer.scheme and scheme.element in self._static_elements:
                 if layer.scheme.is_static and "input_scale" in layer.parts:
                     return decision, self._carry_over(layer)
-                return Decision(dynamic, "it is dynamic in the source"), None
+                return Decision(dynamic, "the source has no static scale"), None
             raise self._needs_calibration(decision.format)
         quantizer = quantizer_name(scheme.element, asymmetric=self._writer.asymmetric_inputs)
         found: InputRange | None = self._calibration.inputs.get(input_group(layer.name), {}).get(self._state, {}).get(quantizer)
         if found is None:
-            return Decision(dynamic, "it saw no token in calibration"), None
+            return Decision(dynamic, "no token came this way in calibration"), None
         if found.error > self._max_error and not (decision.rule or expert_of(layer.name)):
-            return Decision(dynamic, f"its static error is over {self._max_error:.3g}"), None
+            return Decision(dynamic, f"the static error is over {self._max_error:.3g}"), None
         return decision, input_scale(found.low, found.high, scheme, asymmetric=self._writer.asymmetric_inputs)
 
     def _needs_calibration(self, name: str) -> CkptconvError:

@@ -40,7 +40,7 @@ def oriented(job: LayerJob, index: int) -> tuple[Matrix, list[Segment]]:
 
 def _steps(job: Job) -> Iterator[Step]:
     if isinstance(job, TensorJob):
-        for span in steps(range(job.target.nbytes), TASK_BYTES):
+        for span in steps(range(job.target.nbytes), TASK_BYTES) if job.target.nbytes else [range(0)]:
             yield Step(job, 0, span, len(span))
         return
     layer = job.target

@@ -45,6 +45,11 @@ def transpose(data: HostArray, out: HostArray) -> None:
     _loop("transpose_loop")(data, out)
 
 
+def count_misses(found: HostArray, wanted: HostArray, element: Element, slack: Grid, relative: float) -> int:
+    """How many float32 values are further from the wanted ones than `slack + relative * |wanted|`."""
+    return int(_loop("misses_loop", element)(found, wanted, slack.scales, *slack.block, np.float32(relative)))
+
+
 def add_row_sums(codes: HostArray, sums: HostArray) -> None:
     _loop("row_sums_loop")(codes, sums)
 

@@ -181,6 +181,22 @@ def unpack_loop(packing: Packing) -> Loop:
     return _compiled(unpack, packing.name, flip, along_rows)
 
 
+def misses_loop(source: Element) -> Loop:
+    def misses(found: HostArray, wanted: HostArray, slack: HostArray, rows: int, cols: int, relative: Any) -> Any:
+        height, length = found.shape
+        count, step = i32(0), index(cols)
+        for row in range(height):
+            for grid_col in range(index(slack.shape[1])):
+                absolute, start = slack[index(row // rows), grid_col], grid_col * step
+                for offset in range(_smaller(step, index(length) - start)):
+                    value = _to_float(i32(wanted[index(row), start + offset]), source)
+                    distance = abs(found[index(row), start + offset] - value)
+                    count = i32(count + (not distance <= absolute + relative * abs(value)))
+        return count
+
+    return _compiled(misses, source.dtype)
+
+
 def row_sums_loop() -> Loop:
     def row_sums(codes: HostArray, sums: HostArray) -> None:
         for row in range(index(codes.shape[0])):

@@ -25,7 +25,7 @@ _PATTERNS: dict[Kind, str] = {
     "sensitive": r"(eh_proj|weights_proj|compressor|in_proj_a|in_proj_b|in_proj_ba|mtp\.fc|DenseReluDense)",
 }
 _COMPILED = {kind: re.compile(rf"(?:^|\.){pattern}(?:\.|$)") for kind, pattern in _PATTERNS.items()}
-_INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
+INDEX = re.compile(r"(?<=\.)([0-9]{1,9})(?=\.|$)")
 
 WHY_UNQUANTIZED: dict[Kind, str] = {
     "embedding": "an embedding",
@@ -45,7 +45,7 @@ class Role(NamedTuple):
 
 def pattern_of(name: str) -> str:
     """`model.layers.3.mlp.experts.7.w1` is `model.layers.*.mlp.experts.*.w1`."""
-    return _INDEX.sub("*", name)
+    return INDEX.sub("*", name)
 
 
 def role_of(module: str, family: Family) -> Role:

@@ -1,0 +1,3 @@
+from ckptconv.cli.main import main
+
+main()

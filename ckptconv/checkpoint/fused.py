@@ -1,0 +1,106 @@
+"""One rank's experts, laid out as engines hold them in memory."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, segments_of, steps
+from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint
+from ckptconv.checkpoint.torch_types import TORCH_DTYPES, empty
+from ckptconv.checkpoint.workers import Workers
+from ckptconv.errors import refusal
+from ckptconv.formats.layer import Piece
+from ckptconv.kernels.interface import HostArray
+from ckptconv.kernels.scales import all_finite
+from ckptconv.model.groups import decoder_layer, expert_of
+from ckptconv.model.parallel import Parallel
+from ckptconv.schemes import F32, WHOLE, Scheme
+from ckptconv.storage.files import Location
+
+_PROJECTIONS = ("gate", "up", "down")
+
+
+class FusedExperts(NamedTuple):
+    """E experts of this rank, each cut to I intermediate channels, in `bn x bk` blocks. Gate rows come first."""
+
+    w13: torch.Tensor  # [E, 2 * I, H], FP8
+    w13_scale: torch.Tensor  # [E, 2 * ceil(I / bn), ceil(H / bk)], float32
+    w2: torch.Tensor  # [E, H, I], FP8
+    w2_scale: torch.Tensor  # [E, ceil(H / bn), ceil(I / bk)], float32
+
+
+def fused_experts(
+    path: Location, layer: int, *, tp: int = 1, rank: int = 0, ep: int = 1, expert_grid: str | None = None
+) -> FusedExperts:
+    """The routed experts of a decoder layer in a block-FP8 checkpoint, for one rank. Codes and scales are unchanged.
+
+    As in the engines, there are `tp` ranks in `ep` groups. Each group takes its run of the experts, and splits every
+    one `tp / ep` ways. A split that would cut a block is refused.
+    """
+    parallel = Parallel.checked(tp, ep)
+    experts, scheme = _experts(open_checkpoint(path, expert_grid), layer)
+    size, hidden, block, ways = experts[0][0].rows, experts[0][0].layer.cols, scheme.block, parallel.expert_tp
+    if not (parallel.is_even and len(experts) % ep == 0 and 0 <= rank < ways * ep):
+        message = f"{len(experts)} experts have no rank {rank} under tp={tp}, ep={ep}"
+        raise refusal("bad-option", "rank", message, "ep must divide tp and the experts, and ranks count from 0")
+    if ways > 1 and (size % (ways * block.rows) or size % (ways * block.cols)):
+        message = f"splitting the experts' {size} channels {ways} ways cuts their {block} blocks"
+        raise refusal("split-cuts-block", f"layer {layer}", message, f"keep experts whole with ep={tp}, or lower tp")
+    count, own = len(experts) // ep, size // ways
+    channels = range(rank % ways * own, (rank % ways + 1) * own)
+    dtype, host = TORCH_DTYPES[scheme.element.dtype], torch.device("cpu")
+    w13, w2 = empty((count, 2, own, hidden), dtype, host), empty((count, hidden, own), dtype, host)
+    w13_scale, w2_scale = torch.empty(count, 2, *block.grid(own, hidden)), torch.empty(count, *block.grid(hidden, own))
+
+    def read(reader: BandReader, at: int) -> None:
+        gate, up, down = experts[rank // ways * count + at]
+        for half, piece in enumerate((gate, up)):
+            w13_scale.numpy()[at, half] = _copy(reader, piece, channels, range(hidden), w13[at, half].view(torch.int8).numpy())
+        w2_scale.numpy()[at] = _copy(reader, down, range(hidden), channels, w2[at].view(torch.int8).numpy())
+
+    with Workers() as workers:
+        list(workers.map(read, range(count)))
+    return FusedExperts(w13.flatten(1, 2), w13_scale.flatten(1, 2), w2, w2_scale)
+
+
+def _experts(checkpoint: Checkpoint, layer: int) -> tuple[list[list[Piece]], Scheme]:
+    found: dict[tuple[int | None, str | None], Piece] = {}
+    for name, piece in checkpoint.linears.items():
+        place = decoder_layer(name)
+        if place and place[1] == layer and not name.startswith("mtp.") and (expert := expert_of(name)):
+            found[expert.number, expert.projection] = piece
+    count = checkpoint.config.expert_count or len(found) // 3
+    if not found or found.keys() != {(number, projection) for number in range(count) for projection in _PROJECTIONS}:
+        message = f"layer {layer} does not hold a gate, up and down for each of {count or 'its'} routed experts"
+        raise refusal("missing-expert", f"layer {layer}", message, "`ckptconv inspect` shows which layers do")
+    first = found[0, "gate"]
+    scheme, shape = first.layer.scheme, (first.rows, first.layer.cols)
+    for (_, projection), piece in found.items():
+        own = piece.layer.scheme
+        if not (own and scheme) or own[:2] != scheme[:2] or own.element.is_integer or own.packing or WHOLE in own.block:
+            raise refusal("unsupported", piece.name, f"{piece.name} is not block FP8", "convert it --to fp8-block first")
+        if (piece.rows, piece.layer.cols) != (shape[::-1] if projection == "down" else shape):
+            raise refusal("shape-mismatch", piece.name, f"{piece.name} differs in size from {first.name}", "run `ckptconv verify`")
+    assert scheme
+    return [[found[number, projection] for projection in _PROJECTIONS] for number in range(count)], scheme
+
+
+def _copy(reader: BandReader, piece: Piece, rows: range, cols: range, out: HostArray) -> HostArray:
+    """Copy a rectangle's codes, and return its scales."""
+    matrix, start = segments_of([piece], rows.start, rows.stop)[0][:2]
+    if start % matrix.block.rows:
+        message = f"{matrix.name} has blocks that span its gate and up halves"
+        raise refusal("split-cuts-block", matrix.name, message, "convert it --to fp8-block --experts split first")
+    scales: HostArray = reader.grid(matrix, range(start, start + len(rows)), cols).scales
+    for band in steps(range(len(rows)), band_shape([matrix], None, reader.device.band_elements)[0]):
+        own = range(start + band.start, start + band.stop)
+        # One read of whole rows beats a read for each row's part.
+        wide = cols if matrix.weight.transposed else range(matrix.cols)
+        codes = reader.stored(matrix.weight, own, wide, matrix.element)
+        out[band.start : band.stop] = codes[:, cols.start - wide.start :][:, : len(cols)]
+        if not (all_finite(out[band.start : band.stop], matrix.element) and np.isfinite(scales).all()):
+            raise reader.non_finite([Segment(matrix, 0, matrix.rows)], own, cols, F32)
+    return scales

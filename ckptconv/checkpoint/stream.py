@@ -1,0 +1,78 @@
+"""Dequantizing at load time, inside an engine's own weight iterator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from ckptconv.checkpoint.pairing import LayerBuilder, is_ordinary_scale, part_of
+from ckptconv.checkpoint.tensor_math import DeviceName, decode_layer
+from ckptconv.checkpoint.torch_types import describe, float_element
+from ckptconv.errors import CkptconvError, Fault, raise_if_any
+from ckptconv.formats.fp8 import Fp8
+from ckptconv.formats.layer import Part
+from ckptconv.model.config import ModelConfig
+from ckptconv.schemes import CODES, Element
+from ckptconv.storage.files import Folder
+
+Pair = tuple[str, torch.Tensor]
+
+
+def dequantize_stream(
+    pairs: Iterable[Pair],
+    block: tuple[int, int] | None = None,
+    *,
+    dtype: torch.dtype = torch.bfloat16,
+    device: DeviceName = None,
+    expert_grid: str | None = None,
+) -> Iterator[Pair]:
+    """Wrap an iterator of `(name, tensor)`: each FP8 weight comes out as `dtype`, once its scale has arrived too.
+
+    Weight and scale may come in either order. Scales, activation scales included, are used up; everything else passes
+    through. `block` is the config's `weight_block_size`, by default 128x128. With `device`, the 8-bit codes move there
+    and are expanded there. At the end, raises `CkptconvError` naming whatever stayed unpaired.
+    """
+    settings = {"quant_method": "fp8", "weight_block_size": block and list(block)}
+    dialect = Fp8(ModelConfig({"quantization_config": settings}), Folder("", {}))
+    return _stream(pairs, LayerBuilder(dialect, expert_grid, {}), float_element(dtype), device)
+
+
+def _stream(pairs: Iterable[Pair], builder: LayerBuilder, target: Element, device: DeviceName) -> Iterator[Pair]:
+    waiting: dict[str, list[tuple[Part, str, torch.Tensor]]] = {}
+    is_quantized: dict[str, bool] = {}
+    decoded: set[str] = set()
+    faults: list[Fault] = []
+    for name, tensor in pairs:
+        place = part_of(describe(name, tensor), Fp8.suffixes)
+        if place is None:
+            if name.endswith(("weight_zero_point", "weight_offset", "weight_scale_2", "weight_packed", "qweight")):
+                raise CkptconvError(Fault("unsupported", name, f"{name} is not from an FP8 checkpoint", "use `iter_tensors`"))
+            yield name, tensor
+            continue
+        module, part = place
+        if part == "weight":
+            is_quantized[module] = describe(name, tensor).dtype in (*CODES, "U8") and tensor.ndim > 1
+        if part == "weight" and not is_quantized[module]:
+            yield name, tensor
+        elif module in decoded and part != "input_scale":
+            raise CkptconvError(Fault("rival-scales", name, f"{name} came after {module} was complete", "remove the stale one"))
+        elif module not in decoded:
+            members = waiting.setdefault(module, [])
+            members.append((part, name, tensor))
+            parts = {part: tensor for part, _, tensor in members}
+            if "weight" in parts and "scale" in parts:
+                layer, _ = builder.build(module, [(part, describe(name, t)) for part, name, t in waiting.pop(module)])
+                assert layer
+                decoded.add(module)
+                yield layer.weight.name, decode_layer(layer, parts["weight"], parts["scale"], None, target, device)
+            else:  # some loaders reuse their buffer for the next tensor
+                members[-1] = part, name, tensor.clone()
+    for module, members in waiting.items():
+        for part, name, tensor in members:
+            if not is_quantized.get(module) and (part == "input_scale" or is_ordinary_scale(describe(name, tensor))):
+                yield name, tensor
+            elif part != "input_scale":
+                code, lack = ("missing-scale", "scale") if part == "weight" else ("orphan-scale", "quantized weight")
+                faults.append(Fault(code, name, f"{name} stayed unpaired: no {lack} came for it", "pass every shard's tensors"))
+    raise_if_any(faults)

@@ -1,0 +1,71 @@
+"""The one place where errors become messages and exit codes, and the progress bar."""
+
+from __future__ import annotations
+
+import signal
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import typer
+
+from ckptconv.cli.text import console, print_json, say
+from ckptconv.errors import SHOWN_FAULTS, CkptconvError, Fault
+
+FOUND_FAULT, COULD_NOT_RUN, INTERRUPTED = 1, 2, 130
+
+
+@contextmanager
+def reporting(*, as_json: bool = False, resumes: bool = False) -> Iterator[None]:
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # a pre-empted machine gets a last flush
+    try:
+        yield
+    except CkptconvError as error:
+        shown = _varied(error)
+        for at, fault in enumerate(shown):
+            say(fault.message, "error:", "bold red", stderr=True)
+            if at + 1 == len(shown) or shown[at + 1].hint != fault.hint:
+                say(fault.hint, "hint:", "bold cyan", stderr=True)
+        if len(shown) < len(error.faults):
+            say(f"... and {len(error.faults) - len(shown):,} more like these; --json lists them all", stderr=True)
+        if as_json:
+            print_json({"ok": False, "errors": [fault._asdict() for fault in error.faults]})
+        raise typer.Exit(COULD_NOT_RUN) from None
+    except KeyboardInterrupt:
+        say("Interrupted." + " The same command carries on from here." * resumes, stderr=True)
+        raise typer.Exit(INTERRUPTED) from None
+
+
+def _varied(error: CkptconvError) -> list[Fault]:
+    """Every bad file, and the first few of each other kind of fault."""
+    seen: Counter[str] = Counter()
+    shown = []
+    for fault in error.faults:
+        seen[fault.code] += 1
+        if seen[fault.code] <= SHOWN_FAULTS or fault.subject.endswith(".safetensors"):
+            shown.append(fault)
+    return shown
+
+
+@contextmanager
+def progress_bar(description: str, *, in_bytes: bool = True) -> Iterator[Callable[[int, int], None] | None]:
+    """A callback that draws on stderr; None where that is no terminal."""
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress
+
+    amounts = (progress.DownloadColumn(), progress.TransferSpeedColumn()) if in_bytes else (progress.MofNCompleteColumn(),)
+    columns = (description, progress.BarColumn(), *amounts, progress.TimeRemainingColumn())
+    with progress.Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
+        tasks: list[progress.TaskID] = []
+
+        def advance(done: int, total: int) -> None:
+            if not tasks:  # starting from what was resumed keeps the rate true
+                tasks.append(bar.add_task(description, total=total, completed=done))
+            bar.update(tasks[0], completed=done, total=total)
+
+        yield advance

@@ -1,0 +1,76 @@
+"""`calibrate` and `eval`."""
+
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from ckptconv.cli import options
+from ckptconv.cli.boundary import FOUND_FAULT, progress_bar, reporting
+from ckptconv.cli.text import count, print_json, say, table
+
+MaxTokens = Annotated[int, Option(metavar="N", help="Use at most this many tokens of the text.")]
+
+
+def calibrate(
+    source: options.Source,
+    output: Annotated[str, Argument(metavar="OUT.safetensors", help="The calibration file to write.")],
+    text: options.Text,
+    max_tokens: MaxTokens = 8192,
+    device: options.Device = "auto",
+    as_json: options.AsJson = False,
+) -> None:
+    """Measure a model on sample text, for static scales.
+
+    The model runs one layer at a time, so it may be larger than memory.
+
+    \b
+    Example:
+      ckptconv calibrate model/ calibration.safetensors --text samples.txt
+    """
+    with reporting(as_json=as_json):
+        from ckptconv.calibration.calibrate import calibrate
+
+        with progress_bar("Calibrating", in_bytes=False) as progress:
+            result = calibrate(source, output, text, max_tokens=max_tokens, device=device, progress=progress)
+        if as_json:
+            print_json({"ok": True, **vars(result)})
+            return
+        done = f"{count(result.tokens, 'token')}, {count(result.groups, 'input')} measured, {result.smoothed:,} smoothed"
+        say(f"{result.output}: {done}, in {result.seconds:.1f} s.", "Wrote", "bold green")
+        for note in result.notes:
+            say(note, "note:", "bold yellow")
+
+
+def evaluate(
+    checkpoint: options.Checked,
+    against: Annotated[str, Option(metavar="SRC", help="The model that it was converted from.")],
+    text: options.Text,
+    max_kl: Annotated[float | None, Option(metavar="X", help="Exit 1 if any path's KL divergence is higher.")] = None,
+    max_tokens: MaxTokens = 2048,
+    device: options.Device = "auto",
+    as_json: options.AsJson = False,
+) -> None:
+    """Score a quantized model against its source.
+
+    Each format's forward math is emulated from the stored tensors, one layer at a time.
+
+    \b
+    Example:
+      ckptconv eval out/ --against model/ --text held-out.txt --max-kl 0.02
+    """
+    with reporting(as_json=as_json):
+        from ckptconv.calibration.evaluate import evaluate
+
+        with progress_bar("Scoring", in_bytes=False) as progress:
+            result = evaluate(checkpoint, against, text, max_kl=max_kl, max_tokens=max_tokens, device=device, progress=progress)
+    if as_json:
+        print_json(result)
+    else:
+        rows = [(path.name, f"{path.perplexity:.3f}", f"{path.kl:.4f}", f"{path.top1:.1%}") for path in result.paths]
+        headings = (count(result.tokens, "token"), "perplexity", "KL", "top-1 agrees")
+        table(headings, [("source", f"{result.source_perplexity:.3f}", "", ""), *rows], right=headings[1:])
+        if not result.ok:
+            say(f"KL {result.kl:.4f} is over the limit of {max_kl}.", "Failed:", "bold red")
+    if not result.ok:
+        raise typer.Exit(FOUND_FAULT)

@@ -1,0 +1,132 @@
+"""`convert`, `fp8-to-bf16` and `formats`."""
+
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from ckptconv.cli import options
+from ckptconv.cli.boundary import progress_bar, reporting
+from ckptconv.cli.text import count, print_json, say, table
+from ckptconv.units import show_size
+
+if TYPE_CHECKING:
+    from ckptconv.conversion.summary import Conversion
+
+
+def fp8_to_bf16(
+    source: options.Source,
+    output: options.Destination,
+    expert_grid: options.ExpertGrid = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    max_shard_size: options.MaxShardSize = "5GB",
+    dry_run: options.DryRun = False,
+    overwrite: options.Overwrite = False,
+    ray: options.Ray = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Turn an FP8 checkpoint into BF16, exactly.
+
+    \b
+    Example:
+      ckptconv fp8-to-bf16 DeepSeek-V3/ DeepSeek-V3-bf16/
+    """
+    _run(**locals(), to="bf16")
+
+
+def convert(
+    source: options.Source,
+    output: options.Destination,
+    to: Annotated[str | None, Option(metavar="FORMAT", help="The target; `ckptconv formats` lists them.")] = None,
+    like: Annotated[str | None, Option(metavar="REF", help="Quantize as this checkpoint was quantized.")] = None,
+    recipe: Annotated[str | None, Option(metavar="FILE", help="Take the target and rules from a TOML file.")] = None,
+    keep: Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these layers unquantized.")] = None,
+    rules: Annotated[
+        list[str] | None, Option("--rule", metavar="GLOB=FORMAT", help="Give these layers a format; the last match wins.")
+    ] = None,
+    dialect: Annotated[str | None, Option(metavar="fp8|compressed-tensors", help="How to describe block FP8.")] = None,
+    block: Annotated[str | None, Option(metavar="RxC", help="The block of fp8-block.  [default: 128x128]")] = None,
+    experts: Annotated[str | None, Option(metavar="split|stacked", help="The layout of routed experts.")] = None,
+    expert_grid: options.ExpertGrid = None,
+    calibration: Annotated[str | None, Option(metavar="FILE", help="From `ckptconv calibrate`.")] = None,
+    no_smooth: Annotated[bool, Option("--no-smooth", help="Leave out the calibration's smoothing.")] = False,
+    max_static_error: Annotated[
+        float, Option(metavar="X", help="Leave dynamic each group whose static error is higher; `inf` for none.")
+    ] = 0.05,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    max_shard_size: options.MaxShardSize = "5GB",
+    dry_run: options.DryRun = False,
+    overwrite: options.Overwrite = False,
+    ray: options.Ray = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Convert a checkpoint to any format, layer by layer.
+
+    A GLOB matches a whole layer name without `.weight`. If a run is interrupted, the same command carries on.
+
+    \b
+    Examples:
+      ckptconv convert model-fp8/ out/ --to w8a8 --keep '*.down_proj'
+      ckptconv convert tuned/ tuned-fp8/ --like model-fp8/
+    """
+    arguments = locals() | {"keep": keep or (), "rules": rules or (), "smooth": not no_smooth}
+    del arguments["no_smooth"]
+    _run(**arguments)
+
+
+def _run(as_json: bool, **arguments: Any) -> None:
+    with reporting(as_json=as_json, resumes=not arguments["dry_run"]):
+        from ckptconv.conversion.api import convert
+
+        with progress_bar("Converting") as progress:
+            result = convert(**arguments, progress=progress)
+        if as_json:
+            print_json({"ok": True, **vars(result)})
+        else:
+            _show(result)
+
+
+def _show(result: "Conversion") -> None:
+    from ckptconv.model.folding import fold
+
+    size = f"{show_size(result.bytes_written)} in {count(result.shards, 'shard')}"
+    if result.dry_run:
+        groups = fold(result.layers, lambda layer: layer.name, lambda layer: (layer.source_format, layer.format, layer.reason))
+        rows = ((name, len(found), found[0].source_format, found[0].format, found[0].reason) for name, found in groups)
+        table(("layer", "count", "from", "to", "why"), rows, right=("count",))
+        say()
+        say(f"{result.output}: {size}; {show_size(result.bytes_free)} is free.", "Would write")
+    else:
+        rate = show_size((result.bytes_written - result.bytes_resumed) / result.seconds)
+        resumed = f", after {show_size(result.bytes_resumed)} from an earlier run" * bool(result.bytes_resumed)
+        say(f"{result.output}: {size}, in {result.seconds:.1f} s ({rate}/s){resumed}.", "Wrote", "bold green")
+    for found in result.formats:
+        error = "" if found.error is None else f", error {found.error:.2%} (worst {found.worst_error:.2%}: {found.worst_layer})"
+        say(f"  {found.format}: {count(found.layers, 'layer')}{error}")
+    for note in result.notes:
+        say(note, "note:", "bold yellow")
+
+
+def formats(as_json: options.AsJson = False) -> None:
+    """List the formats that are read and written.
+
+    \b
+    Example:
+      ckptconv formats
+    """
+    from ckptconv.formats.catalog import FLOAT_FORMATS, FORMATS, READ_ONLY
+
+    inputs = {"static": "calibrated", "mix": "both"}
+    rows = [(name, element.name, "none", "float", "") for name, element in FLOAT_FORMATS.items()]
+    for name, (scheme, dialects, _) in FORMATS.items():
+        scale = f"{scheme.block}{' pow2' * scheme.power_of_two}"
+        weights = "int8" if scheme.element.is_integer else "e4m3"
+        rows.append((name, weights, scale, inputs.get(scheme.activations, scheme.activations), dialects[0]))
+    headings = ("format", "weights", "scale", "inputs", "dialect")
+    if as_json:
+        print_json({"written": [dict(zip(headings, row, strict=True)) for row in rows], "read_only": READ_ONLY})
+        return
+    table(headings, rows)
+    say()
+    table(("read only", "as written by"), READ_ONLY.items())

@@ -1,0 +1,121 @@
+"""An inspection, for the terminal."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+from ckptconv.cli.text import count, say, table
+from ckptconv.errors import show_shape
+from ckptconv.inspection.api import Inspection, LayerInfo
+from ckptconv.inspection.scale_stats import BINS_PER_OCTAVE, ScaleStats
+from ckptconv.model.folding import fold, natural
+from ckptconv.units import show_size
+
+_SHOWN_FAULTS = 5
+_HISTOGRAM_WIDTH = 12
+
+
+def facts(result: Inspection) -> list[tuple[str, str]]:
+    """The lines above the tables."""
+    parameters = show_size(result.parameters).replace(" GB", " billion").replace(" TB", " trillion").replace(" MB", " million")
+    parameters = parameters if result.parameters >= 999_500 else f"{result.parameters:,}"
+    lines = [("Model", ", ".join(filter(None, (result.model_type or "no model_type", result.dtype))))]
+    if result.tensors:
+        lines.append(("Size", f"{show_size(result.bytes)}, {parameters} parameters, {count(result.tensors, 'tensor')}, {count(result.shards, 'shard')}"))
+        held = (f"{total.format}: {count(total.layers, 'layer')}, {show_size(total.bytes)}" for total in result.formats)
+        lines.append(("Tensors", "; ".join(held) or "no matrices"))
+    claims = ", ".join(f"{key} {value}" for key, value in result.config_claims.items())
+    lines.append(("Config", claims or "claims no quantization"))
+    if result.rotation:
+        lines.append(("Rotation", f"{result.rotation}: these are not the original weights"))
+    cache = result.kv_cache
+    if cache.bytes_per_token is None:
+        lines.append(("KV cache", f"not modelled: {cache.not_modelled}"))
+    else:
+        lines.append(("KV cache", f"{cache.bytes_per_token:,} bytes a token on each rank ({cache.attention}, {cache.dtype}, {cache.engine})"))
+    if cache.tokens is not None:
+        beside = "beside the weights" if result.rank else "if the weights took no room"
+        lines.append(("Fits", f"{cache.tokens:,} tokens {beside}, before activations"))
+    return lines
+
+
+def layer_rows(layers: list[LayerInfo]) -> list[tuple[str, int, str, str, str, str]]:
+    groups = fold(layers, lambda info: info.name, lambda info: (info.format, info.shape, info.scale_shape, info.scale_dtype))
+    return [
+        (name, len(found), found[0].format, show_shape(found[0].shape), _scale(found[0]), show_size(sum(i.bytes for i in found)))
+        for name, found in groups
+    ]
+
+
+def _scale(info: LayerInfo) -> str:
+    return "" if info.scale_shape is None else f"{show_shape(info.scale_shape or (1,))} {info.scale_dtype}"
+
+
+def show(result: Inspection, *, scales: bool, one_by_one: bool) -> None:
+    for label, text in facts(result):
+        say(text, f"{label}:".ljust(9))
+    if scales and any(info.scales for info in result.layers):
+        _show_scales([info for info in result.layers if info.scales], one_by_one=one_by_one)
+    elif result.rank:
+        rank = result.rank
+        say()
+        say(f"holds {show_size(rank.weight_bytes)} of weights under tp={rank.tp}, ep={rank.ep}", "One rank")
+        groups = fold(rank.tensors, lambda tensor: tensor.name, lambda t: (t.format, *t.shape))
+        rows = ((name, t.format, show_shape(t.shape), show_shape(t.scale_shape) if t.scale_shape else "") for name, (t, *_) in groups)
+        _named_table(("fused layer", "format", "shape", "scale"), list(rows))
+    elif result.layers:
+        say()
+        each = [row for info in sorted(result.layers, key=lambda i: natural(i.name)) for row in layer_rows([info])] if one_by_one else None
+        _named_table(("layer", "format", "shape", "scale", "size"), [(row[0], *row[2:]) for row in each or layer_rows(result.layers)])
+    for fault in result.faults[:_SHOWN_FAULTS]:
+        say(fault["message"], "fault:", "bold red")
+    if len(result.faults) > _SHOWN_FAULTS:
+        say(f"... and {len(result.faults) - _SHOWN_FAULTS:,} more; `ckptconv verify` lists them")
+
+
+def _named_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """On a terminal, a parent that several rows share gets a line of its own, so that names fit 80 columns."""
+    if not sys.stdout.isatty():
+        table(headings, rows, right=("size",))
+        return
+    shown: list[Sequence[object]] = []
+    current = None
+    for name, *cells in rows:
+        parent, dot, leaf = str(name).rpartition(".")
+        is_nested = parent.count(".") > 1
+        if is_nested and parent != current:
+            shown.append([parent])
+        current = parent
+        shown.append([f"  {dot}{leaf}" if is_nested else name, *cells])
+    table(headings, shown, right=("size",))
+
+
+def _show_scales(layers: list[LayerInfo], *, one_by_one: bool) -> None:
+    groups = fold(layers, lambda info: info.name, lambda info: (info.name if one_by_one else None, _scale(info)))
+    for name, found in sorted(groups, key=lambda group: natural(group[0])) if one_by_one else groups:
+        stats = [info.scales for info in found if info.scales]
+        low = min((s.min for s in stats if s.min is not None), default=float("nan"))
+        high = max((s.max for s in stats if s.max is not None), default=float("nan"))
+        sampled = sum(s.codes_sampled for s in stats)
+        saturated, zeros = (sum(getattr(s, key) * s.codes_sampled for s in stats) / sampled for key in ("saturated", "zeros"))
+        invalid = sum(s.invalid for s in stats)
+        say()
+        say(f"{found[0].format}, scale {_scale(found[0])}", name)
+        say(
+            f"  {low:.2e} {_sparkline(stats)} {high:.2e}  {count(sum(s.outliers for s in stats), 'outlier')}, "
+            f"{saturated:.2%} saturated, {zeros:.2%} zero" + f", {invalid:,} INVALID" * bool(invalid)
+        )
+
+
+def _sparkline(stats: list[ScaleStats]) -> str:
+    """A histogram over the logarithm of the scale. A bin that holds anything is never blank."""
+    bars = " ▁▂▃▄▅▆▇█" if (sys.stdout.encoding or "").lower().startswith("utf") else " .:-=+*#@"
+    counts = [(round(s.histogram_start * BINS_PER_OCTAVE) + at, n) for s in stats for at, n in enumerate(s.histogram) if n]
+    first, last = min(counts, default=(0, 0))[0], max(counts, default=(0, 0))[0]
+    span = last - first + 1
+    bins = [0] * min(span, _HISTOGRAM_WIDTH)
+    for at, number in counts:
+        bins[(at - first) * len(bins) // span] += number
+    heights = [-(-number * (len(bars) - 1) // (max(bins) or 1)) for number in bins]
+    return "".join(bars[heights[at * len(bins) // _HISTOGRAM_WIDTH]] for at in range(_HISTOGRAM_WIDTH))

@@ -1,0 +1,58 @@
+"""The entry point. Commands import what they need when they run, which keeps `--help` and start-up fast."""
+
+import gc
+import io
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from ckptconv import __version__
+from ckptconv.cli import calibrate, convert, inspect, verify
+
+app = typer.Typer(
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command("fp8-to-bf16")(convert.fp8_to_bf16)
+app.command()(convert.convert)
+app.command()(inspect.inspect)
+app.command()(verify.verify)
+app.command()(calibrate.calibrate)
+app.command("eval")(calibrate.evaluate)
+app.command()(convert.formats)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"ckptconv {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    """Convert, inspect and verify LLM safetensors checkpoints.
+
+    Exit 0: done. Exit 1: verify or eval found a fault. Exit 2: could not run.
+
+    \b
+    Example:
+      ckptconv fp8-to-bf16 model/ out/
+    """
+
+
+def main() -> None:
+    # Imports allocate much and free little, so collecting during them, and again at exit, is wasted time.
+    gc.set_threshold(200_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here uses NumPy's BLAS, whose threads spin at import
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="ckptconv")
+    finally:
+        gc.freeze()

@@ -1,0 +1,25 @@
+"""Arguments and options that several commands share."""
+
+from typing import Annotated
+
+from typer import Argument, Option
+
+Source = Annotated[str, Argument(metavar="SRC", help="A folder, a .safetensors file, or hf://org/name[@revision].")]
+Destination = Annotated[str, Argument(metavar="DST", help="The folder to write.")]
+Checked = Annotated[str, Argument(metavar="CKPT", help="A folder, a .safetensors file, or hf://org/name[@revision].")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
+Device = Annotated[str, Option(metavar="auto|cpu|cuda[:N]", help="Where the math runs.")]
+Threads = Annotated[int | None, Option(metavar="N", help="Worker threads.  [default: one per core, 4 to 8]")]
+MaxShardSize = Annotated[str, Option(metavar="SIZE", help="The largest shard to write.")]
+DryRun = Annotated[bool, Option("--dry-run", help="Show the plan and the disk space that it needs; write nothing.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace DST, once the new output is whole.")]
+Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on a Ray cluster; `local` starts one here.")]
+ExpertGrid = Annotated[
+    str | None,
+    Option(metavar="per-half|continuous", help="Whether a stacked gate_up grid restarts at the up half."),
+]
+Engine = Annotated[str | None, Option(metavar="NAME", help="vllm, sglang, tokenspeed, vllm-ascend or transformers.")]
+Tp = Annotated[int, Option(metavar="N", help="Tensor-parallel ranks.")]
+Ep = Annotated[int, Option(metavar="N", help="Groups that the ranks form for routed experts.")]
+KvDtype = Annotated[str, Option(metavar="bf16|fp8", help="The KV cache's type.")]
+Text = Annotated[str, Option(metavar="FILE", help="Sample text: plain, or JSON Lines with `text` or `messages`.")]

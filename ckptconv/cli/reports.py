@@ -1,0 +1,24 @@
+"""Writing a report file that the user named."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ckptconv.errors import refusal
+from ckptconv.storage.files import io_failure
+
+
+def check_report_path(name: str) -> None:
+    """A slip such as `--html model/config.json` must not cost a checkpoint's file."""
+    path = Path(name).expanduser()
+    if path.is_dir() or (path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm", ".xml")):
+        raise refusal("output-exists", name, f"{name} exists, and is not a report", "name a new .html or .xml file")
+
+
+def write_report(name: str, text: str) -> None:
+    path = Path(name).expanduser()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise io_failure("write", name, error) from error

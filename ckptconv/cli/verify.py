@@ -1,0 +1,61 @@
+"""`verify`."""
+
+import os
+from typing import Annotated
+
+import typer
+from typer import Option
+
+from ckptconv.cli import options
+from ckptconv.cli.boundary import FOUND_FAULT, progress_bar, reporting
+from ckptconv.cli.text import print_json
+
+
+def verify(
+    checkpoint: options.Checked,
+    against: Annotated[str | None, Option(metavar="SRC", help="Compare every element with this source.")] = None,
+    engine: options.Engine = None,
+    tp: options.Tp = 1,
+    ep: options.Ep = 1,
+    gpu: Annotated[str | None, Option(metavar="NAME", help="A card (h100, mi355x) or an architecture (sm_90).")] = None,
+    kv_dtype: options.KvDtype = "bf16",
+    headers_only: Annotated[bool, Option("--headers-only", help="Read no weights.")] = False,
+    junit: Annotated[str | None, Option(metavar="FILE", help="Also write a JUnit XML report.")] = None,
+    expert_grid: options.ExpertGrid = None,
+    threads: options.Threads = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Check a checkpoint before deploying it; exit 1 on an error.
+
+    \b
+    Examples:
+      ckptconv verify out/ --against model/
+      ckptconv verify model/ --headers-only --engine vllm --tp 8 --gpu h100
+    """
+    with reporting(as_json=as_json):
+        from ckptconv.cli import verify_view
+        from ckptconv.cli.reports import check_report_path, write_report
+        from ckptconv.verification.api import verify
+
+        if junit:
+            check_report_path(junit)
+        with progress_bar("Verifying") as progress:
+            result = verify(
+                checkpoint,
+                against=against,
+                engine=engine,
+                tp=tp,
+                ep=ep,
+                gpu=gpu,
+                kv_dtype=kv_dtype,
+                headers_only=headers_only,
+                expert_grid=expert_grid,
+                threads=threads,
+                progress=progress,
+            )
+        if junit:
+            write_report(junit, verify_view.junit(result))
+    with verify_view.annotating(result, active=os.environ.get("GITHUB_ACTIONS") == "true", stderr=as_json):
+        print_json(result) if as_json else verify_view.show(result)
+    if not result.ok:
+        raise typer.Exit(FOUND_FAULT)

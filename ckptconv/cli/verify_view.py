@@ -1,0 +1,77 @@
+"""Findings for a terminal, for JUnit readers and for GitHub Actions."""
+
+from __future__ import annotations
+
+import secrets
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from ckptconv.cli.text import count, plain, say
+from ckptconv.model.folding import fold
+from ckptconv.verification.api import Verification
+from ckptconv.verification.findings import SEVERITIES, Finding
+
+_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
+_SHOWN_OF_A_CODE = 12
+
+
+def _folded(findings: list[Finding]) -> list[tuple[str, Finding, str]]:
+    """Each run of findings that differ only in layer or expert: its name, its first, and its message."""
+    groups = fold(findings, lambda finding: finding.tensor or "", lambda finding: (finding.code, finding.severity, finding.message if finding.tensor is None or "." not in finding.tensor[:-12] else ""))
+    groups.sort(key=lambda group: (SEVERITIES.index(group[1][0].severity), group[1][0].code))
+    return [(name, found[0], found[0].message + f" (and {len(found) - 1:,} more in {name})" * (len(found) > 1)) for name, found in groups]
+
+
+def show(result: Verification) -> None:
+    seen: Counter[str] = Counter()
+    groups = [group for group in _folded(result.findings) if seen.update([group[1].code]) or seen[group[1].code] <= _SHOWN_OF_A_CODE]
+    for at, (_, finding, message) in enumerate(groups):
+        say(message, f"{finding.severity}[{finding.code}]", _STYLES[finding.severity])
+        if finding.hint and (at + 1 == len(groups) or groups[at + 1][1].hint != finding.hint):
+            say(finding.hint, "  hint:", "cyan")
+    if hidden := sum(seen.values()) - len(groups):
+        say(f"... and {hidden:,} more like these; --json lists them all")
+    totals = Counter(finding.severity for finding in result.findings)
+    summary = f"{result.checkpoint}: {count(totals['error'], 'error')}, {count(totals['warning'], 'warning')}. Checked: {', '.join(result.checks)}."
+    say(summary, *(("Passed", "bold green") if result.ok else ("Failed", "bold red")))
+    for note in result.notes:
+        say(note, "note:", "bold")
+
+
+def junit(result: Verification) -> str:
+    root = Element("testsuites")
+    suite = SubElement(root, "testsuite", name=f"ckptconv verify {plain(result.checkpoint)}")
+    for check in result.checks:
+        groups = _folded([finding for finding in result.findings if finding.check == check])
+        if not any(finding.severity == "error" for _, finding, _ in groups):
+            SubElement(suite, "testcase", classname=f"ckptconv.{check}", name=check)
+        for name, finding, message in groups:
+            case = SubElement(suite, "testcase", classname=f"ckptconv.{check}", name=plain(f"{finding.code} {name}".strip()))
+            is_error = finding.severity == "error"
+            detail = SubElement(case, "failure", type=finding.code, message=plain(message)) if is_error else SubElement(case, "system-out")
+            detail.text = f"{finding.severity}: {plain(message)}\nhint: {plain(finding.hint)}"
+    suite.attrib |= {"tests": str(len(suite)), "failures": str(len(suite.findall("testcase/failure"))), "errors": "0"}
+    indent(root)
+    return tostring(root, encoding="unicode", xml_declaration=True) + "\n"
+
+
+@contextmanager
+def annotating(result: Verification, *, active: bool, stderr: bool) -> Iterator[None]:
+    """Print annotations, then keep the runner from taking anything in the report for a command."""
+    if not active:
+        yield
+        return
+    stream, token = sys.stderr if stderr else sys.stdout, secrets.token_hex(16)
+    for _, finding, message in _folded(result.findings)[:50]:  # GitHub shows no more
+        level = "notice" if finding.severity == "info" else finding.severity
+        text = f"{plain(message)}\n{plain(finding.hint)}".replace("%", "%25").replace("\n", "%0A")
+        print(f"::{level} title=ckptconv {finding.code}::{text}", file=stream)
+    print(f"::stop-commands::{token}", file=stream, flush=True)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        print(f"::{token}::", file=stream)

@@ -1,0 +1,116 @@
+"""A float conversion into memory, one tensor at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from ckptconv.checkpoint.bands import BandReader, band_shape, steps
+from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint, without_collection
+from ckptconv.checkpoint.plain import read_plain
+from ckptconv.checkpoint.torch_types import TORCH_BITS, TORCH_DTYPES, empty, float_element
+from ckptconv.checkpoint.workers import Workers
+from ckptconv.conversion.plan import Job, LayerJob, Shard, TensorJob
+from ckptconv.conversion.planner import FLOAT_NAMES, Planner
+from ckptconv.conversion.recipe import Recipe
+from ckptconv.conversion.tasks import Step, oriented, tasks_of
+from ckptconv.formats.dialect import unsupported
+from ckptconv.kernels import devices
+from ckptconv.kernels.cpu import Cpu
+from ckptconv.schemes import INT8, Element
+from ckptconv.storage.files import Location
+
+
+class _Load(NamedTuple):
+    steps: list[tuple[Step, torch.Tensor]]
+    allocated: torch.cuda.Event | None  # until then, the memory may be in use on the caller's stream
+
+
+def iter_tensors(
+    path: Location,
+    dtype: torch.dtype | None = None,
+    device: str | torch.device = "cpu",
+    *,
+    threads: int | None = None,
+    expert_grid: str | None = None,
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The `(name, tensor)` pairs that converting to `dtype` would write; by default, to the model's own dtype.
+
+    Structural faults are raised at once, and the next tensors are read while the caller uses one. For a GPU `device`,
+    the 8-bit codes are moved and then expanded there.
+    """
+    resolved = devices.resolve(device)
+    checkpoint = open_checkpoint(path, expert_grid)
+    return load(float_jobs(checkpoint, float_element(dtype) if dtype else checkpoint.dtype), resolved, threads)
+
+
+def float_jobs(checkpoint: Checkpoint, element: Element, experts: str | None = None) -> list[Job]:
+    with without_collection():
+        return Planner(checkpoint, Recipe(FLOAT_NAMES[element], experts=experts)).draft().jobs
+
+
+def load(jobs: list[Job], device: str, threads: int | None = None) -> Iterator[tuple[str, torch.Tensor]]:
+    place = devices.torch_device(device)
+
+    def loads() -> Iterator[_Load]:
+        job, out = None, torch.empty(0)
+        for task in tasks_of(Shard("", jobs, {})):
+            placed = []
+            for step in task:
+                if step.job is not job:
+                    job, target = step.job, step.job.outputs[0]
+                    if target.dtype not in TORCH_DTYPES:
+                        raise unsupported(target.name, f"{target.dtype}, a dtype that torch lacks")
+                    out = empty(target.shape, TORCH_DTYPES[target.dtype], place)
+                placed.append((step, out))
+            yield _Load(placed, torch.cuda.current_stream(place).record_event() if place.type == "cuda" else None)
+
+    filled = 0
+    with Workers(device, threads) as workers:
+        for finished in workers.map(_fill, loads(), ahead=1):
+            for step, out in finished.steps:
+                filled += step.nbytes
+                if filled == out.nbytes:
+                    filled = 0
+                    yield step.job.outputs[0].name, out
+
+
+def _fill(reader: BandReader, load: _Load) -> _Load:
+    if load.allocated:
+        torch.cuda.current_stream().wait_event(load.allocated)
+    for step, out in load.steps:
+        flat = out.view(-1).view(TORCH_BITS[out.itemsize])
+        if isinstance(step.job, TensorJob):
+            _copy(reader, step.job, step.span, flat.view(torch.int8))
+        else:
+            _decode(reader, step.job, step, flat)
+    return load
+
+
+def _copy(reader: BandReader, job: TensorJob, span: range, out: torch.Tensor) -> None:
+    for chunk in steps(span, 2 * reader.device.band_elements):
+        place = out[chunk.start : chunk.stop]
+        data = reader.device.host_buffer("out", (1, len(chunk)), INT8)[0] if out.is_cuda else place.numpy()
+        read_plain(reader, job.source, job.target.dtype, chunk.start, data, job.factors)
+        if out.is_cuda:
+            place.copy_(torch.from_numpy(data))
+
+
+def _decode(reader: BandReader, job: LayerJob, step: Step, out: torch.Tensor) -> None:
+    device = reader.device
+    target, segments = oriented(job, step.matrix)
+    window, element = target.weight, target.element
+    pitch = window.pitch // element.itemsize
+    matrix = out.as_strided((target.rows, target.cols), (1, pitch) if window.transposed else (pitch, 1), window.start // element.itemsize)
+    height, width = band_shape([segment.matrix for segment in segments], None, device.band_elements)
+    for rows in steps(step.span, height):
+        for cols in steps(range(target.cols), width):
+            place = matrix[rows.start : rows.stop, cols.start : cols.stop]
+            band = place if place.is_contiguous() else torch.as_tensor(device.buffer("out", (len(rows), len(cols)), element))
+            reader.decode(segments, rows, cols, band.numpy() if isinstance(device, Cpu) else band, element)
+            if band is not place:
+                place.copy_(band)
+            if not device.stayed_finite():
+                raise reader.non_finite(segments, rows, cols, element)

@@ -1,0 +1,72 @@
+"""What one rank holds once an engine has fused and split the weights."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.errors import refusal
+from ckptconv.formats.catalog import format_of
+from ckptconv.formats.layer import Layer
+from ckptconv.model.groups import expert_of, fused_name
+from ckptconv.model.parallel import Parallel, norm_ways, split_of
+from ckptconv.schemes import PER_TENSOR
+
+
+@dataclass
+class RankTensor:
+    name: str  # as engines name it: qkv_proj, gate_up_proj, experts.w13, experts.w2
+    format: str
+    shape: list[int]
+    scale_shape: list[int] | None
+    bytes: int
+
+
+@dataclass
+class Rank:
+    tp: int
+    ep: int
+    weight_bytes: int  # without MTP layers, which load only for speculative decoding
+    tensors: list[RankTensor]
+
+
+def rank_of(checkpoint: Checkpoint, parallel: Parallel) -> Rank:
+    if not parallel.is_even:
+        raise refusal("bad-option", "--ep", f"{parallel.tp} ranks do not form {parallel.ep} groups", "let --ep divide --tp")
+    fused: dict[str, list[tuple[str, int, Layer]]] = {}
+    experts: dict[str, int] = {}
+    for name, layer in checkpoint.layers.items():
+        expert = expert_of(name)
+        if expert:
+            experts[expert.parent] = max(experts.get(expert.parent, 0), layer.stack, (expert.number or 0) + 1)
+        if expert is None:
+            fused.setdefault(fused_name(name), []).append((name, layer.rows, layer))
+        elif not expert.number:  # the first stands for them all
+            key = f"{expert.parent}.{'w2' if expert.projection == 'down' else 'w13'}"
+            fused.setdefault(key, []).append((name, layer.shape[-2], layer))
+    tensors = []
+    for name, members in fused.items():
+        if not checkpoint.is_mtp(name):
+            count = experts.get(name.rpartition(".")[0])
+            tensors.append(_fused(checkpoint, name, members, parallel, [-(-count // parallel.ep)] if count else []))
+    config = checkpoint.config
+    small = sum(t.nbytes // norm_ways(t.name, t.numel, config, parallel.tp) for t in checkpoint.others if not checkpoint.is_mtp(t.name))
+    return Rank(parallel.tp, parallel.ep, small + sum(tensor.bytes for tensor in tensors), tensors)
+
+
+def _fused(checkpoint: Checkpoint, name: str, members: list[tuple[str, int, Layer]], parallel: Parallel, stack: list[int]) -> RankTensor:
+    first = members[0][2]
+    heights, cols = [], first.cols
+    for module, rows, layer in members:
+        split = split_of(module, rows, layer.cols, checkpoint.config, parallel)
+        heights += [-(-size // ways) for size, ways in split.parts] if split.axis == "rows" else [rows]
+        cols = split.size if split.axis == "cols" else cols
+    shape, scale_shape, scheme = [*stack, sum(heights), cols], None, first.scheme
+    size = math.prod(shape) * (4 if scheme and scheme.packing else first.element.bits) // 8
+    if scheme:
+        grids = [scheme.block.grid(height, cols) for height in heights]
+        scale_shape = [*stack, len(grids)] if scheme.block == PER_TENSOR else [*stack, sum(rows for rows, _ in grids), grids[0][1]]
+        size += math.prod(scale_shape) * (1 if scheme.block.rows == 1 and scheme.block.cols <= 32 else 4)
+    shown = name if len(members) > 1 or stack else members[0][0]
+    return RankTensor(shown, format_of(first, checkpoint.dialect.name), shape, scale_shape, size)

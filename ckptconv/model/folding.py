@@ -1,0 +1,42 @@
+"""Folding repeated layers and experts into one line each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+from ckptconv.model.roles import INDEX
+
+Item = TypeVar("Item")
+_MOST_RUNS = 3
+
+
+def natural(name: str) -> list[str]:
+    """A sort key that puts layer 2 before layer 10."""
+    return [part.zfill(12) if part.isdecimal() else part for part in name.split(".")]
+
+
+def fold(items: Iterable[Item], name: Callable[[Item], str], kind: Callable[[Item], Hashable]) -> list[tuple[str, list[Item]]]:
+    """Items of one kind whose names differ only in numbers, under a name like `layers.{3-60}.experts.{0-255}.w1`."""
+    groups: dict[Hashable, tuple[list[Item], list[list[str]]]] = {}
+    for item in items:
+        pieces = INDEX.split(name(item))
+        members, numbers = groups.setdefault((*pieces[::2], kind(item)), ([], []))
+        members.append(item)
+        numbers.append(pieces)
+    folded = []
+    for members, numbers in groups.values():
+        columns = enumerate(zip(*numbers, strict=True))
+        label = "".join(_runs(column) if at % 2 else column[0] for at, column in columns)
+        folded.append((natural("0".join(numbers[0][::2])), natural(min(map("".join, numbers[:50]))), label, members))
+    return [(label, members) for *_, label, members in sorted(folded, key=lambda group: group[:2])]
+
+
+def _runs(spelled: Iterable[str]) -> str:
+    numbers = sorted(map(int, set(spelled)))
+    present = set(numbers)
+    starts, ends = ([n for n in numbers if n + step not in present] for step in (-1, 1))
+    runs = [str(first) if first == last else f"{first}-{last}" for first, last in zip(starts, ends, strict=True)]
+    if len(runs) > _MOST_RUNS:
+        runs = [*runs[:2], "..", runs[-1]]
+    return runs[0] if len(numbers) == 1 else f"{{{','.join(runs)}}}"

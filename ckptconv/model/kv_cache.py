@@ -1,0 +1,96 @@
+"""KV-cache bytes per token, from a config."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ckptconv.errors import unknown_name
+from ckptconv.model.config import ModelConfig, word
+
+ENGINES = ("vllm", "sglang", "tokenspeed", "vllm-ascend", "transformers")
+KV_BYTES = {"bf16": 2, "fp8": 1}
+_SCALE_GROUP = 128  # FP8 values to one float32 scale
+_HYBRID_KEYS = (
+    "hybrid_layer_pattern hybrid_override_pattern full_attention_interval linear_attn_config compress_ratios "
+    "num_kv_shared_layers attention_chunk_size mamba_d_state state_size block_configs"
+)
+
+
+@dataclass
+class KvCache:
+    attention: str | None  # MHA, GQA, MLA or DSA
+    engine: str
+    dtype: str
+    bytes_per_token: int | None  # all layers, one rank; no MTP layers or page padding
+    not_modelled: str | None = None  # why there is no figure
+    tokens: int | None = None  # that fit in the memory given
+
+
+def engine_name(typed: str) -> str:
+    name = word(typed).replace("_", "-")
+    if name not in ENGINES:
+        raise unknown_name("engine", typed, ENGINES)
+    return name
+
+
+def kv_dtype_name(typed: str) -> str:
+    name = {"bfloat16": "bf16", "fp8_e4m3": "fp8"}.get(word(typed), word(typed))
+    if name not in KV_BYTES:
+        raise unknown_name("KV dtype", typed, KV_BYTES)
+    return name
+
+
+def is_sparse(config: ModelConfig) -> bool:
+    return bool(config.number("kv_lora_rank")) and "index_head_dim" in config.text
+
+
+def kv_cache(config: ModelConfig, engine: str, dtype: str, tp: int) -> KvCache:
+    layers, latent, size = config.layer_count, config.number("kv_lora_rank"), KV_BYTES[dtype]
+    attention = "DSA" if is_sparse(config) else "MLA" if latent else "MHA" if config.kv_heads == config.heads else "GQA"
+    if why := _why_not_modelled(config, attention, engine, dtype):
+        return KvCache(None, engine, dtype, None, why)
+    assert layers and config.kv_heads and config.head_dim
+    if not latent:
+        width = config.head_dim + (config.number("v_head_dim") or config.head_dim)
+        return KvCache(attention, engine, dtype, layers * max(config.kv_heads // tp, 1) * width * size)
+    rope = config.number("qk_rope_head_dim") or 0
+    row, index = (latent + rope) * size, 0
+    if attention == "DSA":
+        if dtype == "fp8" and engine != "tokenspeed":  # FlashMLA keeps scales with the codes, and the rope part in BF16
+            row = latent + latent // _SCALE_GROUP * 4 + rope * 2
+        width = config.number("index_head_dim") or 0
+        index = (width + width // _SCALE_GROUP * 4) * (layers if engine == "tokenspeed" else _indexers(config, layers))
+    return KvCache(attention, engine, dtype, layers * row + index)
+
+
+def _indexers(config: ModelConfig, layers: int) -> int:
+    types, pattern = config.text.get("indexer_types"), config.text.get("index_topk_pattern")
+    if isinstance(types, list):
+        return types[:layers].count("full")
+    if isinstance(pattern, list | str):
+        return layers - pattern[:layers].count("S")
+    offset = config.text.get("index_skip_topk_offset")
+    first = min(max(offset if type(offset) is int else 2, 0), layers)  # these all own one
+    skew = 1 - (offset if type(offset) is int else 2)
+    frequency = config.number("index_topk_freq") or 1
+    return first + (layers - 1 + skew) // frequency - (first - 1 + skew) // frequency
+
+
+def _why_not_modelled(config: ModelConfig, attention: str, engine: str, dtype: str) -> str | None:
+    text, types = config.text, config.text.get("layer_types")
+    window = config.number("sliding_window")
+    slides = window and text.get("use_sliding_window") is not False and window < (config.number("max_position_embeddings") or window + 1)
+    if config.family.unmodelled_cache:
+        return config.family.unmodelled_cache
+    if text.get("is_encoder_decoder"):
+        return "it is an encoder-decoder"
+    mixed = isinstance(types, list) and any(kind != "full_attention" and "sparse" not in str(kind) for kind in types)
+    if mixed or (slides and not isinstance(types, list)) or any(text.get(key) for key in _HYBRID_KEYS.split()):
+        return "it has sliding-window, linear or compressed attention, with no one size per token"
+    if not (config.layer_count and config.kv_heads and config.head_dim):
+        return "the config does not give its layers and heads"
+    if attention == "DSA" and (config.number("index_head_dim") or 1) % _SCALE_GROUP:
+        return f"index_head_dim is not a positive multiple of {_SCALE_GROUP}"
+    if engine in ("transformers", "vllm-ascend") and (dtype == "fp8" or attention in ("DSA", "MLA" * (engine == "transformers"))):
+        return f"{engine}'s {dtype} {attention} cache has a layout of its own"
+    return None
