@@ -55,5 +55,5 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> CkptconvError:
     return refusal("bad-option", name, f"unknown {kind} {name!r}", f"{guess}Choose from: {', '.join(choices)}")
 
 
-def show_shape(shape: Iterable[int]) -> str:
+def show_shape(shape: Iterable[object]) -> str:
     return "x".join(map(str, shape)) or "a scalar"

@@ -10,3 +10,5 @@ TENSOR_RANK = 16
 NAME_LENGTH = 1024
 BLOCK_SIDE = 1024  # of a block that we write
 FOLDER_FILES = 100_000
+TEXT_CHARACTERS = 50_000_000  # of sample text; the rest is not read
+TOKENS = 1_000_000

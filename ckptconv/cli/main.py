@@ -55,4 +55,5 @@ def main() -> None:
     try:
         app(prog_name="ckptconv")
     finally:
-        gc.freeze()
+        if "torch" not in sys.modules:  # its extensions report what was never collected as a leak
+            gc.freeze()

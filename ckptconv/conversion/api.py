@@ -98,8 +98,9 @@ def convert(
     if not dry_run:
         runner: Runner = functools.partial(run_locally, device=resolved, threads=threads)
         if ray:
-            from ckptconv.conversion.cluster import run_on_ray
+            from ckptconv.conversion.cluster import check_installed, run_on_ray
 
+            check_installed()
             runner = functools.partial(run_on_ray, address=ray, device=resolved, threads=threads)
         done, resumed = execute(plan, staging, runner, progress)
     return Conversion(

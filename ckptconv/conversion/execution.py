@@ -117,8 +117,8 @@ def _execute(plan: Plan, staging: Staging, runner: Runner, progress: Progress | 
 
 def _copy_file(file: File, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with closing(file.open(sequential=True)) as handle, path.open("wb") as copy:
-        for chunk in steps(range(file.size), CHUNK_BYTES):
+    with closing(file.open()) as handle, path.open("wb") as copy:
+        for chunk in steps(range(file.size), handle.read_ahead or CHUNK_BYTES):
             data = bytearray(len(chunk))
             handle.read_into(chunk.start, data)
             copy.write(data)

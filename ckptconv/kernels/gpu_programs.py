@@ -196,7 +196,7 @@ def _choose_scale(peak, MAX_VALUE: tl.constexpr, DROPPED_BITS: tl.constexpr, SCA
     dropped: tl.constexpr = (1 << DROPPED_BITS) - 1
     exact = tl.div_rn(peak, tl.full(peak.shape, MAX_VALUE, tl.float32))
     scale = _as_float(tl.maximum(_as_bits(exact), 0x00800000))  # SMALLEST_SCALE
-    if SCALE_STEP:
+    if SCALE_STEP > 0:
         scale = tl.ceil(scale * (1 / SCALE_STEP)) * SCALE_STEP
     bits = (_as_bits(scale) + dropped) & (-1 - dropped)
     return tl.where(_as_bits(peak) == 0, 1.0, _as_float(bits))

@@ -10,6 +10,7 @@ class Family(NamedTuple):
     conv1d: bool = False  # its "linears" are stored [in, out], which no quantized loader reads
     tied_heads: tuple[str, ...] = ()  # linears that the model has and its checkpoint leaves out
     transposed_experts: bool = False  # stacked experts are [E, in, out]
+    is_encoder: bool = False
     declares_expert_dtype: bool = False
     unmodelled_cache: str | None = None  # why its KV cache has no one size per token
 
@@ -18,6 +19,7 @@ _TRANSPOSED = Family(transposed_experts=True)
 _BERT = Family(
     linears=("query", "key", "value", "dense"),
     tied_heads=("cls.predictions.decoder", "lm_head.decoder"),
+    is_encoder=True,
     unmodelled_cache="an encoder keeps none",
 )
 

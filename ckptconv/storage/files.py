@@ -17,6 +17,10 @@ Buffer = Any  # a contiguous array, bytearray or memoryview
 
 
 class Handle(Protocol):
+    @property
+    def read_ahead(self) -> int:
+        """How many bytes make a read worth its delay; 0 where the operating system reads ahead."""
+
     def read_into(self, offset: int, buffer: Buffer) -> None:
         """Fill the whole buffer."""
 
@@ -31,8 +35,7 @@ class File(Protocol):
     @property
     def size(self) -> int: ...
 
-    def open(self, *, sequential: bool = False) -> Handle:
-        """`sequential` says that most of the file will be read, so reading ahead pays."""
+    def open(self) -> Handle: ...
 
 
 class Folder(NamedTuple):
@@ -53,11 +56,13 @@ class LocalFile(NamedTuple):
         status = os.stat(path)
         return cls(os.fspath(path), os.path.abspath(path), status.st_size, status.st_mtime_ns)
 
-    def open(self, *, sequential: bool = False) -> Handle:
+    def open(self) -> Handle:
         return _LocalHandle(self)
 
 
 class _LocalHandle:
+    read_ahead = 0
+
     def __init__(self, file: LocalFile) -> None:
         self._file = file
         try:

@@ -10,7 +10,7 @@ from ckptconv import limits
 from ckptconv.errors import CkptconvError, Fault, refusal
 from ckptconv.storage.files import File, Folder
 from ckptconv.storage.headers import Header, Tensor, read_header
-from ckptconv.storage.jsonfile import read_json
+from ckptconv.storage.jsonfile import Json, read_json
 
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
@@ -28,7 +28,7 @@ class Shards(NamedTuple):
     faults: list[Fault]
     unreadable: set[str]  # tensors that the index lists and a reported fault hides
     index: str | None = None
-    total_size: object = None  # what the index claims
+    metadata: Json | None = None  # the index's
 
 
 def read_shards(folder: Folder, stems: tuple[str, ...]) -> Shards:
@@ -39,7 +39,7 @@ def read_shards(folder: Folder, stems: tuple[str, ...]) -> Shards:
         message = f"{folder.location} has rival indexes: {', '.join(indexes)}"
         raise refusal("index-mismatch", folder.location, message, "move out those that are not this checkpoint's")
     index = min(indexes, key=lambda name: name != f"{stems[0]}{INDEX_SUFFIX}", default=None)
-    weight_map, total_size = _read_index(folder.files[index]) if index else ({}, None)
+    weight_map, metadata = _read_index(folder.files[index]) if index else ({}, None)
     listed = sorted(set(weight_map.values())) if index else names
     if not listed:
         raise _no_weights(folder)
@@ -61,7 +61,7 @@ def read_shards(folder: Folder, stems: tuple[str, ...]) -> Shards:
         faults += _disagreements(weight_map, homes, {name for name in headers if isinstance(headers[name], Header)})
     if index:
         faults += _unindexed(folder, index, set(listed), weight_map)
-    return Shards(tensors, listed, faults, weight_map.keys() - tensors.keys(), index, total_size)
+    return Shards(tensors, listed, faults, weight_map.keys() - tensors.keys(), index, metadata)
 
 
 def missing_numbers(files: list[str]) -> list[str]:
@@ -95,7 +95,7 @@ def _no_weights(folder: Folder) -> CkptconvError:
     return refusal("no-weights", folder.location, f"{folder.location} holds no {SUFFIX} file", hint)
 
 
-def _read_index(file: File) -> tuple[dict[str, str], object]:
+def _read_index(file: File) -> tuple[dict[str, str], Json | None]:
     index = read_json(file)
     weight_map, metadata = index.get("weight_map"), index.get("metadata")
     if not isinstance(weight_map, dict) or not all(type(shard) is str for shard in weight_map.values()):
@@ -105,7 +105,7 @@ def _read_index(file: File) -> tuple[dict[str, str], object]:
             message = f"{file.label} points outside its folder, to {shard}"
             raise refusal("index-escapes", file.label, message, "keep the shards beside the index, and list them so")
     weight_map = {name: shard.removeprefix("./") for name, shard in weight_map.items()}
-    return weight_map, metadata.get("total_size") if isinstance(metadata, dict) else None
+    return weight_map, metadata if isinstance(metadata, dict) else None
 
 
 def _missing(folder: Folder, name: str) -> Fault:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ckptconv.storage.files import File, Handle
+from ckptconv.storage.files import Buffer, File, Handle
 from ckptconv.storage.headers import Tensor
 
 _OPEN_FILES = 16
+_SMALL_RUN = 512 << 10
 
 
 class Window(NamedTuple):
@@ -36,30 +37,56 @@ class Window(NamedTuple):
 
 
 class Reader:
-    """One thread's open files."""
+    """One thread's open files. If `sequential`, it reads ahead where a read is slow to start, as on the hub."""
 
     def __init__(self, *, sequential: bool = True) -> None:
         self._sequential = sequential
         self._handles: dict[File, Handle] = {}
+        self._ahead: list[tuple[File, int, bytearray]] = []
 
-    def _handle(self, tensor: Tensor) -> Handle:
-        assert tensor.file is not None
-        handle = self._handles.get(tensor.file)
+    def _handle(self, file: File) -> Handle:
+        handle = self._handles.get(file)
         if handle is None:
             if len(self._handles) >= _OPEN_FILES:
                 self.close()
-            handle = self._handles[tensor.file] = tensor.file.open(sequential=self._sequential)
+            handle = self._handles[file] = file.open()
         return handle
 
+    def _read(self, tensor: Tensor, start: int, out: Buffer) -> None:
+        file, offset = tensor.file, tensor.offset + start
+        assert file is not None
+        handle = self._handle(file)
+        if not (handle.read_ahead and self._sequential):
+            handle.read_into(offset, out)
+            return
+        rest = memoryview(out).cast("B")
+        while rest:
+            at = next((at for at, (f, first, data) in enumerate(self._ahead) if f == file and 0 <= offset - first < len(data)), None)
+            if at is None:
+                # To the tensor's end; past it only if it is small, as its neighbours, scales mostly, then are too.
+                size = min(tensor.offset + tensor.nbytes - offset, handle.read_ahead)
+                size = min(max(size, _SMALL_RUN * (tensor.nbytes < _SMALL_RUN)), file.size - offset)
+                while self._ahead and (len(self._ahead) > 8 or sum(len(run[2]) for run in self._ahead) + size > handle.read_ahead + 4 * _SMALL_RUN):
+                    del self._ahead[0]
+                data = bytearray(size)
+                handle.read_into(offset, data)
+                run = file, offset, data
+            else:
+                run = self._ahead.pop(at)
+            found = memoryview(run[2])[offset - run[1] :][: len(rest)]
+            rest[: len(found)] = found
+            offset, rest = offset + len(found), rest[len(found) :]
+            if offset < run[1] + len(run[2]):
+                self._ahead.append(run)
+
     def read(self, window: Window, top: int, left: int, out: NDArray[Any]) -> None:
-        handle, base = self._handle(window.tensor), window.tensor.offset
-        for offset, run in window.runs(top, left, out):
-            handle.read_into(base + offset, run)
+        for start, run in window.runs(top, left, out):
+            self._read(window.tensor, start, run)
 
     def read_flat(self, tensor: Tensor, start: int, out: NDArray[Any]) -> None:
         """Fill `out` from `start` bytes into the tensor."""
         if out.size:
-            self._handle(tensor).read_into(tensor.offset + start, out)
+            self._read(tensor, start, out)
 
     def bits(self, tensor: Tensor, first: int = 0, count: int | None = None) -> NDArray[Any]:
         """A run of a tensor's elements, as signed integers in new memory."""

@@ -1,0 +1,63 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# The GPU targets install nothing: they use the Python that already has your CUDA or ROCm torch.
+GPU_PYTHON ?= $(PYTHON)
+# Options for the benchmarks, such as BENCH="--folder /mnt/nvme".
+BENCH ?=
+
+.PHONY: demo test lint format bench bench-all bench-quality test-gpu bench-gpu soak fuzz
+
+$(VENV)/demo: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[transformers]'
+	touch $@
+
+$(VENV)/dev: $(VENV)/demo
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+# The peers pin their own versions of transformers, so each gets a venv.
+.venv-llmcompressor/ready .venv-msmodelslim/ready: .venv-%/ready:
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/pip install --quiet -c constraints.txt $(if $(filter msmodelslim,$*),msmodelslim==26.1.0 transformers==4.57.6,llmcompressor)
+	touch $@
+
+demo: $(VENV)/demo
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/dev
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: $(VENV)/dev
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/python docs/generate.py
+
+bench: $(VENV)/dev .venv-llmcompressor/ready
+	$(BIN)/python -m benchmarks.headline --peers .venv-llmcompressor/bin/python $(BENCH)
+
+bench-all: $(VENV)/dev
+	$(BIN)/python -m benchmarks.survey $(BENCH)
+
+bench-quality: $(VENV)/dev .venv-llmcompressor/ready .venv-msmodelslim/ready
+	$(BIN)/python -m benchmarks.quality --llm-compressor .venv-llmcompressor/bin/python --msmodelslim .venv-msmodelslim/bin/msmodelslim $(BENCH)
+
+test-gpu:
+	CKPTCONV_REQUIRE_GPU=1 $(GPU_PYTHON) -m pytest -m gpu tests/test_kernels.py tests/test_gpu.py
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu $(BENCH)
+
+soak: $(VENV)/dev
+	CKPTCONV_KILLS=200 $(BIN)/pytest tests/test_resume.py -k killed
+
+fuzz: $(VENV)/dev
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python tests/fuzz.py -max_total_time=300

@@ -1,0 +1,77 @@
+"""Timing whole processes."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+# A child's peak memory starts from its parent's, so a small process stands between this one and what is timed.
+_TIMER = """
+import os, sys, time
+start = time.perf_counter()
+child = os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ)
+_, status, usage = os.wait4(child, 0)
+os.sync()
+open(sys.argv[1], "w").write(f"{time.perf_counter() - start} {usage.ru_maxrss * 1024 / 1e6}")
+sys.exit(os.waitstatus_to_exitcode(status))
+"""
+
+
+class Timing(NamedTuple):
+    seconds: float
+    megabytes: float
+
+
+def ckptconv(*arguments):
+    return [sys.executable, "-m", "ckptconv", *arguments]
+
+
+def python(code, *arguments, interpreter=sys.executable):
+    return [interpreter, "-c", code, *arguments]
+
+
+def set_cache(folders, *, cold):
+    for path in (path for folder in folders for path in Path(folder).glob("*.safetensors")):
+        with open(path, "rb", buffering=0) as file:
+            if cold:
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            else:
+                piece = bytearray(1 << 22)
+                while file.readinto(piece):
+                    pass
+
+
+def timed(command, *, output=None, sources=(), cold=False, environment=None):
+    """Wall time until the output is on disk, and peak resident memory."""
+    if output:
+        shutil.rmtree(output, ignore_errors=True)
+    set_cache(sources, cold=cold)
+    os.sync()
+    with tempfile.NamedTemporaryFile("r") as result:
+        variables = os.environ | {"PYTHONPATH": str(ROOT)} | (environment or {})
+        done = subprocess.run([sys.executable, "-S", "-c", _TIMER, result.name, *map(str, command)], capture_output=True, text=True, env=variables)
+        if done.returncode:
+            raise RuntimeError(f"{command} failed:\n{done.stdout[-1000:]}{done.stderr[-2000:]}")
+        return Timing(*map(float, result.read().split()))
+
+
+def shard_sizes(folder):
+    return [path.stat().st_size for path in sorted(Path(folder).glob("*.safetensors"))]
+
+
+def floor(sources, output=None, sizes=()):
+    return [sys.executable, ROOT / "benchmarks" / "floor.py", ",".join(map(str, sources)), *([output, *sizes] if sizes else [])]
+
+
+def row(*cells):
+    print("| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True)
+
+
+def heading(title, *columns):
+    print(f"\n{title}\n")
+    row(*columns)
+    row(*["---"] * len(columns))

@@ -1,0 +1,113 @@
+"""transformers' own model and tokenizer for a checkpoint, with no weights and none of the checkpoint's code."""
+
+from __future__ import annotations
+
+import importlib.util
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ckptconv import limits
+from ckptconv.calibration.text import read_text
+from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.errors import missing_extra, refusal
+from ckptconv.model.config import CONFIG_NAME
+from ckptconv.storage.files import Location, read_bytes
+from ckptconv.storage.jsonfile import encode_json
+
+_TOKENIZER_FILES = ("tokenizer", "special_tokens", "added_tokens", "vocab", "merges", "spiece", "tekken")
+_SEQUENCE_LENGTH = 512
+_FEWEST_TOKENS = 16
+_CHARACTERS_PER_TOKEN = 12  # at most, in any text worth calibrating on
+
+
+def _transformers() -> Any:
+    if importlib.util.find_spec("transformers") is None:
+        raise missing_extra("running a model", "transformers")
+    import transformers
+
+    return transformers
+
+
+def _config(checkpoint: Checkpoint) -> Any:
+    transformers, kind = _transformers(), checkpoint.config.model_type
+    if kind not in transformers.CONFIG_MAPPING:
+        message = f"transformers {transformers.__version__} has no model_type {kind!r}, and a checkpoint's own code is never run"
+        raise refusal("unsupported", CONFIG_NAME, message, "upgrade transformers, or use a dynamic format, which needs no calibration")
+    return transformers.CONFIG_MAPPING[kind].from_dict(checkpoint.config.rewritten(checkpoint.dtype, None))
+
+
+def empty_model(checkpoint: Checkpoint, device: torch.device) -> Any:
+    """A float32 model whose parameters take no memory. Its computed buffers, such as rotary tables, are real."""
+    transformers, config = _transformers(), _config(checkpoint)
+    sees_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    is_decoder = sees_images or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_decoder or config.is_encoder_decoder or checkpoint.config.family.is_encoder:
+        message = f"{checkpoint.config.model_type} is not a causal language model"
+        raise refusal("unsupported", CONFIG_NAME, message, "use a dynamic format, and check it with `ckptconv verify --against`")
+    auto = transformers.AutoModelForImageTextToText if sees_images else transformers.AutoModelForCausalLM
+    with torch.device("meta"):  # eager experts are plain linears, which can be watched one by one
+        model = auto.from_config(config, dtype=torch.float32, experts_implementation="eager", trust_remote_code=False)
+    for module in model.modules():
+        if buffers := list(module.named_buffers(recurse=False)):
+            for name, buffer in buffers:
+                setattr(module, name, torch.zeros_like(buffer, device=device))
+            model._init_weights(module)  # as `from_pretrained` does
+    return model.eval().requires_grad_(False)
+
+
+def renamer(model: Any) -> Callable[[str], str]:
+    """From a stored name to the model's own."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming
+
+    steps = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
+    known = model.state_dict().keys()
+
+    def rename(name: str) -> str:
+        for step in steps if name not in known else ():
+            name = step.rename_source_key(name)[0]
+        prefixed = f"{model.base_model_prefix}.{name}"
+        return prefixed if name not in known and prefixed in known else name
+
+    return rename
+
+
+def token_batch(checkpoint: Checkpoint, text: Location, max_tokens: int) -> torch.Tensor:
+    """The text's first tokens, cut into sequences of one length."""
+    if not _FEWEST_TOKENS <= max_tokens <= limits.TOKENS:
+        hint = f"give {_FEWEST_TOKENS} to {limits.TOKENS:,}"
+        raise refusal("bad-option", "--max-tokens", f"cannot run on {max_tokens:,} tokens", hint)
+    content = read_text(text, max_tokens * _CHARACTERS_PER_TOKEN)
+    tokenizer = _tokenizer(checkpoint)
+    first = tokenizer("a")["input_ids"][:1]
+    start = first if first == [tokenizer.bos_token_id] else []
+    ids = tokenizer(content, add_special_tokens=False, verbose=False)["input_ids"][:max_tokens]
+    if len(ids) < _FEWEST_TOKENS:
+        raise refusal("bad-text", text, f"{text} holds only {len(ids)} tokens", "give some thousands of words")
+    if max(ids) >= (checkpoint.config.number("vocab_size") or max(ids) + 1):
+        message = f"the tokenizer gives token {max(ids)}, past the model's vocabulary"
+        raise refusal("bad-config", "tokenizer", message, "put this model's own tokenizer files in its folder")
+    longest = min(_SEQUENCE_LENGTH, checkpoint.config.number("max_position_embeddings", "n_positions") or _SEQUENCE_LENGTH)
+    count = -(-len(ids) // max(longest - len(start), 1))
+    length = len(ids) // count
+    return torch.tensor([start + ids[at * length : (at + 1) * length] for at in range(count)])
+
+
+def _tokenizer(checkpoint: Checkpoint) -> Any:
+    config, location = _config(checkpoint), checkpoint.folder.location
+    files = {name: file for name, file in checkpoint.folder.files.items() if name.startswith(_TOKENIZER_FILES) and "/" not in name}
+    hint = "put the model's tokenizer.json and tokenizer_config.json in its folder"
+    if not files:
+        raise refusal("no-tokenizer", location, f"{location} has no tokenizer files", hint)
+    with tempfile.TemporaryDirectory() as folder:
+        for name, file in files.items():
+            Path(folder, name).write_bytes(read_bytes(file))
+        Path(folder, CONFIG_NAME).write_bytes(encode_json({"model_type": config.model_type}))
+        try:
+            return _transformers().AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        except Exception as error:  # the tokenizers library raises bare Exceptions
+            raise refusal("no-tokenizer", location, f"the tokenizer of {location} does not load: {error!s:.200}", hint) from error

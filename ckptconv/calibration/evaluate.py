@@ -1,0 +1,112 @@
+"""`evaluate`: how far a quantized model's predictions are from its source's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ckptconv.calibration.architecture import token_batch
+from ckptconv.calibration.emulation import Emulation, quantizes_inputs
+from ckptconv.calibration.streamed import StreamedModel, model_failures, plain_linear
+from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint
+from ckptconv.errors import raise_if_any, refusal
+from ckptconv.kernels import devices
+from ckptconv.model.groups import scheme_group
+from ckptconv.storage.files import Location
+
+_LARGEST_EXPONENT = 700.0
+
+
+@dataclass(frozen=True)
+class PathScore:
+    name: str  # "prefill" and "decode" for a MIX checkpoint, else "converted"
+    perplexity: float
+    kl: float  # of the source's next-token distribution from this one's, in nats, averaged over tokens
+    top1: float  # the share of tokens at which both predict the same
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    ok: bool  # within `max_kl`, or true if none was given
+    kl: float  # of the worst path
+    tokens: int
+    source_perplexity: float
+    paths: list[PathScore]
+
+
+def evaluate(
+    checkpoint: Location,
+    against: Location,
+    text: Location,
+    *,
+    max_kl: float | None = None,
+    max_tokens: int = 2048,
+    device: str = "auto",
+    progress: Callable[[int, int], None] | None = None,
+) -> Evaluation:
+    """Score `checkpoint`, with its format's math emulated, against the exact float32 weights of `against`."""
+    if max_kl is not None and not max_kl >= 0:
+        raise refusal("bad-option", "--max-kl", f"{max_kl} is no limit", "give a number like 0.02")
+    resolved = devices.resolve(device)
+    converted, source = open_checkpoint(checkpoint), open_checkpoint(against)
+    raise_if_any(fault for fault in converted.dialect.lint(converted.layers, converted.tensors) if fault.code == "missing-part")
+    if converted.config.number("vocab_size") != source.config.number("vocab_size"):
+        message = f"{converted.folder.location} and {source.folder.location} have different vocabularies"
+        raise refusal("shape-mismatch", "vocab_size", message, "give --against the model that it was converted from")
+    is_mix = any(layer.scheme and layer.scheme.activations == "mix" for layer in converted.layers.values())
+    with model_failures(source):
+        tokens = token_batch(source, text, max_tokens)
+        reference = StreamedModel(source, resolved)
+    with model_failures(converted):
+        model = StreamedModel(converted, resolved)
+        paths = {name: Emulation(model, decode=name == "decode") for name in (("prefill", "decode") if is_mix else ("converted",))}
+        done, total = 0, len(reference.layers) + len(paths) * len(model.layers)
+
+        def counted(_: object, run: Callable[[], Any]) -> Any:
+            nonlocal done
+            output, done = run(), done + 1
+            if progress:
+                progress(done, total)
+            return output
+
+        wanted = reference.hidden_states(tokens, plain_linear, counted)
+        found = {name: model.hidden_states(tokens, path, counted) for name, path in paths.items()}
+        with reference.running(plain_linear, head_only=True):
+            scores = [_score(name, tokens, (reference, wanted), (model, found[name]), path) for name, path in paths.items()]
+    _check_all_emulated(converted, next(iter(paths.values())))
+    worst = max(score.kl for score, _ in scores)
+    return Evaluation(max_kl is None or worst <= max_kl, worst, tokens.numel(), scores[0][1], [score for score, _ in scores])
+
+
+def _score(
+    name: str, tokens: torch.Tensor, reference: tuple[StreamedModel, Any], converted: tuple[StreamedModel, Any], path: Emulation
+) -> tuple[PathScore, float]:
+    """The path's score and the source's perplexity. One sequence at a time, since logits are large."""
+    sums = torch.zeros(4, dtype=torch.float64)
+    with converted[0].running(path, head_only=True):
+        for at in range(len(tokens)):
+            wanted, found = (model.logits(tokens, output, at)[:-1].log_softmax(-1) for model, output in (reference, converted))
+            following = tokens[at, 1:, None].to(wanted.device)
+            divergence = torch.nn.functional.kl_div(found, wanted, reduction="sum", log_target=True)
+            agreed = (wanted.argmax(-1) == found.argmax(-1)).sum()
+            sums += torch.stack([-wanted.gather(1, following).sum(), -found.gather(1, following).sum(), divergence, agreed]).cpu()
+    source_loss, loss, kl, top1 = (sums / tokens[:, 1:].numel()).tolist()
+    if not sums.isfinite().all():
+        location = converted[0].checkpoint.folder.location
+        raise refusal("non-finite", location, f"the logits of {location} or its source are not finite", "check both with `ckptconv verify`")
+    perplexity, source_perplexity = (math.exp(min(value, _LARGEST_EXPONENT)) for value in (loss, source_loss))
+    return PathScore(name, perplexity, max(kl, 0.0), top1), source_perplexity
+
+
+def _check_all_emulated(checkpoint: Checkpoint, path: Emulation) -> None:
+    """A layer that transformers multiplies some other way kept its float inputs, and would flatter the score."""
+    seen = {scheme_group(name) for name in path.emulated}
+    for name, layer in checkpoint.layers.items():
+        is_run = not checkpoint.is_mtp(name) and checkpoint.role(name).kind != "tower" and ".indexer." not in name
+        if layer.scheme and quantizes_inputs(layer.scheme) and is_run and scheme_group(name) not in seen:
+            message = f"transformers does not run {name} as a linear layer, so its input quantization cannot be emulated"
+            raise refusal("unsupported", name, message, "check the weights with `ckptconv verify --against`")

@@ -1,0 +1,210 @@
+"""A transformers model that holds one decoder layer's weights at a time, and one routed expert's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from ckptconv.calibration.architecture import empty_model, renamer
+from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.conversion import layouts
+from ckptconv.conversion.loading import load
+from ckptconv.conversion.plan import Job, TensorJob
+from ckptconv.conversion.planner import float_job
+from ckptconv.errors import CkptconvError, refusal, show_shape
+from ckptconv.formats.layer import Layer, Piece
+from ckptconv.kernels import devices
+from ckptconv.model.groups import decoder_layer, expert_of
+from ckptconv.schemes import F32, FLOATS
+from ckptconv.storage.headers import Tensor
+
+# Computes a linear: the stored matrices that it stands for, its input, its float32 weight and its bias.
+Linear = Callable[[Sequence[Piece], torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
+# Runs a loaded decoder layer: the layer, and a function that computes its output and may be called again.
+AroundLayer = Callable[[nn.Module, Callable[[], Any]], Any]
+_RESIDENT_ELEMENTS = 1 << 20  # outside the layers, smaller parameters simply stay loaded
+_CANNOT_RUN = "use a dynamic format, and check it with `ckptconv verify --against`"
+
+
+def plain_linear(_: Sequence[Piece], inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return nn.functional.linear(inputs, weight, bias)
+
+
+class StreamedModel:
+    def __init__(self, checkpoint: Checkpoint, device: str) -> None:
+        self.checkpoint, self._device = checkpoint, device
+        self.device = devices.torch_device(device)
+        self.model = empty_model(checkpoint, self.device)
+        self._blank = dict(self.model.state_dict(keep_vars=True))
+        self._jobs: dict[str, Job] = {}
+        self._pieces: dict[str, tuple[Piece, ...]] = {}
+        self._index(renamer(self.model))
+        # By `id` of a parameter: what it is in the checkpoint. A stack of experts is never loaded whole.
+        self._loaded: dict[int, str] = {}
+        self._stacks = {id(self._blank[name]): name for name in self._pieces if self._is_lazy(name)}
+        modules = dict(self.model.named_modules())
+        stack = max(
+            (name for name, module in modules.items() if isinstance(module, nn.ModuleList) and decoder_layer(f"{name}.0.")),
+            key=lambda name: (checkpoint.role(f"{name}.0.x").kind != "tower", sum(p.numel() for p in modules[name].parameters())),
+            default=None,
+        )
+        if stack is None:
+            raise refusal("unsupported", "layers", "the model has no list of decoder layers", _CANNOT_RUN)
+        self.layers = {f"{stack}.{name}": layer for name, layer in modules[stack].named_children()}
+        self._outer = {
+            name: module
+            for name, module in modules.items()
+            if not name.startswith(f"{stack}.") and checkpoint.role(name).kind != "tower" and self._names(name, recurse=False)
+        }
+
+    def _index(self, rename: Callable[[str], str]) -> None:
+        checkpoint = self.checkpoint
+        arranged, per_expert = [], dict[str, list[Layer]]()
+        for name, layer in checkpoint.layers.items():
+            expert = expert_of(name)
+            if expert and expert.number is not None and rename(layouts.float_name(layer)) not in self._blank:
+                per_expert.setdefault(expert.parent, []).append(layer)
+            else:
+                arranged.append(layouts.as_it_is(layer))
+        for parent, members in per_expert.items():
+            arranged += [] if checkpoint.is_mtp(parent) else layouts.stacked(checkpoint, parent, members)
+        for found in arranged:
+            if (name := rename(found.float_name)) in self._blank:
+                self._jobs[name] = float_job(found, F32)
+                self._pieces[name] = tuple(linear for piece in found.pieces for linear in piece.layer.linears())
+        for tensor in checkpoint.others:
+            dtype = F32.dtype if tensor.dtype in FLOATS else tensor.dtype
+            self._jobs[rename(tensor.name)] = TensorJob(Tensor(tensor.name, dtype, tensor.shape), tensor)
+        for tied, original in (self.model.all_tied_weights_keys or {}).items():
+            if tied not in self._jobs and original in self._jobs:
+                self._jobs[tied] = self._jobs[original]
+
+    def _is_lazy(self, name: str) -> bool:
+        """Whether the model takes these experts one at a time, as `[out, in]` matrices."""
+        blank, first = self._blank[name], self._pieces[name][0]
+        is_whole = self.checkpoint.config.family.transposed_experts and not self.checkpoint.config.model_type.startswith("qwen")
+        return blank.ndim == 3 and not is_whole and blank.shape[2] == first.layer.cols and expert_of(first.name) is not None
+
+    def _names(self, prefix: str, *, recurse: bool) -> list[str]:
+        module = self.model.get_submodule(prefix)
+        own = module.state_dict(prefix=f"{prefix}." if prefix else "") if recurse else [
+            f"{prefix}.{name}".lstrip(".") for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        ]
+        return [name for name in own if name in self._blank and id(self._blank[name]) not in self._stacks]
+
+    def stored_name(self, parameter: torch.Tensor) -> str:
+        """The checkpoint's name for a loaded parameter; for a matrix, that of its layer."""
+        name = self._loaded[id(parameter)]
+        return self._pieces[name][0].name if name in self._pieces else self._jobs[name].outputs[0].name
+
+    def read(self, jobs: list[Job]) -> list[torch.Tensor]:
+        return [tensor for _, tensor in load(jobs, self._device)]
+
+    def _set(self, name: str, tensor: torch.Tensor) -> None:
+        owner, _, leaf = name.rpartition(".")
+        setattr(self.model.get_submodule(owner), leaf, tensor)
+
+    @contextmanager
+    def _holding(self, names: list[str]) -> Iterator[None]:
+        if missing := [name for name in names if name not in self._jobs and self._blank[name].is_meta]:
+            message = f"{self.checkpoint.folder.location} has no tensor for the model's {missing[0]}"
+            raise refusal("missing-tensor", missing[0], message, "check it with `ckptconv verify`")
+        names, held = [name for name in names if name in self._jobs], []
+        try:
+            for name, tensor in zip(names, self.read([self._jobs[name] for name in names]), strict=True):
+                blank = self._blank[name]
+                if tensor.shape != blank.shape:
+                    message = f"{name} is {show_shape(tensor.shape)}, but the config makes it {show_shape(blank.shape)}"
+                    raise refusal("shape-mismatch", name, message, "check it with `ckptconv verify`")
+                held.append(nn.Parameter(tensor, requires_grad=False) if isinstance(blank, nn.Parameter) else tensor)
+                self._loaded[id(held[-1])] = name
+                self._set(name, held[-1])
+            yield
+        finally:
+            for name, tensor in zip(names, held, strict=False):
+                del self._loaded[id(tensor)]
+                self._set(name, self._blank[name])
+
+    @contextmanager
+    def _streaming(self, module: nn.Module, names: list[str], around: AroundLayer | None) -> Iterator[None]:
+        forward = module.forward
+
+        def streamed(*args: Any, **kwargs: Any) -> Any:
+            with self._holding(names):
+                return around(module, lambda: forward(*args, **kwargs)) if around else forward(*args, **kwargs)
+
+        module.forward = streamed
+        try:
+            yield
+        finally:
+            del module.forward
+
+    def _watched(self, weight: torch.Tensor) -> tuple[Sequence[Piece], torch.Tensor] | None:
+        """The stored matrices behind a linear's weight, and its values."""
+        if (name := self._loaded.get(id(weight))) is not None:
+            return (self._pieces[name], weight) if name in self._pieces else None
+        if (name := self._stacks.get(id(weight._base))) is None:
+            return None
+        count, expert = len(self._pieces[name]) // len(self._blank[name]), int(weight.storage_offset()) // weight.numel()
+        pieces = self._pieces[name][expert * count : (expert + 1) * count]
+        arranged = layouts.Arranged(Layer(name, {}, tuple(weight.shape)), pieces, name)
+        return pieces, self.read([float_job(arranged, F32)])[0]
+
+    @contextmanager
+    def running(self, linear: Linear, around: AroundLayer | None = None, *, head_only: bool = False) -> Iterator[None]:
+        """Within this, the model can be called. Every stored linear goes through `linear`."""
+        watched = self._watched
+
+        class Interception(TorchFunctionMode):
+            def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+                if function is nn.functional.linear and len(args) > 1 and (found := watched(args[1])):
+                    return linear(found[0], args[0], found[1], args[2] if len(args) > 2 else (kwargs or {}).get("bias"))
+                return function(*args, **(kwargs or {}))
+
+        with ExitStack() as stack:
+            base = set(self.model.base_model.modules())
+            for name, module in self._outer.items():
+                names = self._names(name, recurse=False)
+                if head_only and module in base:
+                    continue
+                if head_only or sum(self._blank[name].numel() for name in names) < _RESIDENT_ELEMENTS:
+                    stack.enter_context(self._holding(names))
+                else:
+                    stack.enter_context(self._streaming(module, names, None))
+            for name, layer in () if head_only else self.layers.items():
+                stack.enter_context(self._streaming(layer, self._names(name, recurse=True), around))
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(Interception())  # type: ignore[no-untyped-call]
+            yield
+
+    def hidden_states(self, tokens: torch.Tensor, linear: Linear, around: AroundLayer | None = None) -> Any:
+        """The base model's output for a batch of sequences."""
+        with self.running(linear, around):
+            return self.model.base_model(input_ids=tokens.to(self.device), use_cache=False)
+
+    def logits(self, tokens: torch.Tensor, output: Any, sequence: int) -> torch.Tensor:
+        """One sequence's logits, by the model's own head with any scaling or capping. Call it within `running`."""
+        base, own = self.model.base_model, slice(sequence, sequence + 1)
+        base.forward = lambda *_, **__: type(output)(last_hidden_state=output.last_hidden_state[own])
+        try:
+            return self.model(input_ids=tokens[own].to(self.device), use_cache=False).logits[0]  # type: ignore[no-any-return]
+        finally:
+            del base.forward
+
+
+@contextmanager
+def model_failures(checkpoint: Checkpoint) -> Iterator[None]:
+    """A config that transformers rejects, or a model that it cannot run like this, is the input's fault."""
+    try:
+        yield
+    except CkptconvError:
+        raise
+    except Exception as error:
+        location = checkpoint.folder.location
+        message = f"transformers cannot run {location}: {type(error).__name__}: {error!s:.300}"
+        raise refusal("cannot-run", location, message, f"check config.json, lower --max-tokens if memory ran out, or {_CANNOT_RUN}") from error

@@ -1,0 +1,144 @@
+"""Running a plan as Ray tasks, one for each output shard, over a shared file system."""
+
+from __future__ import annotations
+
+import importlib.util
+import logging
+import os
+from collections.abc import Collection, Generator, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ckptconv import __version__
+from ckptconv.checkpoint.workers import thread_count
+from ckptconv.conversion.execution import Done, run_locally
+from ckptconv.conversion.plan import Shard, TensorJob
+from ckptconv.errors import CkptconvError, Fault, missing_extra, raise_if_any, refusal
+from ckptconv.kernels import devices
+from ckptconv.storage.files import File, LocalFile, io_failure, read_bytes
+from ckptconv.storage.staging import sync
+
+_PROBE_SECONDS = 120
+_RETRIES = 5  # of a task whose worker died; writing the same bytes again is harmless
+_SHARE_PATHS = "mount the source and the output's folder at the same paths on every node"
+
+
+def check_installed() -> None:
+    if importlib.util.find_spec("ray") is None:
+        raise missing_extra("--ray", "ray")
+
+
+@contextmanager
+def private_ray() -> Iterator[None]:
+    """Ray nodes started within this listen on loopback alone, and contact nothing outside the machine."""
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    from ray._private import node, ray_constants
+
+    # Even with statistics and the dashboard off, the dashboard's process starts and queries cloud metadata addresses.
+    before = node.Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER
+    node.Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER = lambda *_, **__: None, False
+    try:
+        yield
+    finally:
+        node.Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER = before
+        del os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    import ray
+
+    if ray.is_initialized():  # the caller's own connection stays as it is
+        yield ray
+        return
+    quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
+    try:
+        if address == "local":
+            with private_ray():
+                ray.init("local", include_dashboard=False, object_store_memory=256 << 20, **quiet)
+        else:
+            ray.init(address, **quiet)
+    except (OSError, RuntimeError, ValueError) as error:
+        message = f"cannot reach Ray at {address}: {error!s:.200}"
+        raise refusal("cluster", address, message, "give HOST:PORT as `ray start --head` printed it, `auto`, or `local`") from error
+    try:
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def run_on_ray(
+    shards: list[Shard], skipped: Collection[tuple[str, int]], folder: Path, dialect: str | None, *, address: str, device: str, threads: int | None
+) -> Generator[Done, None, None]:
+    on_gpu = device.startswith("cuda")
+    device = "cuda" if on_gpu else device  # Ray picks each task's GPU
+    with _connected(address) as ray:
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU" if on_gpu else "CPU", 0) >= 1]
+        if not nodes:
+            raise refusal("cluster", address, f"no node of the cluster has a {'GPU' if on_gpu else 'CPU'}", "add workers to it")
+        running: list[Any] = []
+        try:
+            _check_nodes(ray, nodes, shards, folder)
+            cores = min(thread_count(threads), *(int(node["Resources"].get("CPU", 0)) for node in nodes))
+            task = ray.remote(num_cpus=cores, num_gpus=int(on_gpu), max_retries=_RETRIES)(_write_shard)
+            by_shard: dict[str, set[tuple[str, int]]] = {}
+            for key in skipped:
+                by_shard.setdefault(key[0], set()).add(key)
+            running = [task.remote(shard, by_shard.get(shard.name, ()), folder, dialect, device, threads or cores) for shard in shards]
+            while running:
+                finished, running = ray.wait(running)
+                result = ray.get(finished[0])
+                if isinstance(result, CkptconvError):
+                    raise result
+                yield from result
+        except ray.exceptions.RayError as error:
+            message = f"a Ray task failed: {str(error).strip().splitlines()[-1]:.300}"
+            raise refusal("cluster", address, message, "check that every node has this ckptconv, and run the same command again") from error
+        finally:
+            for left in running:  # nothing may write once the output's lock is released
+                ray.cancel(left, force=True)
+            if running:
+                ray.wait(running, num_returns=len(running), timeout=_PROBE_SECONDS)
+
+
+def _check_nodes(ray: Any, nodes: list[Any], shards: list[Shard], folder: Path) -> None:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    jobs = [job for shard in shards for job in shard.jobs]
+    tensors = [t for job in jobs for t in ([job.source, job.factors] if isinstance(job, TensorJob) else [p.layer.weight for p in job.pieces])]
+    files = list({tensor.file for tensor in tensors if tensor and tensor.file})
+    # This run's own staged shard, with its size and time, tells a shared folder from one of the same name.
+    files.append(LocalFile.at(folder / shards[0].name))
+    probe = ray.remote(num_cpus=0)(_probe)
+    probes = [probe.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(files, __version__) for node in nodes]
+    raise_if_any(
+        Fault("cluster", node["NodeManagerAddress"], f"node {node['NodeManagerAddress']} ({node['NodeID'][:8]}) {found[0]}", found[1])
+        for node, found in zip(nodes, ray.get(probes, timeout=_PROBE_SECONDS), strict=True)
+        if found
+    )
+
+
+def _probe(files: list[File], version: str) -> tuple[str, str] | None:
+    if version != __version__:
+        return f"has ckptconv {__version__}, not {version}", "install the same version on every node"
+    remote = [file for file in files if not isinstance(file, LocalFile)]
+    for file in [file for file in files if isinstance(file, LocalFile)] + remote[:1]:
+        try:
+            read_bytes(file, 0, 1)
+        except CkptconvError as error:
+            return f"cannot see {file.label}", _SHARE_PATHS if isinstance(file, LocalFile) else error.faults[0].hint
+    return None if os.access(files[-1].label, os.W_OK) else (f"cannot write {files[-1].label}", _SHARE_PATHS)
+
+
+def _write_shard(
+    shard: Shard, skipped: Collection[tuple[str, int]], folder: Path, dialect: str | None, device: str, threads: int
+) -> list[Done] | CkptconvError:
+    try:
+        done = list(run_locally([shard], skipped, folder, dialect, device=devices.resolve(device), threads=threads))
+        sync(folder / shard.name)
+    except OSError as error:
+        return io_failure("write", folder / shard.name, error)
+    except CkptconvError as error:
+        return error
+    return done

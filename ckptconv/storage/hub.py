@@ -1,0 +1,144 @@
+"""A hub repository as a folder: pinned to one commit, and read in ranges, so that it never has to fit on disk."""
+
+from __future__ import annotations
+
+import re
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
+
+from ckptconv.errors import CkptconvError, refusal
+from ckptconv.storage.files import HUB_PREFIX, Buffer, File, Folder, Handle, LocalFile, open_folder
+
+CHUNK_BYTES = 16 << 20
+FIRST_WAIT_SECONDS = 1.0
+_TRIES = 6
+_RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
+_LOCATION = re.compile(r"(?P<repository>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>\S+?))?/?")
+_LOG_IN = "accept its terms on its page, then run `hf auth login` or set HF_TOKEN"
+
+
+def _status(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _failure(label: str, error: Exception) -> CkptconvError:
+    """Never the library's own text: that can hold a signed URL, or a header with the token in it."""
+    if isinstance(error, errors.GatedRepoError):
+        cause, hint = "the repository is gated", _LOG_IN
+    elif isinstance(error, errors.RevisionNotFoundError):
+        cause, hint = "it has no such revision", "check what follows the @"
+    elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or _status(error) in (401, 403, 404):
+        cause, hint = "it does not exist, or is private", f"check the name; if it is private or gated, {_LOG_IN}"
+    elif constants.HF_HUB_OFFLINE:
+        cause, hint = "it is not in the hub cache, and HF_HUB_OFFLINE is set", "unset that, or `hf download` it first"
+    else:
+        cause = f"HTTP {_status(error)}" if _status(error) else type(error).__name__
+        hint = "check the connection and run the same command again; a conversion carries on where it stopped"
+    return refusal("hub-error", label, f"cannot read {label}: {cause}", hint)
+
+
+def _retrying(label: str, request: Any, *, retries_statuses: bool) -> Any:
+    for attempt in range(_TRIES):
+        try:
+            return request()
+        except CkptconvError:
+            raise
+        except Exception as error:  # the HTTP client, and so its exceptions, differs between versions of the library
+            status = _status(error)
+            is_passing = status in _RETRIED_STATUSES and retries_statuses if status else _is_cut_off(error)
+            if not is_passing or attempt + 1 == _TRIES:
+                raise _failure(label, error) from None
+        time.sleep(FIRST_WAIT_SECONDS * min(2**attempt, 8))
+    raise AssertionError
+
+
+def _is_cut_off(error: Exception) -> bool:
+    kinds = {kind.__name__ for kind in type(error).__mro__}
+    return not kinds.isdisjoint({"EOFError", "RemoteProtocolError", "ReadError", "TimeoutException"})
+
+
+def open_repository(location: str) -> Folder:
+    match = _LOCATION.fullmatch(location.removeprefix(HUB_PREFIX))
+    if not match:
+        raise refusal("not-found", location, f"{location} is not a repository", f"write {HUB_PREFIX}org/name[@revision]")
+    repository, revision = match.groups()
+    if constants.HF_HUB_OFFLINE:
+        path = _retrying(location, lambda: _cached_snapshot(repository, revision), retries_statuses=False)
+        return open_folder(path)._replace(location=location)
+    api = huggingface_hub.HfApi()
+    info = _retrying(location, lambda: api.model_info(repository, revision=revision, files_metadata=True), retries_statuses=True)
+    files: dict[str, File] = {}
+    for entry in sorted(info.siblings or (), key=lambda entry: entry.rfilename):
+        name = entry.rfilename
+        if all(part and not part.startswith(".") for part in name.split("/")):  # nor can a name then climb out
+            files[name] = HubFile(f"{HUB_PREFIX}{repository}/{name}", repository, info.sha, name, entry.size or 0)
+    return Folder(location, files)
+
+
+def _cached_snapshot(repository: str, revision: str | None) -> Path:
+    found = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
+    if not isinstance(found, str):
+        raise FileNotFoundError
+    return Path(found).parent
+
+
+class HubFile(NamedTuple):
+    label: str
+    repository: str
+    commit: str
+    name: str
+    size: int
+
+    def open(self) -> Handle:
+        cached = huggingface_hub.try_to_load_from_cache(self.repository, self.name, revision=self.commit)
+        if isinstance(cached, str) and (local := LocalFile.at(cached)).size == self.size:
+            return local.open()
+        return self
+
+    @property
+    def read_ahead(self) -> int:
+        return CHUNK_BYTES
+
+    def close(self) -> None:
+        pass
+
+    def read_into(self, offset: int, buffer: Buffer) -> None:
+        """One range, carried on from where any cut connection left it."""
+        rest = memoryview(buffer).cast("B")
+        url = huggingface_hub.hf_hub_url(self.repository, self.name, revision=self.commit)
+
+        def request() -> None:
+            nonlocal offset, rest
+            headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + len(rest) - 1}", "Accept-Encoding": "identity"}
+            options = {"base_wait_time": FIRST_WAIT_SECONDS, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT, "follow_redirects": True}
+            # The library logs the text of what it retries, so it is left only the statuses, whose waits it knows.
+            with http_stream_backoff("GET", url, headers=headers, retry_on_exceptions=(), **options) as response:  # type: ignore[arg-type]
+                hf_raise_for_status(response)
+                skip = self._bytes_before(offset, response)
+                for data in response.iter_bytes():
+                    wanted = data[skip : skip + len(rest)]
+                    skip = max(skip - len(data), 0)
+                    rest[: len(wanted)] = wanted
+                    offset, rest = offset + len(wanted), rest[len(wanted) :]
+                    if not rest and response.status_code != 206:
+                        break
+            if rest:
+                raise EOFError
+
+        if rest:
+            _retrying(self.label, request, retries_statuses=False)
+
+    def _bytes_before(self, offset: int, response: Any) -> int:
+        """How much of the body comes before the range. A server may ignore Range and send the whole file."""
+        if response.status_code == 206:
+            if re.fullmatch(rf"bytes {offset}-\d+/(?:{self.size}|\*)", response.headers.get("Content-Range", "")):
+                return 0
+        elif offset <= 4 * CHUNK_BYTES and response.headers.get("Content-Length", str(self.size)) == str(self.size):
+            return offset
+        message = f"cannot read {self.label} in pieces: the server does not send the byte ranges asked for"
+        raise refusal("hub-error", self.label, message, f"run `hf download {self.repository}`; cached files are then used")

@@ -1,0 +1,111 @@
+"""`verify`: every finding about a checkpoint, at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from ckptconv.checkpoint.opening import Checkpoint, examine, open_checkpoint, without_collection
+from ckptconv.checkpoint.workers import thread_count
+from ckptconv.errors import CkptconvError, Fault, refusal
+from ckptconv.model.groups import expert_of
+from ckptconv.model.kv_cache import engine_name, kv_dtype_name
+from ckptconv.model.parallel import Parallel
+from ckptconv.storage.files import Location, open_folder
+from ckptconv.verification.against import comparison
+from ckptconv.verification.completeness import check_completeness
+from ckptconv.verification.engine_formats import check_formats
+from ckptconv.verification.engine_splits import check_splits
+from ckptconv.verification.engine_table import VERSIONS, Gpu, gpu_named
+from ckptconv.verification.findings import CODES, SEVERITIES, Finding
+from ckptconv.verification.passes import Unit, run_units
+from ckptconv.verification.structure import check_structure
+from ckptconv.verification.values import value_units
+
+
+@dataclass(frozen=True)
+class Verification:
+    ok: bool  # no finding is an error
+    checkpoint: str
+    checks: list[str]  # which of structure, values, against and engine ran
+    findings: list[Finding]
+    notes: list[str]  # what this run could not see
+
+
+def verify(
+    checkpoint: Location,
+    *,
+    against: Location | None = None,
+    engine: str | None = None,
+    tp: int = 1,
+    ep: int = 1,
+    gpu: str | None = None,
+    kv_dtype: str = "bf16",
+    headers_only: bool = False,
+    expert_grid: str | None = None,
+    threads: int | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Verification:
+    """Check a checkpoint's structure and values, compare it with its source, and ask whether an engine will load it.
+
+    A damaged checkpoint gives findings. `CkptconvError` is raised only if the check cannot run: a wrong option, a
+    path that does not exist, a quantization method that is not known, or a source that is itself damaged.
+    """
+    parallel, card, kv_dtype = Parallel.checked(tp, ep), gpu_named(gpu) if gpu else None, kv_dtype_name(kv_dtype)
+    is_deployment = parallel != Parallel() or card or kv_dtype != "bf16"
+    engine = engine_name(engine) if engine else "vllm" if is_deployment else None
+    if card and engine == "vllm-ascend":
+        raise refusal("bad-option", "--gpu", "vllm-ascend runs on NPUs", "leave --gpu out")
+    thread_count(threads)
+    folder = open_folder(checkpoint)
+    source = None if against is None else open_checkpoint(against, expert_grid)
+    try:
+        found = examine(folder, expert_grid)
+        with without_collection():
+            faults = [("structure", fault) for fault in (*check_structure(found), *check_completeness(found))]
+    except CkptconvError as error:
+        if any(fault.code not in CODES or fault.code == "unsupported" for fault in error.faults):
+            raise
+        return _result(folder.location, ["structure"], [("structure", fault) for fault in error.faults], [])
+
+    checks, notes = ["structure"], []
+    with without_collection():
+        units: dict[str, list[Unit]] = {} if headers_only else value_units(found)
+        checks += ["values"] * (not headers_only)
+        if source:
+            checks.append("against")
+            differences, comparisons = comparison(found, source, reads_values=not headers_only)
+            faults += [("against", fault) for fault in differences]
+            for name, more in comparisons.items():  # side by side, so that the second read finds the page cache warm
+                units[name] = _alternating(more, units.get(name, []))
+        if engine:
+            checks.append("engine")
+            faults += [("engine", fault) for fault in _check_engine(found, engine, parallel, card, kv_dtype)]
+            notes.append(f"Engine rules are as read from the source of {VERSIONS[engine]}; the engine itself was not run.")
+    faults += run_units([unit for own in units.values() for unit in own], threads, progress)
+    if headers_only:
+        notes.append("No values were read, so damage inside a tensor cannot show.")
+    elif source is None:
+        notes.append("Damage that leaves valid numbers, such as a zeroed row, cannot be seen without --against SRC.")
+    return _result(folder.location, checks, faults, notes)
+
+
+def _alternating(first: list[Unit], second: list[Unit]) -> list[Unit]:
+    placed = [(at / len(units), unit) for units in (first, second) for at, unit in enumerate(units)]
+    return [unit for _, unit in sorted(placed, key=lambda item: item[0])]
+
+
+def _check_engine(checkpoint: Checkpoint, engine: str, parallel: Parallel, gpu: Gpu | None, kv_dtype: str) -> Iterator[Fault]:
+    # The experts of a layer are alike, or the structural checks say so.
+    layers = [layer for name, layer in checkpoint.layers.items() if not ((expert := expert_of(name)) and expert.number)]
+    yield from check_formats(checkpoint, layers, engine, gpu, kv_dtype)
+    yield from check_splits(checkpoint, layers, engine, parallel)
+
+
+def _result(location: str, checks: list[str], faults: list[tuple[str, Fault]], notes: list[str]) -> Verification:
+    findings: dict[object, Finding] = {}
+    for check, fault in faults:  # a tensor that is damaged in many places is reported once
+        key = fault[:2] if check in ("values", "against") else fault[:3]
+        findings.setdefault(key, Finding.of(fault, check))
+    ordered = sorted(findings.values(), key=lambda finding: SEVERITIES.index(finding.severity))
+    return Verification(not any(finding.severity == "error" for finding in ordered), location, checks, ordered, notes)

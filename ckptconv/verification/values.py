@@ -1,0 +1,171 @@
+"""Checks of the stored values that need no source."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from ckptconv.checkpoint.bands import BandReader, band_shape, not_finite, steps
+from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.checkpoint.plain import CHUNK_BYTES, read_plain
+from ckptconv.errors import Fault
+from ckptconv.formats.layer import Layer, Matrix
+from ckptconv.formats.modelslim import ModelSlim
+from ckptconv.kernels import cpu
+from ckptconv.kernels.interface import Grid, HostArray
+from ckptconv.kernels.scales import all_finite
+from ckptconv.model.groups import fused_name
+from ckptconv.model.roles import is_learned
+from ckptconv.schemes import F32, FLOATS, INT8, PER_TENSOR
+from ckptconv.storage.headers import Tensor
+from ckptconv.verification.passes import UNIT_BYTES, Unit
+from ckptconv.verification.structure import CONVERT_AGAIN
+
+_BF16_STEP = 2.0**-7  # msmodelslim computes in the model's dtype
+_F16_STEP = 2.0**-24  # where small products go subnormal
+_MANTISSA = 0x7FFFFF
+
+
+def value_units(checkpoint: Checkpoint) -> dict[str, list[Unit]]:
+    """The checks of each layer, tensor or group, by its name."""
+    units: dict[str, list[Unit]] = {}
+    floats = [(name, layer.weight) for name, layer in checkpoint.layers.items() if layer.scheme is None]
+    for name, tensor in floats + [(t.name, t) for t in checkpoint.others if t.dtype in FLOATS and is_learned(t.name)]:
+        units[name] = [Unit("values", len(span), partial(_plain, tensor, span)) for span in steps(range(tensor.nbytes), UNIT_BYTES)]
+    groups: dict[str, list[Layer]] = {}
+    for name, layer in checkpoint.layers.items():
+        if layer.scheme:
+            row_bytes = layer.weight.nbytes // layer.rows
+            spans = list(steps(range(layer.matrix_rows), max(UNIT_BYTES // max(row_bytes, 1), 1)))
+            units[name] = [
+                Unit("values", len(span) * row_bytes, partial(_quantized, checkpoint, layer, index, span))
+                for index in range(layer.stack * layer.chunks)
+                for span in spans
+            ]
+            if "input_scale" in layer.parts or layer.scheme.block == PER_TENSOR:
+                groups.setdefault(fused_name(name), []).append(layer)
+    for group, members in groups.items():
+        units.setdefault(members[-1].name, []).append(Unit("values", 0, partial(_shared, checkpoint, group, members)))
+    for tensor in checkpoint.cache_scales:
+        if tensor.dtype in FLOATS and tensor.name.endswith("scale"):
+            units[tensor.name] = [Unit("values", tensor.nbytes, partial(_positive, tensor))]
+    return units
+
+
+def _plain(tensor: Tensor, span: range, reader: BandReader) -> list[Fault]:
+    for chunk in steps(span, CHUNK_BYTES):
+        read_plain(reader, tensor, tensor.dtype, chunk.start, reader.device.host_buffer("out", (1, len(chunk)), INT8)[0])
+    return []
+
+
+def _positive(tensor: Tensor, reader: BandReader) -> list[Fault]:
+    values = reader.floats(tensor)
+    if not np.isfinite(values).all():
+        return list(not_finite(tensor.name).faults)
+    return [] if (values > 0).all() else [Fault("bad-scale", tensor.name, f"{tensor.name} is zero or negative", CONVERT_AGAIN)]
+
+
+def _quantized(checkpoint: Checkpoint, layer: Layer, index: int, span: range, reader: BandReader) -> Iterator[Fault]:
+    matrix = layer.matrix(index)
+    if matrix.weight.transposed:  # order is of no account here, so read it as it lies
+        if span.start:
+            return
+        matrix, span = matrix.flipped(), range(matrix.cols)
+    is_ascend = checkpoint.dialect.name == ModelSlim.name
+    needs_sums = "quant_bias" in layer.parts
+    sums = np.zeros(len(span), np.int32)
+    height, width = band_shape([matrix], None, 4 * reader.device.band_elements)
+    for rows in steps(span, height):
+        for cols in steps(range(matrix.cols), width):
+            grid = reader.grid(matrix, rows, cols)
+            # Every 4-bit or int8 code is a number, so those are read only when their scales or sums call for it.
+            codes = reader.codes(matrix, rows, cols) if needs_sums or not (matrix.packing or matrix.element.is_integer) else None
+            if codes is not None and not all_finite(codes, matrix.element):
+                yield from not_finite(matrix.name).faults
+            if needs_sums and codes is not None:
+                cpu.add_row_sums(codes, sums[rows.start - span.start :])
+            yield from _scales(layer, matrix, grid, reader, rows, cols)
+            if grid.zero_points is not None:
+                yield from _zero_points(layer, grid.zero_points, is_ascend=is_ascend)
+    if "deq_scale" in layer.parts and "input_scale" in layer.parts:
+        yield from _ascend_static(checkpoint, layer, span, sums, reader)
+
+
+def _scales(layer: Layer, matrix: Matrix, grid: Grid, reader: BandReader, rows: range, cols: range) -> Iterator[Fault]:
+    assert matrix.scale and layer.scheme
+    name, scales = matrix.scale.tensor.name, grid.scales
+    low, high = scales.min(), scales.max()
+    if not -np.inf < low <= high < np.inf:
+        yield from not_finite(name).faults
+        return
+    if low < 0 or float(high) * matrix.element.max_value > F32.max_value:
+        yield Fault("bad-scale", name, f"{name} holds {low if low < 0 else high:.3g}", CONVERT_AGAIN)
+    if low == 0:
+        lost = np.empty((len(rows), len(cols)), np.int32)
+        mask = grid._replace(scales=(scales == 0).astype(np.float32))
+        cpu.Cpu().decode(reader.codes(matrix, rows, cols), matrix.element, mask, lost, F32)
+        if lost.view(np.float32).any() and layer.scheme.scale_dtype != "F8_E4M3":  # a coarse scale may underflow
+            yield Fault("bad-scale", name, f"{name} holds a zero, which wipes out weights", CONVERT_AGAIN)
+        else:
+            yield Fault("zero-scale", name, f"{name} holds a zero", "harmless, unless an engine requantizes the layer")
+    if layer.scheme.power_of_two and layer.scheme.scale_dtype in FLOATS and (odd := scales.view(np.int32) & _MANTISSA).any():
+        message = f"the config claims ue8m0, but {name} holds {scales[odd != 0][0]:.4g}, which is no power of two"
+        yield Fault("not-power-of-two", name, message, "remove `scale_fmt`, or convert the source --to fp8-block-ue8m0")
+
+
+def _zero_points(layer: Layer, values: HostArray, *, is_ascend: bool) -> Iterator[Fault]:
+    assert layer.scheme
+    name = layer.parts["zero_point"].name
+    if not np.isfinite(values).all():
+        yield from not_finite(name).faults
+    elif is_ascend and values.any():
+        if layer.scheme.activations == "float":
+            message = f"{name} is not zero: the file means to subtract it, and the NPU's operator adds it"
+            yield Fault("asymmetric-w8a16", name, message, "convert it --to ascend-w8a16, which is symmetric")
+        else:
+            yield Fault("ignored-offset", name, f"{name} is not zero, but the NPU's kernel ignores it", CONVERT_AGAIN)
+
+
+def _ascend_static(checkpoint: Checkpoint, layer: Layer, rows: range, sums: HostArray, reader: BandReader) -> Iterator[Fault]:
+    parts, own = layer.parts, (rows.start, len(rows))
+    deq_scale, input_scale = reader.floats(parts["deq_scale"], *own), reader.floats(parts["input_scale"])
+    with np.errstate(all="ignore"):
+        if "scale" in parts:
+            expected = input_scale * reader.floats(parts["scale"], *own)
+            if len(wrong := np.flatnonzero(~(np.abs(deq_scale - expected) <= np.abs(expected) * _BF16_STEP + _F16_STEP * (checkpoint.dtype.bias < 127)))):
+                name, at = parts["deq_scale"].name, wrong[0]
+                message = f"{name}[{rows.start + at}] is {deq_scale[at]:.4g}, but input_scale * weight_scale is {expected[at]:.4g}"
+                yield Fault("deq-scale", name, message, CONVERT_AGAIN)
+        if "quant_bias" not in parts or "input_zero_point" not in parts:
+            return
+        bias = checkpoint.tensors.get(f"{layer.name}.bias")
+        has_bias = bias and bias.numel == layer.rows and bias.dtype in FLOATS
+        steps_of_bias = reader.floats(bias, *own).astype(np.float64) / deq_scale if bias and has_bias else np.zeros(len(rows))
+        from_offset = reader.floats(parts["input_zero_point"]).astype(np.float64) * sums
+        expected, found = steps_of_bias - from_offset, reader.files.bits(parts["quant_bias"], *own)
+        slack = 1 + np.abs(steps_of_bias) * _BF16_STEP + np.abs(from_offset) * 2.0**-22
+        if len(wrong := np.flatnonzero(~(np.abs(found - expected) <= slack))):
+            name, at = parts["quant_bias"].name, wrong[0]
+            message = f"{name}[{rows.start + at}] is {found[at]}, but the weights and bias give {expected[at]:.0f}"
+            yield Fault("quant-bias", name, message, CONVERT_AGAIN)
+
+
+def _shared(checkpoint: Checkpoint, group: str, members: list[Layer], reader: BandReader) -> Iterator[Fault]:
+    """The scalars of linears that an engine fuses."""
+
+    def differ(*parts: str) -> bool:
+        return len({tuple(reader.floats(t).tobytes() for part, t in sorted(layer.parts.items()) if part in parts) for layer in members}) > 1
+
+    for layer in members:
+        if "input_scale" in layer.parts:
+            yield from _positive(layer.parts["input_scale"], reader)
+        if (offset := layer.parts.get("input_zero_point")) and not (np.abs(reader.floats(offset) + 0.5) < 128).all():
+            yield Fault("bad-scale", offset.name, f"{offset.name} is outside -128 to 127", CONVERT_AGAIN)
+    if checkpoint.dialect.name == ModelSlim.name and differ("input_scale", "input_zero_point"):
+        message = f"the linears of {group} have different input scales, and the fused layer keeps only the last"
+        yield Fault("unequal-input-scales", group, message, CONVERT_AGAIN)
+    elif all(layer.scheme and layer.scheme.block == PER_TENSOR for layer in members) and differ("scale"):
+        message = f"the linears of {group} have different scales, so vLLM rounds them again to the largest"
+        yield Fault("unequal-scales", group, message, "converting the float model --to fp8-tensor gives them one")
