@@ -62,15 +62,25 @@ def calibrate(
         model = StreamedModel(checkpoint, resolved)
         recorder = _Recorder(model, tokens, progress)
         model.hidden_states(tokens, recorder.linear, recorder.around_layer)
-    content = {"fingerprint": fingerprint(checkpoint), "tokens": tokens.numel(), "factors": recorder.factors, "inputs": recorder.inputs}
+    content = {
+        "fingerprint": fingerprint(checkpoint),
+        "tokens": tokens.numel(),
+        "factors": recorder.factors,
+        "inputs": recorder.inputs,
+    }
     try:
         write_whole(path, safetensors.torch.save(recorder.tensors, metadata_for(CALIBRATION, content)))
     except OSError as error:
         raise io_failure("write", output, error) from error
     notes = []
     if tokens.numel() < min(_ENOUGH_TOKENS, max_tokens // 2):
-        notes.append("So few tokens make ranges that real inputs will exceed. Give about 8,000, like those that the model will see.")
-    return Calibrated(os.fspath(output), tokens.numel(), len(recorder.inputs), recorder.smoothed, time.perf_counter() - started, notes)
+        notes.append(
+            "So few tokens make ranges that real inputs will exceed. "
+            "Give about 8,000, like those that the model will see."
+        )
+    return Calibrated(
+        os.fspath(output), tokens.numel(), len(recorder.inputs), recorder.smoothed, time.perf_counter() - started, notes
+    )
 
 
 def _destination(output: Location, checkpoint: Checkpoint) -> Path:
@@ -83,7 +93,9 @@ def _destination(output: Location, checkpoint: Checkpoint) -> Path:
             read_calibration(LocalFile.at(path))
         path.parent.mkdir(parents=True, exist_ok=True)
     except CkptconvError:
-        raise refusal("output-exists", output, f"{output} exists, and is not a calibration file", "name a new file") from None
+        raise refusal(
+            "output-exists", output, f"{output} exists, and is not a calibration file", "name a new file"
+        ) from None
     except OSError as error:
         raise io_failure("write", output, error) from error
     return path
@@ -93,7 +105,7 @@ class _Recorder:
     """Keeps a layer's inputs while it runs, then boils them down."""
 
     def __init__(self, model: StreamedModel, tokens: torch.Tensor, progress: Callable[[int, int], None] | None) -> None:
-        self._model, self._length, self._progress = model, tokens.shape[1], progress
+        self._model, self._progress = model, progress
         self._sites = find_sites(model, tokens)
         self._seen: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
         self._done = self.smoothed = 0
@@ -101,7 +113,9 @@ class _Recorder:
         self.factors: dict[str, list[str | None]] = {}
         self.inputs: dict[str, dict[str, dict[str, InputRange]]] = {}
 
-    def linear(self, pieces: Sequence[Piece], inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(
+        self, pieces: Sequence[Piece], inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         name = pieces[0].name
         if expert_of(name):
             self._widen_expert_range(input_group(name), inputs)
@@ -115,7 +129,9 @@ class _Recorder:
         if inputs.numel():
             low, high = _finite_bounds(group, inputs)
             ranges = InputRange(min(ranges.low, low), max(ranges.high, high), 0)
-            self.inputs[group] = dict.fromkeys(("plain", "smoothed"), dict.fromkeys(("int8", "int8-asymmetric", "fp8"), ranges))
+            self.inputs[group] = dict.fromkeys(
+                ("plain", "smoothed"), dict.fromkeys(("int8", "int8-asymmetric", "fp8"), ranges)
+            )
 
     def around_layer(self, layer: nn.Module, run: Callable[[], Any]) -> Any:
         self._seen.clear()
@@ -126,7 +142,7 @@ class _Recorder:
         def analyse(names: tuple[str, ...]) -> Input:
             if names not in analysed:
                 _finite_bounds(names[0], self._seen[names[0]][0])
-                analysed[names] = Input(self._seen[names[0]][0], [self._seen[name][1] for name in names], self._length)
+                analysed[names] = Input(self._seen[names[0]][0], [self._seen[name][1] for name in names])
             return analysed[names]
 
         for site in self._sites[structure(layer)]:
@@ -139,9 +155,15 @@ class _Recorder:
         for group, names in groups.items():
             tokens = self._seen[names[0]][0]
             # The members of a fused group must really share their input, and its smoothing.
-            if len(tokens) > 1 and all(self._seen[n][0].data_ptr() == tokens.data_ptr() and applied.get(n) is applied.get(names[0]) for n in names):
+            if len(tokens) > 1 and all(
+                self._seen[n][0].data_ptr() == tokens.data_ptr() and applied.get(n) is applied.get(names[0])
+                for n in names
+            ):
                 plain = analyse(names).ranges(torch.ones_like(tokens[0]))
-                self.inputs[group] = {"plain": plain, "smoothed": analyse(names).ranges(applied[names[0]]) if names[0] in applied else plain}
+                self.inputs[group] = {
+                    "plain": plain,
+                    "smoothed": analyse(names).ranges(applied[names[0]]) if names[0] in applied else plain,
+                }
                 self.smoothed += names[0] in applied
         self._seen.clear()
         self._done += 1
@@ -152,7 +174,9 @@ class _Recorder:
     def _smooth(self, layer: nn.Module, site: Site, consumers: tuple[str, ...], found: Input) -> torch.Tensor:
         """Choose and record a site's factors; return those of its consumers' inputs."""
         dtype = self._model.checkpoint.dtype
-        factors = found.best_factors(site, _LARGEST_F16_FACTOR if dtype == F16 else _LARGEST_FACTOR, DEFAULT_MAX_STATIC_ERROR)
+        factors = found.best_factors(
+            site, _LARGEST_F16_FACTOR if dtype == F16 else _LARGEST_FACTOR, DEFAULT_MAX_STATIC_ERROR
+        )
         producer = layer.get_submodule(site.producer)
         weight = producer.get_parameter("weight")
         name = self._model.stored_name(weight)
@@ -173,5 +197,7 @@ class _Recorder:
 def _finite_bounds(name: str, inputs: torch.Tensor) -> tuple[float, float]:
     low, high = map(float, inputs.aminmax())
     if not -torch.inf < low <= high < torch.inf:
-        raise refusal("non-finite", name, f"the input of {name} is not finite", "check the model with `ckptconv verify`")
+        raise refusal(
+            "non-finite", name, f"the input of {name} is not finite", "check the model with `ckptconv verify`"
+        )
     return low, high
