@@ -1,0 +1,174 @@
+"""`make bench-quality`: weight error, KL divergence and W8A8 conversion time on a real model, beside the peers."""
+
+import argparse
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from benchmarks.timing import Timing, ckptconv, heading, python, row, timed
+from ckptconv import evaluate, iter_tensors
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SECTIONS = ("weights", "quality", "speed")
+FORTUNES, LICENCE = Path("/usr/share/games/fortunes"), Path("/usr/share/common-licenses/GFDL-1.3")
+SCORED_TOKENS, CALIBRATION_TOKENS, SEQUENCE_TOKENS = 1024, 8192, 512
+PRESETS = {"fp8-block": "FP8_BLOCK", "fp8-channel": "FP8_DYNAMIC", "w8a8": "W8A8", "mxfp8": "MXFP8"}
+LLM_COMPRESSOR = """
+import sys
+from llmcompressor import model_free_ptq
+model_free_ptq(sys.argv[1], sys.argv[2], sys.argv[3], ignore=["lm_head", "re:.*embed.*"], device="cpu")
+"""
+MODELSLIM_RECIPE = """\
+apiversion: modelslim_v1
+spec:
+  process:
+    - type: linear_quant
+      qconfig:
+        act: {{scope: {scope}, dtype: int8, symmetric: {symmetric}, method: minmax}}
+        weight: {{scope: per_channel, dtype: int8, symmetric: true, method: minmax}}
+      include: ["*"]
+      exclude: ["lm_head"]
+  save:
+    - type: ascendv1_saver
+      part_file_size: 4
+  dataset: {dataset}
+"""
+
+
+def fortunes(name):
+    return (FORTUNES / name).read_text().replace("\n%\n", "\n\n")
+
+
+class Bench:
+    def __init__(self, work):
+        self.work, self.source, self.output = work, work / "source", work / "output"
+        self.text, self.calibration = work / "calibration.txt", work / "calibration.safetensors"
+        # A copy, because msmodelslim refuses the links of the Hugging Face cache.
+        snapshot = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        shutil.copytree(snapshot, self.source, copy_function=shutil.copyfile)
+
+    def run(self, command):
+        return timed(command, output=self.output, sources=[self.source])
+
+    def convert(self, target, *options):
+        return self.run(ckptconv("convert", self.source, self.output, "--to", target, "--device", "cpu", *options))
+
+    def calibrate(self):
+        self.text.write_text(fortunes("science")[:16000] + topics["specialnames"][:20000])
+        options = "--text", self.text, "--max-tokens", CALIBRATION_TOKENS, "--device", "cpu"
+        return self.run(ckptconv("calibrate", self.source, self.calibration, *options))
+
+    def modelslim(self, executable, texts, **activations):
+        dataset, recipe = self.work / "dataset.json", self.work / "recipe.yaml"
+        dataset.write_text(json.dumps(texts))
+        recipe.write_text(MODELSLIM_RECIPE.format(dataset=json.dumps(str(dataset)), **activations))
+        paths = "--model_path", self.source, "--save_path", self.output, "--config_path", recipe
+        return self.run([executable, "quant", "--device", "cpu", "--model_type", "default", *paths])
+
+
+def weight_error(exact, folder):
+    noise = energy = 0.0
+    for name, tensor in iter_tensors(folder, dtype=torch.float32):
+        if name in exact:
+            noise += float((tensor - exact[name]).square().sum())
+            energy += float(exact[name].square().sum())
+    return f"{(noise / energy) ** 0.5:.4%}"
+
+
+def weights(bench, peer):
+    tensors = iter_tensors(bench.source, dtype=torch.float32)
+    exact = {name: tensor for name, tensor in tensors if name.endswith("_proj.weight")}
+    heading(f"Relative RMS error of the weights of {len(exact)} linears", "format", "ckptconv", "llm-compressor")
+    for target, preset in PRESETS.items():
+        bench.convert(target)
+        ours, theirs = weight_error(exact, bench.output), "not installed"
+        if peer:
+            bench.run(python(LLM_COMPRESSOR, bench.source, bench.output, preset, interpreter=peer))
+            theirs = weight_error(exact, bench.output)
+        row(target, ours, theirs)
+
+
+def static_share(folder):
+    description = json.loads((folder / "quant_model_description.json").read_text())
+    kinds = [kind for name, kind in description.items() if name.endswith("_proj.weight")]
+    return f"{kinds.count('W8A8_MIX') / len(kinds):.1%}"
+
+
+def quality(bench):
+    literature = bench.work / "literature.txt"
+    literature.write_text(fortunes("literature"))
+    bench.calibrate()
+    calibrated = "--calibration", bench.calibration
+    cases = (
+        ("ascend-w8a8-dynamic", "none", ()),
+        ("ascend-w8a8-dynamic", "smoothed", calibrated),
+        ("ascend-w8a8-mix", "default", calibrated),
+        ("ascend-w8a8-mix", "unsmoothed, all static", (*calibrated, "--no-smooth", "--max-static-error", "inf")),
+    )
+    columns = (f"{text} {figure}" for text in ("literature", "licence") for figure in ("KL", "top-1"))
+    title = f"Against the source, on {SCORED_TOKENS} tokens of each text"
+    heading(title, "format", "calibration", "static linears", "path", *columns)
+    for target, label, options in cases:
+        bench.convert(target, *options)
+        scores = [
+            evaluate(bench.output, bench.source, text, max_tokens=SCORED_TOKENS, device="cpu").paths
+            for text in (literature, LICENCE)
+        ]
+        for paths in zip(*scores, strict=True):
+            cells = (cell for path in paths for cell in (f"{path.kl:.4f}", f"{path.top1:.1%}"))
+            row(target, label, static_share(bench.output), paths[0].name, *cells)
+
+
+def sequences(bench):
+    """The calibration text, cut to as many tokens as `calibrate` reads."""
+    tokenizer = AutoTokenizer.from_pretrained(bench.source)
+    tokens = tokenizer.encode(bench.text.read_text(), verbose=False)[:CALIBRATION_TOKENS]
+    return [tokenizer.decode(tokens[at : at + SEQUENCE_TOKENS]) for at in range(0, len(tokens), SEQUENCE_TOKENS)]
+
+
+def speed(bench, peer):
+    def compare(label, ours, texts, **activations):
+        cells = ["not installed", "", ""]
+        if peer:
+            theirs = bench.modelslim(peer, texts, **activations)
+            cells = [theirs.seconds, round(theirs.megabytes), f"{theirs.seconds / ours.seconds:.1f}x"]
+        row(label, ours.seconds, round(ours.megabytes), *cells)
+
+    title = "Whole processes on the CPU; only ckptconv's MIX is smoothed"
+    heading(title, "conversion", "ckptconv s", "MB", "msmodelslim s", "MB", "msmodelslim / ckptconv")
+    calibration = bench.calibrate()
+    texts = sequences(bench)
+    # Dynamic scales need no text, so the peer gets the least that it takes.
+    compare("W8A8 dynamic", bench.convert("ascend-w8a8-dynamic"), ["Hello."], scope="per_token", symmetric="true")
+    mix = bench.convert("ascend-w8a8-mix", "--calibration", bench.calibration)
+    both = Timing(calibration.seconds + mix.seconds, max(calibration.megabytes, mix.megabytes))
+    compare("W8A8 MIX, with calibration", both, texts, scope="pd_mix", symmetric="false")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--llm-compressor", metavar="PYTHON", help="a Python that has llm-compressor")
+    parser.add_argument("--msmodelslim", metavar="EXECUTABLE", help="the msmodelslim command")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS, help="the sections to run")
+    parser.add_argument("--folder", help="where to write the checkpoints")
+    arguments = parser.parse_args()
+    if set(arguments.only) != {"weights"} and not (FORTUNES / "science").exists():
+        parser.error("the texts come from Debian's fortunes package: apt-get install fortunes")
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as work:
+        bench = Bench(Path(work).resolve())
+        if "weights" in arguments.only:
+            weights(bench, arguments.llm_compressor)
+        if "quality" in arguments.only:
+            quality(bench)
+        if "speed" in arguments.only:
+            speed(bench, arguments.msmodelslim)
+
+
+if __name__ == "__main__":
+    main()
