@@ -100,7 +100,7 @@ class Input:
         def candidates(bounds: _Bounds) -> torch.Tensor:
             peaks = _floored(site.for_producer(torch.maximum(-bounds[0], bounds[1]))) / base
             quantiles, powers = peaks.new_tensor(_CEILINGS).T
-            raw = base * (peaks / peaks.quantile(quantiles)[:, None]).clamp_min(1) ** powers[:, None]
+            raw: torch.Tensor = base * (peaks / peaks.quantile(quantiles)[:, None]).clamp_min(1) ** powers[:, None]
             return (raw / raw.median(1, keepdim=True).values).clamp(1 / limit, limit)
 
         tried, final = [site.for_consumers(factors) for factors in candidates(self._fitted)], candidates(self._bounds)
