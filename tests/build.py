@@ -145,3 +145,26 @@ def cli(*arguments, code=0, environment=None):
     result = CliRunner().invoke(app, list(map(str, arguments)), env=environment, catch_exceptions=False, prog_name="ckptconv")
     assert result.exit_code == code, result.output
     return result
+
+
+def with_tokenizer(folder):
+    """Add a tokenizer whose token n is the character 33 + n, and return a text of those."""
+    from tokenizers import Tokenizer, models
+
+    tokenizer = Tokenizer(models.BPE({chr(33 + number): number for number in range(94)}, []))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    words = torch.randint(94, (700,), generator=torch.Generator().manual_seed(0)).tolist()
+    (text := folder.with_name("text.txt")).write_text("".join(chr(33 + number) for number in words))
+    return text
+
+
+def rewrite(folder, change):
+    """Edit a checkpoint's tensors in place, keeping its file names and a true index."""
+    tensors, (first, *rest) = read(folder), sorted(Path(folder).glob("*.safetensors"))
+    change(tensors)
+    for shard in rest:
+        shard.unlink()
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, first)
+    for index in Path(folder).glob("*.index.json"):
+        index.write_text(json.dumps({"metadata": {}, "weight_map": dict.fromkeys(tensors, first.name)}))

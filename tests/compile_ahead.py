@@ -17,7 +17,7 @@ target = GPUTarget(backend, int(architecture) if architecture.isdecimal() else a
 
 
 def compile_instead(kernel, _, *args, **constants):
-    options = {name: constants.pop(name) for name in ("num_warps", "enable_fp_fusion") if name in constants}
+    options = {"num_warps": constants.pop("num_warps", 4), "enable_fp_fusion": False}
     signature = dict.fromkeys(kernel.arg_names, "constexpr")
     for name, value in zip(kernel.arg_names, args, strict=False):
         if value is None:

@@ -11,14 +11,12 @@ import numpy as np
 from ckptconv.errors import CkptconvError, refusal
 from ckptconv.formats.layer import Matrix, Piece
 from ckptconv.kernels import cpu
-from ckptconv.kernels.interface import BITS, Device, DeviceArray, Grid, HostArray
+from ckptconv.kernels.interface import BITS, LARGEST_BAND, Device, DeviceArray, Grid, HostArray
 from ckptconv.kernels.scales import all_finite, widen
 from ckptconv.schemes import F32, INT8, PER_TENSOR, WHOLE, Block, Element
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Reader, Window
 
-# No buffer holds more weights than this, whatever the tensor: 128 rows of the widest matrices in use.
-LARGEST_BAND = 128 * 20480
 _ONE = np.ones((1, 1), np.float32)
 
 

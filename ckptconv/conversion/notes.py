@@ -36,6 +36,8 @@ def notes_on(source: Checkpoint, draft: Draft, quantized: list[Layer]) -> list[s
             f"{len(ragged)} layers have ragged edge blocks ({examples(ragged, 1)}). Engines read them right, but "
             "transformers misreads them under `quant_method: fp8`; for it, pass --dialect compressed-tensors."
         )
+    if draft.dialect == Fp8.name and any(len(layer.shape) == 3 for layer in quantized):
+        notes.append("Without an FP8 GPU, transformers ignores the scales of stacked experts; it reads --experts split right.")
     if any(layer.scheme and layer.scheme.activations == "mix" and expert_of(layer.name) for layer in quantized):
         notes.append("W8A8_MIX experts load in vllm-ascend up to v0.25.1rc1, and in no later version.")
     notes += _dynamic_notes(draft)

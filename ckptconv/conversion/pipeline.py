@@ -19,7 +19,7 @@ from ckptconv.errors import refusal
 from ckptconv.formats.dialect import Writer
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import DeviceArray, Grid, HostArray
-from ckptconv.kernels.scales import all_finite, choose_scales, narrow, widen
+from ckptconv.kernels.scales import all_finite, choose_scales, is_power_of_two, narrow
 from ckptconv.schemes import F16, F32, INT8, PER_TENSOR, SMALLEST_SCALE, Element
 from ckptconv.storage.files import io_failure, write_at
 from ckptconv.storage.headers import Tensor
@@ -227,7 +227,8 @@ class _LayerStep:
         stored = narrow(scales, dtype)
         if dtype == F16.dtype and not all_finite(stored, F16):
             raise overflow(name, F16)
-        if self._job.mode == "recode" and not np.array_equal(widen(stored, dtype), scales):
+        scheme = self._job.target.scheme
+        if self._job.mode == "recode" and scheme and scheme.power_of_two and not is_power_of_two(scales).all():
             message = f"the scales of {self._segments[0].matrix.name} are not the powers of two that its config claims"
             raise refusal("not-power-of-two", name, message, "remove `scale_fmt` from the source's config")
         top, left = grid_span(rows, block.rows).start, grid_span(cols, block.cols).start

@@ -17,6 +17,7 @@ from ckptconv.formats.dialect import (
 )
 from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.model.config import ModelConfig, names, section, word
+from ckptconv.model.groups import expert_of
 from ckptconv.schemes import (
     EXPONENT_DTYPES,
     FLOATS,
@@ -192,7 +193,7 @@ class CompressedTensorsWriter(Writer):
             plain = layer.scheme if _is_mx(layer.scheme) else layer.scheme._replace(scale_dtype="F32", power_of_two=False)
             members.setdefault(plain, []).append(layer.name)
         groups = {
-            f"group_{number}": _describe_group(scheme, modules if len(members) > 1 else ["Linear"])
+            f"group_{number}": _describe_group(scheme, _targets(modules) if len(members) > 1 else ["Linear"])
             for number, (scheme, modules) in enumerate(members.items())
         }
         formats = {group["format"] for group in groups.values()}
@@ -204,6 +205,12 @@ class CompressedTensorsWriter(Writer):
             "ignore": output.unquantized,
             "kv_cache_scheme": None,
         }, {}
+
+
+def _targets(modules: list[str]) -> list[str]:
+    """Engines match the literal names. transformers finds the experts' group by a regex that mentions them."""
+    parents = dict.fromkeys(expert.parent for module in modules if (expert := expert_of(module)))
+    return modules + [f"re:(?:{'|'.join(map(re.escape, parents))})[.]"] * bool(parents)
 
 
 def _describe_group(scheme: Scheme, targets: list[str]) -> Json:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckptconv.checkpoint.bands import LARGEST_BAND, BandReader, steps
+from ckptconv.checkpoint.bands import BandReader, steps
 from ckptconv.formats.layer import Layer
-from ckptconv.kernels.interface import HostArray
+from ckptconv.kernels.interface import LARGEST_BAND, HostArray
 from ckptconv.schemes import FP4
 
 BINS_PER_OCTAVE = 4

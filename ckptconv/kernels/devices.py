@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import re
+import threading
 from typing import TYPE_CHECKING
 
 from ckptconv.errors import missing_extra, refusal
@@ -60,5 +62,13 @@ def for_this_thread(resolved: str) -> Device:
     device = torch_device(resolved)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        torch.cuda.set_stream(torch.cuda.Stream(device))  # type: ignore[no-untyped-call]
+        torch.cuda.set_stream(_stream(device, threading.current_thread().name))
     return Gpu(device)
+
+
+@functools.cache
+def _stream(device: torch.device, worker: str) -> torch.cuda.Stream:
+    """Kept from one job to the next: torch reuses freed memory only on the stream that it came from."""
+    import torch
+
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ckptconv.kernels import gpu_programs, gpu_tiles
-from ckptconv.kernels.interface import BITS, Grid, HostArray, Slots
+from ckptconv.kernels.interface import BITS, LARGEST_BAND, Grid, HostArray, Slots
 from ckptconv.schemes import E4M3, F32, Block, Element, Packing, Scheme
 
 TORCH_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -20,7 +20,8 @@ _launching = threading.Lock()  # Triton's compiler and interpreter keep global s
 
 def launch(kernel: Any, programs: int, *args: Any, **constants: Any) -> None:
     with _launching:
-        kernel[(programs,)](*args, **constants)
+        # A fused multiply-add would round differently from the CPU.
+        kernel[(programs,)](*args, **constants, enable_fp_fusion=False)
 
 
 @functools.cache
@@ -52,14 +53,14 @@ def _scale_rule(scheme: Scheme) -> dict[str, Any]:
 class Gpu:
     """See `Device`. Work goes to the calling thread's current stream; under the interpreter, to host memory."""
 
-    band_elements = 4 << 20
+    band_elements = LARGEST_BAND
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._is_cuda = device.type == "cuda"
         self._fault = torch.zeros(1, dtype=torch.int32, device=device)
-        self._slots = Slots(lambda size: torch.empty(size, dtype=torch.int8, device=device), TORCH_BITS)
-        self._pinned = Slots(lambda size: torch.empty(size, dtype=torch.int8, pin_memory=self._is_cuda).numpy(), BITS)
+        self._slots = Slots(lambda size: torch.empty(size, dtype=torch.int8, device=device), TORCH_BITS, LARGEST_BAND)
+        self._pinned = Slots(lambda size: torch.empty(size, dtype=torch.int8, pin_memory=self._is_cuda).numpy(), BITS, LARGEST_BAND)
 
     def _wait(self) -> None:
         if self._is_cuda:
@@ -125,7 +126,9 @@ class Gpu:
         launch(
             gpu_programs.measure,
             tiling.programs(rows, cols),
-            *(values, grid, out, self._fault, rows, cols, tiling.down, tiling.across),
+            *(values, grid, out, self._fault, rows, cols),
+            DOWN=tiling.down,
+            ACROSS=tiling.across,
             PEAK_MASK=-1 if positive else 0x7FFFFFFF,
             **_elements(source, scheme.element),
             **_scale_rule(scheme),

@@ -197,7 +197,9 @@ def _choose_scale(peak, MAX_VALUE: tl.constexpr, DROPPED_BITS: tl.constexpr, SCA
     exact = tl.div_rn(peak, tl.full(peak.shape, MAX_VALUE, tl.float32))
     scale = _as_float(tl.maximum(_as_bits(exact), 0x00800000))  # SMALLEST_SCALE
     if SCALE_STEP > 0:
-        scale = tl.ceil(scale * (1 / SCALE_STEP)) * SCALE_STEP
+        anchor: tl.constexpr = SCALE_STEP * (1 << 23)  # adding it rounds a smaller number to whole steps
+        nearest = scale + anchor - anchor
+        scale = tl.where(scale < anchor, tl.where(nearest < scale, nearest + SCALE_STEP, nearest), scale)
     bits = (_as_bits(scale) + dropped) & (-1 - dropped)
     return tl.where(_as_bits(peak) == 0, 1.0, _as_float(bits))
 
@@ -220,11 +222,11 @@ def measure(
     fault_ptr,
     rows,
     cols,
-    down,
-    across,
     IN_MANTISSA: tl.constexpr,
     IN_BIAS: tl.constexpr,
     PEAK_MASK: tl.constexpr,
+    DOWN: tl.constexpr,
+    ACROSS: tl.constexpr,
     MANTISSA: tl.constexpr,
     BIAS: tl.constexpr,
     FNUZ: tl.constexpr,
@@ -242,17 +244,16 @@ def measure(
 ):
     """Raise each block's peak in the grid or, given `out_ptr`, quantize.
 
-    A program takes `down` x `across` tiles with the same scales; to quantize, they must be whole blocks. It reads
+    A program takes DOWN x ACROSS tiles with the same scales; to quantize, they must be whole blocks. It reads
     them twice, the second time from cache, which is faster than holding them in registers.
     """
-    top, left = _corner(cols, down * ROWS, across * (SEGMENTS * STEP))
+    top, left = _corner(cols, DOWN * ROWS, ACROSS * SEGMENTS * STEP)
     keep: tl.constexpr = "evict_last" if out_ptr is not None else ""
     peak = tl.zeros((ROWS, SEGMENTS, WIDTH), tl.int32)
-    for i in range(down):
-        for j in range(across):
-            start, at, mask = _elements(top + i * ROWS, left + j * SEGMENTS * STEP, rows, cols, ROWS, SEGMENTS, WIDTH, STEP)
-            stored = tl.load(data_ptr + start + at, mask, other=0, eviction_policy=keep)
-            peak = tl.maximum(peak, _as_bits(_to_float(stored, IN_MANTISSA, IN_BIAS)) & PEAK_MASK)
+    for tile in tl.range(DOWN * ACROSS, loop_unroll_factor=1):
+        start, at, mask = _elements(top + tile // ACROSS * ROWS, left + tile % ACROSS * (SEGMENTS * STEP), rows, cols, ROWS, SEGMENTS, WIDTH, STEP)
+        stored = tl.load(data_ptr + start + at, mask, other=0, eviction_policy=keep)
+        peak = tl.maximum(peak, _as_bits(_to_float(stored, IN_MANTISSA, IN_BIAS)) & PEAK_MASK)
     if SCALE_ROWS * SCALE_COLS == 1:
         peak = tl.max(peak) + tl.zeros((1, 1, 1), tl.int32)
     else:
@@ -268,12 +269,11 @@ def measure(
     else:
         scale = _choose_scale(_as_float(peak), MAX_VALUE, DROPPED_BITS, SCALE_STEP)
         tl.store(grid_ptr + grid_at, scale, grid_mask)
-        for i in range(down):
-            for j in range(across):
-                start, at, mask = _elements(top + i * ROWS, left + j * SEGMENTS * STEP, rows, cols, ROWS, SEGMENTS, WIDTH, STEP)
-                stored = tl.load(data_ptr + start + at, mask, other=0, eviction_policy="evict_first")
-                codes = _to_code(_to_float(stored, IN_MANTISSA, IN_BIAS), scale, MANTISSA, BIAS, FNUZ)
-                tl.store(out_ptr + start + at, codes, mask, eviction_policy="evict_first")
+        for tile in range(DOWN * ACROSS):
+            start, at, mask = _elements(top + tile // ACROSS * ROWS, left + tile % ACROSS * (SEGMENTS * STEP), rows, cols, ROWS, SEGMENTS, WIDTH, STEP)
+            stored = tl.load(data_ptr + start + at, mask, other=0, eviction_policy="evict_first")
+            codes = _to_code(_to_float(stored, IN_MANTISSA, IN_BIAS), scale, MANTISSA, BIAS, FNUZ)
+            tl.store(out_ptr + start + at, codes, mask, eviction_policy="evict_first")
 
 
 @triton.jit
@@ -300,4 +300,4 @@ def unpack(
         tl.store(even_ptr + cols, high, at < count)
     else:
         both = 2 * start + tl.arange(0, 2 * WIDTH)
-        tl.store(out_ptr + both, tl.interleave(low, high), both // 2 < count)
+        tl.store(out_ptr + both, tl.interleave(low, high), both < 2 * tl.cast(count, tl.int64))

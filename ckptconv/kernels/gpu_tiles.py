@@ -48,7 +48,6 @@ def _constants(block: Block, cols: int, size: int, widest: int, per_thread: int,
         "SCALE_ROWS": 1 if aligned and block.rows % rows == 0 else rows,
         "SCALE_COLS": 1 if spans_row or block.cols % (segments * step) == 0 else segments,
         "num_warps": size // (_WARP * per_thread),
-        "enable_fp_fusion": False,  # a fused multiply-add would round differently from the CPU
     }
 
 

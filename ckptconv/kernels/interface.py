@@ -14,6 +14,8 @@ from ckptconv.schemes import Block, Element, Packing, Scheme
 HostArray = NDArray[Any]
 DeviceArray = Any  # a NumPy array on the CPU, a torch tensor on a GPU
 
+# No buffer holds more weights than this, whatever the tensor: 128 rows of the widest matrices in use.
+LARGEST_BAND = 128 * 20480
 BITS: dict[int, np.dtype[Any]] = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
 
@@ -68,14 +70,15 @@ class Device(Protocol):
 class Slots:
     """Named buffers that only ever grow, so that a steady stream of bands allocates nothing."""
 
-    def __init__(self, allocate: Callable[[int], Any], bits: dict[int, Any]) -> None:
+    def __init__(self, allocate: Callable[[int], Any], bits: dict[int, Any], fewest: int = 0) -> None:
         self._allocate = allocate
         self._bits = bits
+        self._fewest = fewest  # elements; for an allocator that would hoard each outgrown buffer
         self._buffers: dict[str, Any] = {}
 
     def __call__(self, slot: str, shape: tuple[int, ...], itemsize: int) -> Any:
         size = math.prod(shape) * itemsize
         buffer = self._buffers.get(slot)
         if buffer is None or len(buffer) < size:
-            buffer = self._buffers[slot] = self._allocate(size)
+            buffer = self._buffers[slot] = self._allocate(max(size, self._fewest * itemsize))
         return buffer[:size].view(self._bits[itemsize]).reshape(shape)

@@ -61,6 +61,10 @@ def choose_scales(peaks: HostArray, scheme: Scheme) -> HostArray:
     return scales
 
 
+def is_power_of_two(scales: HostArray) -> HostArray:
+    return np.frexp(scales)[0] == 0.5  # type: ignore[no-any-return]
+
+
 def all_finite(bits: HostArray, element: Element) -> bool:
     sign = 1 << (element.bits - 1)
     if element.is_integer or not bits.size:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import constants, errors
+from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
 
 from ckptconv.errors import CkptconvError, refusal
@@ -71,13 +72,16 @@ def open_repository(location: str) -> Folder:
         path = _retrying(location, lambda: _cached_snapshot(repository, revision), retries_statuses=False)
         return open_folder(path)._replace(location=location)
     api = huggingface_hub.HfApi()
-    info = _retrying(location, lambda: api.model_info(repository, revision=revision, files_metadata=True), retries_statuses=True)
-    files: dict[str, File] = {}
-    for entry in sorted(info.siblings or (), key=lambda entry: entry.rfilename):
-        name = entry.rfilename
-        if all(part and not part.startswith(".") for part in name.split("/")):  # nor can a name then climb out
-            files[name] = HubFile(f"{HUB_PREFIX}{repository}/{name}", repository, info.sha, name, entry.size or 0)
-    return Folder(location, files)
+
+    def listing() -> dict[str, File]:
+        commit = api.model_info(repository, revision=revision).sha or ""
+        entries = api.list_repo_tree(repository, revision=commit, recursive=True)
+        sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+        # With no hidden part, a name cannot climb out of the output either.
+        names = sorted(name for name in sizes if all(part and part[0] != "." for part in name.split("/")))
+        return {name: HubFile(f"{HUB_PREFIX}{repository}/{name}", repository, commit, name, sizes[name]) for name in names}
+
+    return Folder(location, _retrying(location, listing, retries_statuses=True))
 
 
 def _cached_snapshot(repository: str, revision: str | None) -> Path:

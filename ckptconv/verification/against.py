@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptconv.checkpoint.bands import LARGEST_BAND, BandReader, Segment, band_shape, runs_along_rows, segments_of, steps
+from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, runs_along_rows, segments_of, steps
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.plain import CHUNK_BYTES, read_plain
 from ckptconv.conversion.static import check_factors
@@ -17,7 +17,7 @@ from ckptconv.formats.calibration_file import SMOOTHING, SMOOTHING_RECORD, Facto
 from ckptconv.formats.layer import Layer, Piece
 from ckptconv.formats.modelslim import ModelSlim
 from ckptconv.kernels import cpu
-from ckptconv.kernels.interface import Grid, HostArray
+from ckptconv.kernels.interface import LARGEST_BAND, Grid, HostArray
 from ckptconv.kernels.scales import widen
 from ckptconv.schemes import F32, FLOATS, FP4, INT8, PER_TENSOR, Block
 from ckptconv.storage.files import read_bytes

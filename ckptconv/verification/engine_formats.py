@@ -84,6 +84,8 @@ def _objection(checkpoint: Checkpoint, layer: Layer, engine: str) -> str | None:
     if engine == "transformers" and dialect == "fp8":
         if is_ragged(layer) and WHOLE not in scheme.block:
             return "it takes the block size from the shapes, and so misreads ragged blocks"
+        if len(layer.shape) == 3:
+            return "when it dequantizes, it ignores the scales of stacked experts"
         return "it drops a scale named weight_scale" if scale_name.endswith("weight_scale") else None
     if engine == "tokenspeed":
         if dialect == "compressed-tensors" and (is_expert or scheme.block != PER_ROW):

@@ -15,7 +15,7 @@ from ckptconv.formats.layer import Layer, Matrix
 from ckptconv.formats.modelslim import ModelSlim
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import Grid, HostArray
-from ckptconv.kernels.scales import all_finite
+from ckptconv.kernels.scales import all_finite, is_power_of_two
 from ckptconv.model.groups import fused_name
 from ckptconv.model.roles import is_learned
 from ckptconv.schemes import F32, FLOATS, INT8, PER_TENSOR
@@ -25,7 +25,6 @@ from ckptconv.verification.structure import CONVERT_AGAIN
 
 _BF16_STEP = 2.0**-7  # msmodelslim computes in the model's dtype
 _F16_STEP = 2.0**-24  # where small products go subnormal
-_MANTISSA = 0x7FFFFF
 
 
 def value_units(checkpoint: Checkpoint) -> dict[str, list[Unit]]:
@@ -110,8 +109,8 @@ def _scales(layer: Layer, matrix: Matrix, grid: Grid, reader: BandReader, rows: 
             yield Fault("bad-scale", name, f"{name} holds a zero, which wipes out weights", CONVERT_AGAIN)
         else:
             yield Fault("zero-scale", name, f"{name} holds a zero", "harmless, unless an engine requantizes the layer")
-    if layer.scheme.power_of_two and layer.scheme.scale_dtype in FLOATS and (odd := scales.view(np.int32) & _MANTISSA).any():
-        message = f"the config claims ue8m0, but {name} holds {scales[odd != 0][0]:.4g}, which is no power of two"
+    if layer.scheme.power_of_two and layer.scheme.scale_dtype in FLOATS and (odd := ~is_power_of_two(scales)).any():
+        message = f"the config claims ue8m0, but {name} holds {scales[odd][0]:.4g}, which is no power of two"
         yield Fault("not-power-of-two", name, message, "remove `scale_fmt`, or convert the source --to fp8-block-ue8m0")
 
 

@@ -1,0 +1,59 @@
+"""transformers and compressed-tensors load what we write."""
+
+import build
+import pytest
+import torch
+import transformers
+from build import read, write
+from compressed_tensors.entrypoints.convert import CompressedTensorsDequantizer, convert_checkpoint
+from oracle import assert_same_tensors
+
+from ckptconv import calibrate, convert, iter_tensors
+
+TOKENS = torch.arange(64).view(2, 32)
+CASES = {
+    "fp8-block": {"to": "fp8-block"},
+    "ue8m0": {"to": "fp8-block-ue8m0"},
+    "block": {"to": "fp8-block", "dialect": "compressed-tensors"},
+    "channel": {"to": "fp8-channel"},
+    "tensor": {"to": "fp8-tensor"},
+    "mxfp8": {"to": "mxfp8"},
+    "w8a8": {"to": "w8a8"},
+    "mixed": {"to": "w8a8", "rules": {"*.self_attn.*": "fp8-channel"}, "keep": ["*.o_proj"]},
+}
+
+
+def assert_runs_like(folder, source, tolerance, **loading):
+    found, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **loading)
+    assert not any(report.values())
+    with torch.no_grad():
+        logits, wanted = found(TOKENS).logits.float(), transformers.AutoModelForCausalLM.from_pretrained(source)(TOKENS).logits.float()
+    assert (logits - wanted).norm() / wanted.norm() < tolerance
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_transformers_runs_it(source, out, case):
+    convert(write(source, *build.model(bias=True)), out, **CASES[case])
+    assert_runs_like(out, source, 0.12)
+
+
+@pytest.mark.parametrize("options", [{"to": "fp8-block"}, {"to": "w8a8"}, {"to": "w8a8", "rules": ["*.experts.*=fp8-channel"]}, {"to": "bf16", "experts": "stacked"}], ids=str)
+def test_transformers_runs_a_moe(source, out, options):
+    convert(write(source, *build.model(experts=2, size=128)), out, **options)
+    # It runs nobody's compressed-tensors experts without this.
+    loading = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)} if options["to"] == "w8a8" else {}
+    assert_runs_like(out, source, 0.12, **loading)
+
+
+@pytest.mark.parametrize("name", ["w8a8-static", "fp8-static"])
+def test_transformers_runs_smoothed_static_layers(source, out, tmp_path, name):
+    calibrate(write(source, *build.model(bias=True)), tmp_path / "calibration", build.with_tokenizer(source))
+    convert(source, out, name, calibration=tmp_path / "calibration", max_static_error=1)
+    assert_runs_like(out, source, 0.15)
+
+
+@pytest.mark.parametrize("case", list(CASES)[2:])
+def test_compressed_tensors_decompresses_to_the_same_values(source, out, tmp_path, case):
+    convert(write(source, *build.model(hidden=192, size=320)), out, **CASES[case])
+    convert_checkpoint(out, tmp_path / "theirs", converter=CompressedTensorsDequantizer(out, ignore=["re:.*(norm|embed_tokens)"]))
+    assert_same_tensors(read(tmp_path / "theirs"), dict(iter_tensors(out)))
