@@ -44,7 +44,7 @@ bench: $(VENV)/dev .venv-llmcompressor/ready
 	$(BIN)/python -m benchmarks.headline --peers .venv-llmcompressor/bin/python $(BENCH)
 
 bench-all: $(VENV)/dev
-	$(BIN)/python -m benchmarks.survey $(BENCH)
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.survey $(BENCH)
 
 bench-quality: $(VENV)/dev .venv-llmcompressor/ready .venv-msmodelslim/ready
 	$(BIN)/python -m benchmarks.quality --llm-compressor .venv-llmcompressor/bin/python --msmodelslim .venv-msmodelslim/bin/msmodelslim $(BENCH)

@@ -84,7 +84,9 @@ def deepseek(folder, *, fp8, dense_layers=1, moe_layers=2, experts=32, vocabular
     tensors = [Tensor("model.embed_tokens.weight", "BF16", (vocabulary, hidden))]
     for number in range(dense_layers + moe_layers):
         layer = f"model.layers.{number}"
-        tensors += [Tensor(f"{layer}.{norm}_layernorm.weight", "BF16", (hidden,)) for norm in ("input", "post_attention")]
+        tensors += [
+            Tensor(f"{layer}.{norm}_layernorm.weight", "BF16", (hidden,)) for norm in ("input", "post_attention")
+        ]
         tensors += [t for leaf, shape in attention.items() for t in linear(f"{layer}.self_attn.{leaf}", shape, fp8)]
         if number < dense_layers:
             tensors += mlp(f"{layer}.mlp", 18432)

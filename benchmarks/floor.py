@@ -21,7 +21,10 @@ def main(sources, output=None, *sizes):
         os.makedirs(output, exist_ok=True)
         outputs.append((os.open(f"{output}/{number}", os.O_WRONLY | os.O_CREAT), size))
         os.ftruncate(outputs[-1][0], size)
-    reads, writes = ([(start, file, min(TASK_BYTES, size - start)) for file, size in files for start in range(0, size, TASK_BYTES)] for files in (inputs, outputs))
+    reads, writes = (
+        [(start, file, min(TASK_BYTES, size - start)) for file, size in files for start in range(0, size, TASK_BYTES)]
+        for files in (inputs, outputs)
+    )
     writes.sort()
     tasks = sorted([(at / len(kind), kind is writes, task) for kind in (reads, writes) for at, task in enumerate(kind)])
 

@@ -20,7 +20,13 @@ from ckptconv.kernels.gpu import Gpu
 from ckptconv.kernels.interface import Grid
 from ckptconv.schemes import BF16, FP4
 
-SHAPES = {"large": (18432, 7168), "expert": (2048, 7168), "small": (512, 1024), "ragged": (18400, 7120), "odd": (18400, 7167)}
+SHAPES = {
+    "large": (18432, 7168),
+    "expert": (2048, 7168),
+    "small": (512, 1024),
+    "ragged": (18400, 7120),
+    "odd": (18400, 7167),
+}
 
 
 def _blocks(matrix):
@@ -46,7 +52,10 @@ def torch_encode(weight):
 @triton.jit
 def plain_kernel(wide_ptr, codes_ptr, scale_ptr, rows, cols, ENCODE: tl.constexpr):
     """One program for each block, with the GPU's own FP8 type and fast division, and no check for NaN."""
-    down, across = tl.program_id(1) * 128 + tl.arange(0, 128)[:, None], tl.program_id(0) * 128 + tl.arange(0, 128)[None, :]
+    down, across = (
+        tl.program_id(1) * 128 + tl.arange(0, 128)[:, None],
+        tl.program_id(0) * 128 + tl.arange(0, 128)[None, :],
+    )
     at, mask = down * cols + across, (down < rows) & (across < cols)
     scale_ptr += tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
     if ENCODE:
@@ -55,7 +64,9 @@ def plain_kernel(wide_ptr, codes_ptr, scale_ptr, rows, cols, ENCODE: tl.constexp
         tl.store(scale_ptr, scale)
         tl.store(codes_ptr + at, (values / scale).to(tl.float8e4nv), mask)
     else:
-        tl.store(wide_ptr + at, (tl.load(codes_ptr + at, mask).to(tl.float32) * tl.load(scale_ptr)).to(tl.bfloat16), mask)
+        tl.store(
+            wide_ptr + at, (tl.load(codes_ptr + at, mask).to(tl.float32) * tl.load(scale_ptr)).to(tl.bfloat16), mask
+        )
 
 
 def microseconds(function):
@@ -81,22 +92,62 @@ def call_time(function):
 def kernels():
     gpu, scheme = Gpu(torch.device("cuda")), FORMATS["fp8-block"].scheme
     has_fp8 = torch.cuda.get_device_capability() >= (8, 9)
-    heading("128x128 blocks, microseconds", "kernel", "shape", "ours", "of copy's bandwidth", "eager", "torch.compile", "plain Triton", "our Python call")
+    heading(
+        "128x128 blocks, microseconds",
+        "kernel",
+        "shape",
+        "ours",
+        "of copy's bandwidth",
+        "eager",
+        "torch.compile",
+        "plain Triton",
+        "our Python call",
+    )
     for name, shape in SHAPES.items():
         weight = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
         codes, scale = ckptconv.quantize(weight)
         out, copy = torch.empty_like(weight), copy_time(3 * weight.numel())
         bits, grid = codes.view(torch.int8), Grid(scale, scheme.block)
         cases = {
-            "decode": (partial(gpu.decode, bits, scheme.element, grid, out.view(torch.int16), BF16), torch_decode, ckptconv.dequantize, (codes, scale)),
-            "encode": (partial(gpu.quantize, weight.view(torch.int16), BF16, scheme, bits), torch_encode, ckptconv.quantize, (weight,)),
+            "decode": (
+                partial(gpu.decode, bits, scheme.element, grid, out.view(torch.int16), BF16),
+                torch_decode,
+                ckptconv.dequantize,
+                (codes, scale),
+            ),
+            "encode": (
+                partial(gpu.quantize, weight.view(torch.int16), BF16, scheme, bits),
+                torch_encode,
+                ckptconv.quantize,
+                (weight,),
+            ),
         }
         for kind, (ours, eager, call, inputs) in cases.items():
             torch.compiler.reset()
-            plain = partial(plain_kernel[scale.shape[::-1]], weight if kind == "encode" else out, codes, scale, *shape, kind == "encode")
-            others = [partial(eager, *inputs), *([partial(torch.compile(eager, dynamic=False), *inputs), plain] if has_fp8 else [])]
-            own, times = microseconds(ours), [f"{microseconds(other):.1f}" for other in others] + ["no e4m3"] * (3 - len(others))
-            row(kind, f"{name} {shape[0]}x{shape[1]}", f"{own:.1f}", f"{copy / own:.0%}", *times, round(call_time(partial(call, *inputs))))
+            plain = partial(
+                plain_kernel[scale.shape[::-1]],
+                weight if kind == "encode" else out,
+                codes,
+                scale,
+                *shape,
+                kind == "encode",
+            )
+            others = [
+                partial(eager, *inputs),
+                *([partial(torch.compile(eager, dynamic=False), *inputs), plain] if has_fp8 else []),
+            ]
+            own, times = (
+                microseconds(ours),
+                [f"{microseconds(other):.1f}" for other in others] + ["no e4m3"] * (3 - len(others)),
+            )
+            row(
+                kind,
+                f"{name} {shape[0]}x{shape[1]}",
+                f"{own:.1f}",
+                f"{copy / own:.0%}",
+                *times,
+                round(call_time(partial(call, *inputs))),
+            )
 
     heading("Other schemes at 18432x7168, share of the copy's bandwidth", "format", "decode", "encode")
     weight = torch.randn(SHAPES["large"], device="cuda", dtype=torch.bfloat16).view(torch.int16)
@@ -109,13 +160,29 @@ def kernels():
         copy = copy_time(3 * weight.numel() + scales.nbytes)
         row(name, *(f"{copy / microseconds(function):.0%}" for function in (decode, encode)))
     packed = codes[:, : codes.shape[1] // 2].contiguous()
-    row("unpacking 4 bits", f"{copy_time(1.5 * codes.numel()) / microseconds(partial(gpu.unpack, packed, FP4, codes)):.0%}", "")
+    row(
+        "unpacking 4 bits",
+        f"{copy_time(1.5 * codes.numel()) / microseconds(partial(gpu.unpack, packed, FP4, codes)):.0%}",
+        "",
+    )
 
 
 def conversions(work, repeats):
-    sources = {"fp8": checkpoints.deepseek(work / "fp8", fp8=True), "bf16": checkpoints.deepseek(work / "bf16", fp8=False, moe_layers=1, experts=28)}
+    sources = {
+        "fp8": checkpoints.deepseek(work / "fp8", fp8=True),
+        "bf16": checkpoints.deepseek(work / "bf16", fp8=False, moe_layers=1, experts=28),
+    }
     output = work / "out"
-    heading("Whole conversions of 4 GB, seconds", "conversion", "CPU, process", "GPU, process", "CPU, once started", "GPU, once started", "floor", "GPU MB")
+    heading(
+        "Whole conversions of 4 GB, seconds",
+        "conversion",
+        "CPU, process",
+        "GPU, process",
+        "CPU, once started",
+        "GPU, once started",
+        "floor",
+        "GPU MB",
+    )
     for kind, target in (("fp8", "bf16"), ("bf16", "fp8-block"), ("fp8", "w8a8")):
         processes, calls = [], []
         torch.cuda.empty_cache()
@@ -132,8 +199,15 @@ def conversions(work, repeats):
         least = timing.timed(timing.floor([sources[kind]], output, timing.shard_sizes(output)), output=output).seconds
         row(f"{kind} to {target}", *processes, *calls, least, round((torch.cuda.max_memory_reserved() - held) / 1e6))
 
-    heading("Loading the 4 GB FP8 checkpoint onto the GPU as BF16, seconds", "iter_tensors(device='cuda')", "iter_tensors, then .cuda()")
-    loaders = (lambda: (t for _, t in ckptconv.iter_tensors(sources["fp8"], device="cuda")), lambda: (t.cuda() for _, t in ckptconv.iter_tensors(sources["fp8"])))
+    heading(
+        "Loading the 4 GB FP8 checkpoint onto the GPU as BF16, seconds",
+        "iter_tensors(device='cuda')",
+        "iter_tensors, then .cuda()",
+    )
+    loaders = (
+        lambda: (t for _, t in ckptconv.iter_tensors(sources["fp8"], device="cuda")),
+        lambda: (t.cuda() for _, t in ckptconv.iter_tensors(sources["fp8"])),
+    )
     row(*(min(_drain(loader) for _ in range(repeats)) for loader in loaders))
 
 

@@ -14,14 +14,16 @@ _IGNORED = '["lm_head", "re:.*embed.*", r"re:.*\\.gate$"]'
 COMPRESSED_TENSORS = """
 import sys
 from compressed_tensors.entrypoints.convert import FP8BlockDequantizer, convert_checkpoint
-convert_checkpoint(sys.argv[1], sys.argv[2], converter=FP8BlockDequantizer(targets=["re:.*_proj(_with_mqa)?$"]), max_workers=int(sys.argv[3]))
+converter = FP8BlockDequantizer(targets=["re:.*_proj(_with_mqa)?$"])
+convert_checkpoint(sys.argv[1], sys.argv[2], converter=converter, max_workers=int(sys.argv[3]))
 """
 LLM_COMPRESSOR = f"""
 import sys
 from compressed_tensors.entrypoints.convert import FP8BlockDequantizer
 from llmcompressor import model_free_ptq
 converter = FP8BlockDequantizer(targets=["re:.*_proj(_with_mqa)?$"]) if sys.argv[5] == "fp8" else None
-model_free_ptq(sys.argv[1], sys.argv[2], sys.argv[4], ignore={_IGNORED}, max_workers=int(sys.argv[3]), device="cpu", converter=converter)
+options = dict(ignore={_IGNORED}, max_workers=int(sys.argv[3]), device="cpu", converter=converter)
+model_free_ptq(sys.argv[1], sys.argv[2], sys.argv[4], **options)
 """
 PEER_WORKERS = 2
 
@@ -32,7 +34,9 @@ class Bench:
         self.tiny = {fp8: checkpoints.repeated(work / f"tiny-{fp8}", (256, 2048), 1, fp8=fp8) for fp8 in (True, False)}
 
     def start_up(self, fp8, *options):
-        return min(timed(ckptconv("convert", self.tiny[fp8], self.output, *options), output=self.output) for _ in range(4)).seconds
+        return min(
+            timed(ckptconv("convert", self.tiny[fp8], self.output, *options), output=self.output) for _ in range(4)
+        ).seconds
 
     def beside_floor(self, source, *options, cold=False):
         """The best of alternating runs of ours and the floor, whose own start-up is taken off."""
@@ -49,12 +53,30 @@ class Bench:
 
 def conversions(bench, peers):
     work = bench.work
-    heading("Conversions", "conversion", "ours, s", "MB", "floor, s", "over floor", "peer, s", "MB", "faster than peer", "floor faster than peer")
-    cases = [("fp8", "bf16", None), ("fp8", "w8a8", "W8A8"), ("bf16", "fp8-block", "FP8_BLOCK"), ("bf16", "w8a8", "W8A8")]
+    heading(
+        "Conversions",
+        "conversion",
+        "ours, s",
+        "MB",
+        "floor, s",
+        "over floor",
+        "peer, s",
+        "MB",
+        "faster than peer",
+        "floor faster than peer",
+    )
+    cases = [
+        ("fp8", "bf16", None),
+        ("fp8", "w8a8", "W8A8"),
+        ("bf16", "fp8-block", "FP8_BLOCK"),
+        ("bf16", "w8a8", "W8A8"),
+    ]
     for kind, target, preset in cases:
         source = work / kind
         if not source.exists():
-            checkpoints.deepseek(source, fp8=kind == "fp8", **({} if kind == "fp8" else {"moe_layers": 1, "experts": 28}))
+            checkpoints.deepseek(
+                source, fp8=kind == "fp8", **({} if kind == "fp8" else {"moe_layers": 1, "experts": 28})
+            )
         start_up = bench.start_up(kind == "fp8", "--to", target)
         ours, least = bench.beside_floor(source, "--to", target)
         cells = ["not installed", "", "", ""]
@@ -62,16 +84,37 @@ def conversions(bench, peers):
             code, interpreter = (LLM_COMPRESSOR, peers) if preset else (COMPRESSED_TENSORS, sys.executable)
             command = python(code, source, bench.output, PEER_WORKERS, preset, kind, interpreter=interpreter)
             peer = timed(command, output=bench.output, sources=[source])
-            cells = [peer.seconds, round(peer.megabytes), f"{peer.seconds / ours.seconds:.1f}x", f"{peer.seconds / least:.1f}x"]
-        row(f"{kind} to {target}", ours.seconds, round(ours.megabytes), least, f"{(ours.seconds - start_up) / least:.2f}x", *cells)
+            cells = [
+                peer.seconds,
+                round(peer.megabytes),
+                f"{peer.seconds / ours.seconds:.1f}x",
+                f"{peer.seconds / least:.1f}x",
+            ]
+        row(
+            f"{kind} to {target}",
+            ours.seconds,
+            round(ours.megabytes),
+            least,
+            f"{(ours.seconds - start_up) / least:.2f}x",
+            *cells,
+        )
 
 
 def verification(bench):
     source, converted = bench.work / "bf16", bench.work / "converted"
     subprocess.run(ckptconv("convert", source, converted, "--to", "fp8-block"), check=True, capture_output=True)
     heading("verify, from a cold cache", "pass", "ours, s", "MB", "reading, s", "over reading")
-    for name, folders, options in (("values", [converted], ()), ("--against", [converted, source], ("--against", source))):
-        runs = [[timed(command, sources=folders, cold=True) for command in (ckptconv("verify", converted, *options), floor(folders))] for _ in range(bench.repeats)]
+    for name, folders, options in (
+        ("values", [converted], ()),
+        ("--against", [converted, source], ("--against", source)),
+    ):
+        runs = [
+            [
+                timed(command, sources=folders, cold=True)
+                for command in (ckptconv("verify", converted, *options), floor(folders))
+            ]
+            for _ in range(bench.repeats)
+        ]
         ours, least = map(min, zip(*runs, strict=True))
         row(name, ours.seconds, round(ours.megabytes), least.seconds, f"{ours.seconds / least.seconds:.2f}x")
 
@@ -92,7 +135,11 @@ def start_up(bench):
         row(name, best.seconds, round(best.megabytes))
     for target in ("bf16", "w8a8"):
         with tempfile.TemporaryDirectory() as cache:
-            first = timed(ckptconv("convert", bench.tiny[True], output, "--to", target), output=output, environment={"NUMBA_CACHE_DIR": cache})
+            first = timed(
+                ckptconv("convert", bench.tiny[True], output, "--to", target),
+                output=output,
+                environment={"NUMBA_CACHE_DIR": cache},
+            )
         row(f"first run, no kernel cache, --to {target}", first.seconds, round(first.megabytes))
 
 

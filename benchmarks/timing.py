@@ -53,7 +53,12 @@ def timed(command, *, output=None, sources=(), cold=False, environment=None):
     os.sync()
     with tempfile.NamedTemporaryFile("r") as result:
         variables = os.environ | {"PYTHONPATH": str(ROOT)} | (environment or {})
-        done = subprocess.run([sys.executable, "-S", "-c", _TIMER, result.name, *map(str, command)], capture_output=True, text=True, env=variables)
+        done = subprocess.run(
+            [sys.executable, "-S", "-c", _TIMER, result.name, *map(str, command)],
+            capture_output=True,
+            text=True,
+            env=variables,
+        )
         if done.returncode:
             raise RuntimeError(f"{command} failed:\n{done.stdout[-1000:]}{done.stderr[-2000:]}")
         return Timing(*map(float, result.read().split()))
@@ -64,11 +69,18 @@ def shard_sizes(folder):
 
 
 def floor(sources, output=None, sizes=()):
-    return [sys.executable, ROOT / "benchmarks" / "floor.py", ",".join(map(str, sources)), *([output, *sizes] if sizes else [])]
+    return [
+        sys.executable,
+        ROOT / "benchmarks" / "floor.py",
+        ",".join(map(str, sources)),
+        *([output, *sizes] if sizes else []),
+    ]
 
 
 def row(*cells):
-    print("| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True)
+    print(
+        "| " + " | ".join(f"{cell:.2f}" if isinstance(cell, float) else str(cell) for cell in cells) + " |", flush=True
+    )
 
 
 def heading(title, *columns):

@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     from ckptconv.calibration.calibrate import calibrate
     from ckptconv.calibration.evaluate import evaluate
     from ckptconv.checkpoint.fused import fused_experts
-    from ckptconv.conversion.loading import iter_tensors
     from ckptconv.checkpoint.stream import dequantize_stream
     from ckptconv.checkpoint.tensor_math import dequantize, quantize
     from ckptconv.conversion.api import convert
+    from ckptconv.conversion.loading import iter_tensors
     from ckptconv.errors import CkptconvError
     from ckptconv.inspection.api import inspect
     from ckptconv.verification.api import verify

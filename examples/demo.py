@@ -13,7 +13,9 @@ def ckptconv(*arguments: str) -> None:
     subprocess.run([sys.executable, "-m", "ckptconv", *arguments], check=True)
 
 
-model = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"])
+model = snapshot_download(
+    "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.txt", "model.safetensors"]
+)
 with tempfile.TemporaryDirectory() as folder:
     fp8, bf16 = f"{folder}/fp8", f"{folder}/bf16"
     ckptconv("convert", model, fp8, "--to", "fp8-block")
@@ -23,6 +25,8 @@ with tempfile.TemporaryDirectory() as folder:
 
     question = "What is the capital of France?"
     tokenizer = AutoTokenizer.from_pretrained(bf16)
-    prompt = tokenizer.apply_chat_template([{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt")
+    prompt = tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True, return_tensors="pt"
+    )
     tokens = AutoModelForCausalLM.from_pretrained(bf16).generate(**prompt, max_new_tokens=16, do_sample=False)
     print(f"\n{question}\n{tokenizer.decode(tokens[0, prompt['input_ids'].shape[1] :], skip_special_tokens=True)}")

@@ -31,12 +31,18 @@ def write(folder, tensors, config=None, *, shards=1, quantization=None):
         weight_map |= dict.fromkeys(names, file)
     if len(groups) > 1:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
-    (folder / "config.json").write_text(json.dumps((config or {}) | ({"quantization_config": quantization} if quantization else {})))
+    (folder / "config.json").write_text(
+        json.dumps((config or {}) | ({"quantization_config": quantization} if quantization else {}))
+    )
     return folder
 
 
 def read(folder):
-    return {name: tensor.clone() for file in sorted(Path(folder).glob("*.safetensors")) for name, tensor in load_file(file).items()}
+    return {
+        name: tensor.clone()
+        for file in sorted(Path(folder).glob("*.safetensors"))
+        for name, tensor in load_file(file).items()
+    }
 
 
 def read_json(folder, name="config.json"):
@@ -87,7 +93,9 @@ def model(*, experts=0, hidden=256, size=384, layers=2, bias=False, dtype=torch.
             shapes |= {f"{mlp}.{leaf}_proj.weight": (size, hidden) for leaf in ("gate", "up")}
             shapes[f"{mlp}.down_proj.weight"] = (hidden, size)
         if experts:
-            shapes |= {f"{layer}.mlp.gate.weight": (experts, hidden)} | {f"{layer}.self_attn.{leaf}_norm.weight": (hidden // 4,) for leaf in "qk"}
+            shapes |= {f"{layer}.mlp.gate.weight": (experts, hidden)} | {
+                f"{layer}.self_attn.{leaf}_norm.weight": (hidden // 4,) for leaf in "qk"
+            }
     tensors = {name: random(*shape, seed=seed, dtype=dtype) for seed, (name, shape) in enumerate(shapes.items())}
     tensors |= {name: 1 + 8 * tensor for name, tensor in tensors.items() if "norm" in name}
     kind = "qwen3_moe" if experts else "qwen2" if bias else "llama"
@@ -104,7 +112,9 @@ def model(*, experts=0, hidden=256, size=384, layers=2, bias=False, dtype=torch.
         "rms_norm_eps": 1e-6,
         "tie_word_embeddings": False,
     }
-    return tensors, config | ({"num_experts": experts, "num_experts_per_tok": 2, "moe_intermediate_size": size} if experts else {})
+    return tensors, config | (
+        {"num_experts": experts, "num_experts_per_tok": 2, "moe_intermediate_size": size} if experts else {}
+    )
 
 
 def as_fp8(tensors):
@@ -120,7 +130,10 @@ def as_fp8(tensors):
 
 def as_float(release, dtype=torch.bfloat16):
     weights = {name: tensor for name, tensor in release.items() if not name.endswith("_scale_inv")}
-    return {name: oracle.dequantize(t, release[f"{name}_scale_inv"], dtype=dtype) if t.dtype == E4M3 else t for name, t in weights.items()}
+    return {
+        name: oracle.dequantize(t, release[f"{name}_scale_inv"], dtype=dtype) if t.dtype == E4M3 else t
+        for name, t in weights.items()
+    }
 
 
 def refused(source, out, *words, to="bf16", **options):
@@ -142,7 +155,9 @@ def cli(*arguments, code=0, environment=None):
 
     from ckptconv.cli.main import app
 
-    result = CliRunner().invoke(app, list(map(str, arguments)), env=environment, catch_exceptions=False, prog_name="ckptconv")
+    result = CliRunner().invoke(
+        app, list(map(str, arguments)), env=environment, catch_exceptions=False, prog_name="ckptconv"
+    )
     assert result.exit_code == code, result.output
     return result
 

@@ -40,7 +40,9 @@ def zeros(element):
 gpu.launch = compile_instead
 device, scales = gpu.Gpu(torch.device("cpu")), torch.ones(2, 4)
 for element, wide in zip(CODES.values(), (BF16, F16, F32, BF16, BF16), strict=True):
-    device.decode(zeros(element), element, Grid(scales, DEFAULT_BLOCK, 0, scales if element == INT8 else None), zeros(wide), wide)
+    device.decode(
+        zeros(element), element, Grid(scales, DEFAULT_BLOCK, 0, scales if element == INT8 else None), zeros(wide), wide
+    )
 for name, wide in (("fp8-block", BF16), ("w8a8", F16), ("mxfp8", F32), ("fp8-tensor", BF16)):
     device.quantize(zeros(wide), wide, FORMATS[name].scheme_for(wide), zeros(INT8))
 for packing in (FP4, INT4_ROW_PAIRS):

@@ -8,11 +8,15 @@ from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     if os.environ.get("CKPTCONV_REQUIRE_GPU"):
-        raise pytest.UsageError("these tests need a GPU, and torch sees none; `make test` runs them under the interpreter")
+        raise pytest.UsageError(
+            "these tests need a GPU, and torch sees none; `make test` runs them under the interpreter"
+        )
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.pop("GITHUB_ACTIONS", None)
 
-settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -13,12 +13,17 @@ STACK = f"{L}.mlp.experts.gate_up_proj"
 
 
 def _bytes(*shape, low=0, high=256):
-    return torch.randint(low, high, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(len(shape) + high))
+    return torch.randint(
+        low, high, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(len(shape) + high)
+    )
 
 
 def _compressed(kind, group):
     weights = {"num_bits": 4, "type": kind, "strategy": "group", "group_size": group, "symmetric": True}
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}}}
+    return {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+    }
 
 
 def build(folder, name):
@@ -27,7 +32,11 @@ def build(folder, name):
     e2m1, shape = E2M1[unpack_nibbles(packed)], (ROWS, COLS)
     target, mx = f"{P}.weight", e2m1 * per_element(exponents, shape, (1, 32))
     if name == "compressed-mxfp4":
-        write(folder, {f"{P}.weight_packed": packed, f"{P}.weight_scale": exponents}, quantization=_compressed("float", 32))
+        write(
+            folder,
+            {f"{P}.weight_packed": packed, f"{P}.weight_scale": exponents},
+            quantization=_compressed("float", 32),
+        )
         values = mx
     elif name == "deepseek-v4":
         tensors = {f"{V4}.weight": packed.view(torch.int8), f"{V4}.scale": exponents.view(torch.float8_e8m0fnu)}
@@ -43,11 +52,17 @@ def build(folder, name):
         values = e2m1 * per_element(fine.float() / overall, shape, (1, 16))
     elif name == "modelopt-nvfp4":
         write(folder, {f"{P}.weight": packed, f"{P}.weight_scale": fine, f"{P}.weight_scale_2": 1 / overall[0]})
-        (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4", "group_size": 16}}))
+        (folder / "hf_quant_config.json").write_text(
+            json.dumps({"quantization": {"quant_algo": "NVFP4", "group_size": 16}})
+        )
         values = e2m1 * per_element(fine.float() * (1 / overall), shape, (1, 16))
     elif name == "kimi-int4":
         scale = (exponents / 9000).bfloat16()
-        tensors = {f"{P}.weight_packed": packed.view(torch.int32), f"{P}.weight_scale": scale, f"{P}.weight_shape": torch.tensor(shape)}
+        tensors = {
+            f"{P}.weight_packed": packed.view(torch.int32),
+            f"{P}.weight_scale": scale,
+            f"{P}.weight_shape": torch.tensor(shape),
+        }
         write(folder, tensors, {"text_config": {"quantization_config": _compressed("int", 32)}})
         values = oracle.dequantize(unpack_nibbles(packed) - 8, scale, (1, 32), torch.float32)
     else:
@@ -59,4 +74,12 @@ def build(folder, name):
     return target, values
 
 
-NAMES = ("compressed-mxfp4", "deepseek-v4", "gpt-oss", "compressed-nvfp4", "modelopt-nvfp4", "kimi-int4", "modelslim-w4a8")
+NAMES = (
+    "compressed-mxfp4",
+    "deepseek-v4",
+    "gpt-oss",
+    "compressed-nvfp4",
+    "modelopt-nvfp4",
+    "kimi-int4",
+    "modelslim-w4a8",
+)

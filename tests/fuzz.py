@@ -37,18 +37,56 @@ ENTRIES = {
     f"{LINEAR}.weight_scale": {"dtype": "F32", "shape": [4, 1], "data_offsets": [0, 16]},
     f"{LINEAR}.weight": {"dtype": "F8_E4M3", "shape": [4, 8], "data_offsets": [16, 48]},
 }
-GROUP = {"targets": ["Linear", "re:.*"], "weights": {"type": "float", "num_bits": 8, "strategy": "channel", "group_size": 4}, "input_activations": {"dynamic": True}}
-SIZES = {"hidden_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1, "num_experts": 1, "vocab_size": 4, "dtype": "bfloat16"}
+GROUP = {
+    "targets": ["Linear", "re:.*"],
+    "weights": {"type": "float", "num_bits": 8, "strategy": "channel", "group_size": 4},
+    "input_activations": {"dynamic": True},
+}
+SIZES = {
+    "hidden_size": 8,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "num_hidden_layers": 1,
+    "num_experts": 1,
+    "vocab_size": 4,
+    "dtype": "bfloat16",
+}
 SEEDS = {
     "header": [ENTRIES | {"__metadata__": {"a": "b"}}],
     "index": [{"metadata": {"total_size": 48}, "weight_map": dict.fromkeys(ENTRIES, "model.safetensors")}],
     "config": [
-        SIZES | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 8], "ignored_layers": ["a*"], "activation_scheme": "static"}},
-        {"text_config": SIZES | {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"g": GROUP}, "ignore": ["x"]}}},
-        SIZES | {"kv_lora_rank": 128, "index_head_dim": 128, "indexer_types": ["full"], "layer_types": ["full_attention"], "quantization_config": {"quant_algo": "FP8"}},
+        SIZES
+        | {
+            "quantization_config": {
+                "quant_method": "fp8",
+                "weight_block_size": [1, 8],
+                "ignored_layers": ["a*"],
+                "activation_scheme": "static",
+            }
+        },
+        {
+            "text_config": SIZES
+            | {
+                "quantization_config": {
+                    "quant_method": "compressed-tensors",
+                    "config_groups": {"g": GROUP},
+                    "ignore": ["x"],
+                }
+            }
+        },
+        SIZES
+        | {
+            "kv_lora_rank": 128,
+            "index_head_dim": 128,
+            "indexer_types": ["full"],
+            "layer_types": ["full_attention"],
+            "quantization_config": {"quant_algo": "FP8"},
+        },
     ],
     "description": [dict.fromkeys(ENTRIES, "W8A8_MXFP8") | {"optional": {}, "metadata": {}, "group_size": 32}],
-    "recipe": ['version = 1\nto = "fp8-block"\nblock = [64, 64]\nexperts = "split"\nkeep = ["*.x"]\n[rules]\n"*.up_proj" = "fp8-block"\n'],
+    "recipe": [
+        'version = 1\nto = "fp8-block"\nblock = [64, 64]\nexperts = "split"\nkeep = ["*.x"]\n[rules]\n"*.up_proj" = "fp8-block"\n'
+    ],
 }
 
 
@@ -71,8 +109,14 @@ def check(kind, data):
     from ckptconv.verification.completeness import check_completeness
     from ckptconv.verification.structure import check_structure
 
-    names = {"index": "model.safetensors.index.json", "config": "config.json", "description": "quant_model_description.json"}
-    contents = {"model.safetensors": framed(data if kind == "header" else seeds("header")[0])} | ({names[kind]: data} if kind in names else {})
+    names = {
+        "index": "model.safetensors.index.json",
+        "config": "config.json",
+        "description": "quant_model_description.json",
+    }
+    contents = {"model.safetensors": framed(data if kind == "header" else seeds("header")[0])} | (
+        {names[kind]: data} if kind in names else {}
+    )
     files = {name: Memory(name, content) for name, content in contents.items()}
     with suppress(CkptconvError):
         if kind == "header":

@@ -43,7 +43,12 @@ def encode(weight, scale, block, dtype=E4M3):
 
 
 def peaks(weight, block):
-    return torch.stack([torch.stack([tile.amax() for tile in band.split(block[1], 1)]) for band in weight.float().abs().split(block[0])])
+    return torch.stack(
+        [
+            torch.stack([tile.amax() for tile in band.split(block[1], 1)])
+            for band in weight.float().abs().split(block[0])
+        ]
+    )
 
 
 def scales(weight, name, block=None, model_dtype=torch.bfloat16):
@@ -69,7 +74,9 @@ def assert_same_bits(actual, expected, name=""):
     wrong = (actual.cpu().contiguous().view(bits) != expected.cpu().contiguous().view(bits)).nonzero()
     if len(wrong):
         at = tuple(wrong[0].tolist())
-        raise AssertionError(f"{name}: {len(wrong)} differ; at {at}, {actual[at].item()!r} is not {expected[at].item()!r}")
+        raise AssertionError(
+            f"{name}: {len(wrong)} differ; at {at}, {actual[at].item()!r} is not {expected[at].item()!r}"
+        )
 
 
 def assert_same_tensors(actual, expected):

@@ -18,17 +18,30 @@ def write_modelslim(folder, kind, parts, config=None, floats=None, **description
     tensors = {f"{P}.{suffix}": tensor for suffix, tensor in parts.items()}
     write(folder, tensors | (floats or {}), config)
     (folder / "model.safetensors").rename(folder / "quant_model_weights.safetensors")
-    (folder / DESCRIPTION).write_text(json.dumps(dict.fromkeys(tensors, kind) | dict.fromkeys(floats or (), "FLOAT") | description))
+    (folder / DESCRIPTION).write_text(
+        json.dumps(dict.fromkeys(tensors, kind) | dict.fromkeys(floats or (), "FLOAT") | description)
+    )
     return folder
 
 
 def dynamic(**replaced):
-    return {"weight": torch.full((4, 8), 2, dtype=torch.int8), "weight_scale": torch.full((4, 1), 0.25), "weight_offset": torch.zeros(4, 1)} | replaced
+    return {
+        "weight": torch.full((4, 8), 2, dtype=torch.int8),
+        "weight_scale": torch.full((4, 1), 0.25),
+        "weight_offset": torch.zeros(4, 1),
+    } | replaced
 
 
-@pytest.mark.parametrize("deq_scale", [torch.full((4,), 0.125), torch.full((4,), 0x3E000000), torch.full((4,), 0x3E000000 | 1 << 46)])
+@pytest.mark.parametrize(
+    "deq_scale", [torch.full((4,), 0.125), torch.full((4,), 0x3E000000), torch.full((4,), 0x3E000000 | 1 << 46)]
+)
 def test_a_static_layers_scale_comes_from_deq_scale(source, out, deq_scale):
-    static = {"input_scale": torch.tensor([0.5]), "input_offset": torch.zeros(1), "quant_bias": torch.zeros(4, dtype=torch.int32), "deq_scale": deq_scale}
+    static = {
+        "input_scale": torch.tensor([0.5]),
+        "input_offset": torch.zeros(1),
+        "quant_bias": torch.zeros(4, dtype=torch.int32),
+        "deq_scale": deq_scale,
+    }
     convert(write_modelslim(source, "W8A8", {"weight": dynamic()["weight"]} | static), out, "bf16")
     assert {name: tensor.unique().tolist() for name, tensor in read(out).items()} == {f"{P}.weight": [0.5]}
     assert not (out / DESCRIPTION).exists()
@@ -41,7 +54,9 @@ def test_offsets_are_subtracted(source):
 
 
 def test_f16_scales_are_a_warning(source):
-    result = verify(write_modelslim(source, "W8A8_DYNAMIC", dynamic(weight_scale=torch.ones(4, 1).half()), {"dtype": "float16"}))
+    result = verify(
+        write_modelslim(source, "W8A8_DYNAMIC", dynamic(weight_scale=torch.ones(4, 1).half()), {"dtype": "float16"})
+    )
     assert (result.ok, [finding.code for finding in result.findings]) == (True, ["f16-scale"])
 
 
@@ -74,18 +89,30 @@ def test_what_cannot_be_carried_over_is_refused_by_name(source, out, kind, float
 
 def test_the_defaults_satisfy_the_loader(source, out):
     floats = {"model.embed_tokens.weight": random(16, 256), "mtp.fc.weight": random(8, 8), f"{P}.bias": random(256)}
-    mla = build.as_fp8({f"{L}.self_attn.kv_b_proj.weight": random(128, 128), f"{L}.mlp.experts.0.up_proj.weight": random(128, 128)})
+    mla = build.as_fp8(
+        {f"{L}.self_attn.kv_b_proj.weight": random(128, 128), f"{L}.mlp.experts.0.up_proj.weight": random(128, 128)}
+    )
     convert(write(source, base() | mla | floats, {"tie_word_embeddings": True}, quantization=FP8), out, "ascend-w8a16")
     tensors, description = read(out), read_json(out, DESCRIPTION)
 
-    assert {path.name for path in out.iterdir()} == {"config.json", DESCRIPTION, "quant_model_weights.safetensors", "quant_model_weights.safetensors.index.json"}
+    assert {path.name for path in out.iterdir()} == {
+        "config.json",
+        DESCRIPTION,
+        "quant_model_weights.safetensors",
+        "quant_model_weights.safetensors.index.json",
+    }
     assert "quantization_config" not in read_json(out)
     assert set(description) - set(tensors) == {"version", "model_quant_type", "metadata", "group_size", "optional"}
-    assert [description[f"{name}.weight"] for name in (P, f"{L}.self_attn.kv_b_proj", f"{L}.mlp.experts.0.up_proj", "mtp.fc")] == ["W8A16", "FLOAT", "W8A8_DYNAMIC", "FLOAT"]
+    assert [
+        description[f"{name}.weight"]
+        for name in (P, f"{L}.self_attn.kv_b_proj", f"{L}.mlp.experts.0.up_proj", "mtp.fc")
+    ] == ["W8A16", "FLOAT", "W8A8_DYNAMIC", "FLOAT"]
     assert_same_bits(tensors["lm_head.weight"], floats["model.embed_tokens.weight"])
     assert_same_bits(tensors[f"{P}.bias"], floats[f"{P}.bias"].float())
     assert verify(out, against=source, engine="vllm-ascend").findings == []
-    refused(source, out.with_name("b"), "requires it unquantized", to="ascend-w8a16", rules=["*.kv_b_proj=ascend-w8a16"])
+    refused(
+        source, out.with_name("b"), "requires it unquantized", to="ascend-w8a16", rules=["*.kv_b_proj=ascend-w8a16"]
+    )
     refused(source, out.with_name("b"), "no W8A16 experts", to="ascend-w8a16", rules=["*.experts.*=ascend-w8a16"])
 
 
@@ -101,11 +128,15 @@ def test_the_stored_integers_compute_the_float_layer(source, out, tmp_path, smal
 
     assert stored["deq_scale"].dtype == (torch.float32 if dtype == torch.bfloat16 else torch.int64)
     assert ("weight_scale" in stored) == target.endswith("mix")
-    assert stored["input_scale"] == stored["input_scale"].to(dtype).float() == stored[f"{L}.self_attn.v_proj.input_scale"]
+    assert (
+        stored["input_scale"] == stored["input_scale"].to(dtype).float() == stored[f"{L}.self_attn.v_proj.input_scale"]
+    )
     deq_scale = stored["deq_scale"] if dtype == torch.bfloat16 else stored["deq_scale"].int().view(torch.float32)
     codes = torch.randint(-128, 128, (50, 256), generator=torch.Generator().manual_seed(0)).double()
     found = (codes @ stored["weight"].double().T + stored["quant_bias"]) * deq_scale
-    wanted = (codes - stored["input_offset"]) * stored["input_scale"] @ tensors[f"{name}.weight"].double().T + tensors[f"{name}.bias"]
+    wanted = (codes - stored["input_offset"]) * stored["input_scale"] @ tensors[f"{name}.weight"].double().T + tensors[
+        f"{name}.bias"
+    ]
     assert (found - wanted).norm() / wanted.norm() < 0.012
     assert found[0, 3].item() == pytest.approx(wanted[0, 3].item(), rel=1e-3)
     assert verify(out, against=source, engine="vllm-ascend").findings == []

@@ -13,7 +13,11 @@ from safetensors.torch import save_file
 from ckptconv import convert, limits
 
 W, SCALE = f"{P}.weight", f"{P}.weight_scale_inv"
-INDEX, FIRST, SECOND = "model.safetensors.index.json", "model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"
+INDEX, FIRST, SECOND = (
+    "model.safetensors.index.json",
+    "model-00001-of-00002.safetensors",
+    "model-00002-of-00002.safetensors",
+)
 
 
 def with_value(tensor, value):
@@ -45,7 +49,9 @@ def test_a_damaged_layer(source, out, tensors, words, to):
     refused(write(source, tensors, quantization=FP8), out, *words, to=to)
 
 
-@pytest.mark.parametrize("tensors", [base(weight_scale_inv=torch.full((2, 2), 7e4)), {W: random(200, 200) * 1e7}, {W: random(4) * 1e9}])
+@pytest.mark.parametrize(
+    "tensors", [base(weight_scale_inv=torch.full((2, 2), 7e4)), {W: random(200, 200) * 1e7}, {W: random(4) * 1e9}]
+)
 def test_overflow_to_fp16(source, out, tensors):
     refused(write(source, tensors), out, W, "overflow float16", "bf16", to="fp16")
 
@@ -56,7 +62,9 @@ def test_a_false_claim_of_powers_of_two_is_not_passed_on(source, out):
 
 
 def test_every_structural_fault_is_reported_at_once(source, out):
-    tensors = {f"{L}.a.weight": ones(4, 4), f"{L}.b.weight_scale_inv": torch.ones(1)} | base(weight_scale_inv=torch.ones(9, 9))
+    tensors = {f"{L}.a.weight": ones(4, 4), f"{L}.b.weight_scale_inv": torch.ones(1)} | base(
+        weight_scale_inv=torch.ones(9, 9)
+    )
     error = refused(write(source, tensors, quantization=FP8), out)
     assert sorted(fault.code for fault in error.faults) == ["missing-scale", "orphan-scale", "scale-shape"]
 
@@ -109,7 +117,10 @@ def test_one_name_in_two_files(source, out):
         (json.dumps({"quantization_config": {"quant_method": "gptq"}}), ["gptq", "ckptconv formats"]),
         (json.dumps({"quantization_config": FP8 | {"weight_block_size": [0, 128]}}), ["weight_block_size"]),
         (json.dumps({"quantization_config": "fp8"}), ["not an object"]),
-        (json.dumps({"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}}}), ["transform_config"]),
+        (
+            json.dumps({"quantization_config": {"quant_method": "compressed-tensors", "transform_config": {"a": 1}}}),
+            ["transform_config"],
+        ),
         ('{"a": 1,}', ["config.json", "line 1"]),
         ("[]", ["config.json"]),
         ('{"a":' + "[" * 100 + "]" * 100 + "}", ["deeper than 64"]),

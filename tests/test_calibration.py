@@ -16,9 +16,32 @@ from ckptconv.calibration.text import read_text
 from ckptconv.checkpoint.opening import open_checkpoint
 
 TOKENS = torch.arange(80).view(2, 40)
-SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 96, "pad_token_id": 0}
-MLA = {"num_key_value_heads": 4, "kv_lora_rank": 32, "q_lora_rank": 48, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 16}
-MOE = {"first_k_dense_replace": 1, "n_routed_experts": 4, "n_group": 1, "topk_group": 1, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "num_nextn_predict_layers": 0}
+SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 96,
+    "pad_token_id": 0,
+}
+MLA = {
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 48,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 8,
+    "v_head_dim": 16,
+}
+MOE = {
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "num_nextn_predict_layers": 0,
+}
 # The settings, and the producers that must be smoothed in the first layer.
 ARCHITECTURES = {
     "llama": ({"tie_word_embeddings": True}, {"input_layernorm", "post_attention_layernorm", "v_proj", "up_proj"}),
@@ -27,7 +50,10 @@ ARCHITECTURES = {
     "gemma2": ({"head_dim": 16}, {"v_proj", "up_proj"}),  # its norms multiply by 1 + weight
     "cohere": ({}, {"input_layernorm", "v_proj", "up_proj"}),  # one norm feeds attention and MLP
     "mixtral": ({"num_local_experts": 4}, {"input_layernorm", "v_proj"}),
-    "deepseek_v3": (MLA | MOE, {"input_layernorm", "post_attention_layernorm", "q_a_layernorm", "kv_a_layernorm", "up_proj"}),
+    "deepseek_v3": (
+        MLA | MOE,
+        {"input_layernorm", "post_attention_layernorm", "q_a_layernorm", "kv_a_layernorm", "up_proj"},
+    ),
 }
 
 
@@ -65,12 +91,18 @@ def test_streaming_gives_transformers_logits_and_smoothing_keeps_them(source, ou
     text = build.with_tokenizer(source)
     calibrate(source, calibration := tmp_path / "calibration.safetensors", text)
     factors, tensors = content(calibration)["factors"], load_file(calibration)
-    assert {name.removesuffix(".weight").rpartition(".")[2] for name, (rows, _) in factors.items() if rows and name.startswith(L) and "bias" not in name} == producers
+    assert {
+        name.removesuffix(".weight").rpartition(".")[2]
+        for name, (rows, _) in factors.items()
+        if rows and name.startswith(L) and "bias" not in name
+    } == producers
     weights = {name: tensor.float() for name, tensor in read(source).items()}
     for name, (rows, cols) in factors.items():
         weight = weights.get(name, weights.get(f"{name}.weight"))
         weight *= (tensors[rows].view(-1, *[1] * (weight.ndim - 1)) if rows else 1) * (tensors[cols] if cols else 1)
-    torch.testing.assert_close(logits(write(tmp_path / "smoothed", weights, read_json(source))), wanted, atol=2e-4, rtol=1e-3)
+    torch.testing.assert_close(
+        logits(write(tmp_path / "smoothed", weights, read_json(source))), wanted, atol=2e-4, rtol=1e-3
+    )
 
     for target in ("ascend-w8a8-mix", "w8a8-static", "fp8-static", "w8a8"):
         convert(source, out, target, calibration=calibration, overwrite=True)
@@ -84,7 +116,9 @@ def test_only_one_layer_and_no_stack_of_experts_is_ever_loaded(source):
     loaded = []
 
     def around(_, run):
-        loaded.append({name for name, parameter in model.model.named_parameters() if not parameter.is_meta and "layers" in name})
+        loaded.append(
+            {name for name, parameter in model.model.named_parameters() if not parameter.is_meta and "layers" in name}
+        )
         return run()
 
     model.hidden_states(TOKENS, plain_linear, around)
@@ -97,7 +131,9 @@ def calibrated(tmp_path_factory):
     folder = tmp_path_factory.mktemp("calibrated")
     tensors, config = build.model(experts=3, size=128)
     mtp = {"model.layers.2.self_attn.o_proj.weight": build.random(256, 256)}
-    source = write(folder / "source", build.as_fp8(tensors | mtp), config | {"num_nextn_predict_layers": 1}, quantization=build.FP8)
+    source = write(
+        folder / "source", build.as_fp8(tensors | mtp), config | {"num_nextn_predict_layers": 1}, quantization=build.FP8
+    )
     text = build.with_tokenizer(source)
     assert "Wrote" in cli("calibrate", source, folder / "calibration.safetensors", "--text", text).stdout
     return source, folder / "calibration.safetensors", text
@@ -105,12 +141,25 @@ def calibrated(tmp_path_factory):
 
 def test_what_is_unsafe_or_unseen_is_left_dynamic_and_the_summary_says_why(calibrated, out):
     source, calibration, _ = calibrated
-    errors = {group: found["smoothed"]["int8-asymmetric"][2] for group, found in content(calibration)["inputs"].items() if "attn" in group}
+    errors = {
+        group: found["smoothed"]["int8-asymmetric"][2]
+        for group, found in content(calibration)["inputs"].items()
+        if "attn" in group
+    }
     limit = sorted(errors.values())[1]
     result = convert(source, out, "ascend-w8a8-mix", calibration=calibration, max_static_error=limit)
     static = {layer.name for layer in result.layers if layer.format == "ascend-w8a8-mix"}
-    assert static == {name for group, error in errors.items() if error <= limit for name in {group.replace("qkv", leaf) for leaf in "qkv"}}
-    for reason in ("static error is over", "no token came this way in calibration: model.layers.2.self_attn.o_proj", "routed experts"):
+    assert static == {
+        name
+        for group, error in errors.items()
+        if error <= limit
+        for name in {group.replace("qkv", leaf) for leaf in "qkv"}
+    }
+    for reason in (
+        "static error is over",
+        "no token came this way in calibration: model.layers.2.self_attn.o_proj",
+        "routed experts",
+    ):
         assert reason in " ".join(result.notes)
 
 
@@ -169,10 +218,14 @@ def test_eval_agrees_with_a_direct_computation(source, out):
     text = build.with_tokenizer(source)
     text.write_text("".join(chr(33 + token) for token in range(40)))
     convert(source, out, "ascend-w8a16")
-    wanted, found = (logits(source, weights)[0, :-1].log_softmax(-1) for weights in (None, dict(iter_tensors(out, torch.float32))))
+    wanted, found = (
+        logits(source, weights)[0, :-1].log_softmax(-1) for weights in (None, dict(iter_tensors(out, torch.float32)))
+    )
     result = evaluate(out, source, text)
     assert result.kl == pytest.approx((wanted.exp() * (wanted - found)).sum(-1).mean().item(), rel=0.3)
-    assert result.source_perplexity == pytest.approx(torch.nn.functional.nll_loss(wanted, TOKENS[0, 1:]).exp().item(), rel=1e-4)
+    assert result.source_perplexity == pytest.approx(
+        torch.nn.functional.nll_loss(wanted, TOKENS[0, 1:]).exp().item(), rel=1e-4
+    )
 
 
 def test_a_checkpoints_own_code_is_never_run(source, tmp_path):
@@ -190,7 +243,10 @@ def test_a_checkpoints_own_code_is_never_run(source, tmp_path):
         ("a.txt", "\ufeffone\r\n\r\ntwo é\r\n"),
         ("a.jsonl", '{"text": "one"}\n{"text": "two \\u00e9"}'),
         ("a.txt", '\ufeff{"Text": "one"}\r\n\r\n{ "text" : "two é", "id": 1 }\r\n'),
-        ("a.JSONL", '{"messages": [{"role": "user", "content": "one"}, {"content": [{"type": "text", "text": "two é"}]}]}'),
+        (
+            "a.JSONL",
+            '{"messages": [{"role": "user", "content": "one"}, {"content": [{"type": "text", "text": "two é"}]}]}',
+        ),
         ("a.json", '[\n "one",\n "two é"\n]'),
     ],
 )
@@ -199,7 +255,10 @@ def test_text_as_people_save_it(tmp_path, name, saved):
     assert read_text(tmp_path / name, 1000) == "one\n\ntwo é"
 
 
-@pytest.mark.parametrize(("saved", "word"), [("é".encode("utf-16"), "not UTF-8"), (b'{"text": "a"}\n{"text"', "line 2"), (b'{"body": "a"}', "only body")])
+@pytest.mark.parametrize(
+    ("saved", "word"),
+    [("é".encode("utf-16"), "not UTF-8"), (b'{"text": "a"}\n{"text"', "line 2"), (b'{"body": "a"}', "only body")],
+)
 def test_bad_text_is_named(tmp_path, saved, word):
     (tmp_path / "a.txt").write_bytes(saved)
     with pytest.raises(CkptconvError, match=word):

@@ -22,7 +22,21 @@ def expected(source, tmp_path):
 
 
 def test_an_embedded_cluster_writes_the_local_bytes(source, out, expected):
-    command = [sys.executable, "-m", "ckptconv", "convert", source, out, "--to", "fp8-tensor", "--max-shard-size", "300KB", "--ray", "local", "--json"]
+    command = [
+        sys.executable,
+        "-m",
+        "ckptconv",
+        "convert",
+        source,
+        out,
+        "--to",
+        "fp8-tensor",
+        "--max-shard-size",
+        "300KB",
+        "--ray",
+        "local",
+        "--json",
+    ]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.startswith('{"ok": true')
     assert files(out) == expected[0]
 
@@ -34,7 +48,9 @@ def address():
 
         nodes = Cluster()
         for _ in range(2):
-            nodes.add_node(num_cpus=1, include_dashboard=False, object_store_memory=100 << 20, node_ip_address="127.0.0.1")
+            nodes.add_node(
+                num_cpus=1, include_dashboard=False, object_store_memory=100 << 20, node_ip_address="127.0.0.1"
+            )
         yield nodes.address
         nodes.shutdown()
 

@@ -11,11 +11,26 @@ L = build.L
 
 
 def release(folder, hidden, heads, kv_heads, size, experts=0, extra=()):
-    shapes = {"q": (heads * 128, hidden), "k": (kv_heads * 128, hidden), "v": (kv_heads * 128, hidden), "o": (hidden, heads * 128)}
+    shapes = {
+        "q": (heads * 128, hidden),
+        "k": (kv_heads * 128, hidden),
+        "v": (kv_heads * 128, hidden),
+        "o": (hidden, heads * 128),
+    }
     shapes = {f"self_attn.{leaf}_proj": shape for leaf, shape in shapes.items()}
     for mlp in [f"mlp.experts.{number}" for number in range(experts)] or ["mlp"]:
-        shapes |= {f"{mlp}.gate_proj": (size, hidden), f"{mlp}.up_proj": (size, hidden), f"{mlp}.down_proj": (hidden, size)}
-    config = {"hidden_size": hidden, "num_attention_heads": heads, "num_key_value_heads": kv_heads, "head_dim": 128, "num_hidden_layers": 1}
+        shapes |= {
+            f"{mlp}.gate_proj": (size, hidden),
+            f"{mlp}.up_proj": (size, hidden),
+            f"{mlp}.down_proj": (hidden, size),
+        }
+    config = {
+        "hidden_size": hidden,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": 128,
+        "num_hidden_layers": 1,
+    }
     config |= {"num_experts": experts, "moe_intermediate_size": size, "quantization_config": checkpoints.FP8_CONFIG}
     tensors = [tensor for leaf, shape in shapes.items() for tensor in checkpoints.linear(f"{L}.{leaf}", shape, True)]
     return checkpoints.write(folder, [*tensors, *extra], config, sparse=True)
@@ -53,7 +68,9 @@ def verdict(folder, **options):
 )
 def test_splits(source, model, tp, ep, verdicts):
     MODELS[model](source)
-    assert [verdict(source, engine=engine, tp=tp, ep=ep) for engine in ("vllm", "sglang", "tokenspeed")] == verdicts.split()
+    assert [
+        verdict(source, engine=engine, tp=tp, ep=ep) for engine in ("vllm", "sglang", "tokenspeed")
+    ] == verdicts.split()
 
 
 def test_a_failure_suggests_what_works(source):
@@ -98,17 +115,27 @@ def test_formats_and_the_suggested_conversion(source, out, name, engine, gpu, ex
 
 
 def test_transformers_fails_ragged_blocks(source):
-    assert verdict(build.write(source, build.base(weight=build.ones(192, 256)), quantization=build.FP8), engine="transformers") == "error"
+    assert (
+        verdict(
+            build.write(source, build.base(weight=build.ones(192, 256)), quantization=build.FP8), engine="transformers"
+        )
+        == "error"
+    )
 
 
 def test_tokenspeed_needs_blackwell_for_an_fp8_sparse_cache(source):
     build.edit_json(MODELS["DeepSeek-V3"](source), "config.json", lambda config: config.update(index_head_dim=128))
-    assert [verdict(source, engine="tokenspeed", kv_dtype="fp8", gpu=gpu) for gpu in ("h200", "b200", "mi355x", "mi300x")] == ["error", "pass", "pass", "error"]
+    assert [
+        verdict(source, engine="tokenspeed", kv_dtype="fp8", gpu=gpu) for gpu in ("h200", "b200", "mi355x", "mi300x")
+    ] == ["error", "pass", "pass", "error"]
 
 
 def test_what_one_rank_holds(source):
     MODELS["Qwen3-30B-A3B"](source)
-    found = {tensor.name.removeprefix(L): (tensor.shape, tensor.scale_shape) for tensor in inspect(source, tp=8, ep=4).rank.tensors}
+    found = {
+        tensor.name.removeprefix(L): (tensor.shape, tensor.scale_shape)
+        for tensor in inspect(source, tp=8, ep=4).rank.tensors
+    }
     assert found == {
         ".self_attn.qkv_proj": ([512 + 128 + 128, 2048], [6, 16]),
         ".self_attn.o_proj": ([2048, 512], [16, 4]),

@@ -16,13 +16,19 @@ GATE_UP, DOWN = f"{E}.gate_up_proj", f"{E}.down_proj"
 
 def split(size, hidden=256, count=2):
     shapes = {"gate": (size, hidden), "up": (size, hidden), "down": (hidden, size)}
-    return {f"{E}.{n}.{leaf}_proj.weight": random(*shape, seed=9 * n + len(leaf) + ord(leaf[0])) for n in range(count) for leaf, shape in shapes.items()}
+    return {
+        f"{E}.{n}.{leaf}_proj.weight": random(*shape, seed=9 * n + len(leaf) + ord(leaf[0]))
+        for n in range(count)
+        for leaf, shape in shapes.items()
+    }
 
 
 def stack(tensors, suffix="", *, transposed=False):
     def stacked(*leaves):
         count = sum(name.endswith("down_proj.weight") for name in tensors)
-        matrices = torch.stack([torch.cat([tensors[f"{E}.{n}.{leaf}_proj.weight{suffix}"] for leaf in leaves]) for n in range(count)])
+        matrices = torch.stack(
+            [torch.cat([tensors[f"{E}.{n}.{leaf}_proj.weight{suffix}"] for leaf in leaves]) for n in range(count)]
+        )
         return matrices.transpose(1, 2) if transposed else matrices
 
     return {GATE_UP + suffix: stacked("gate", "up"), DOWN + suffix: stacked("down")}
@@ -79,7 +85,11 @@ def test_our_own_stacks_say_which_grid_they_have(source, tmp_path):
 
 def test_transposed_experts_get_a_scale_for_each_output(source, out):
     weight = random(2, 128, 256)
-    convert(write(source, {DOWN: weight}, {"model_type": "qwen3_vl_moe", "hidden_size": 256, "moe_intermediate_size": 128}), out, "w8a8")
+    convert(
+        write(source, {DOWN: weight}, {"model_type": "qwen3_vl_moe", "hidden_size": 256, "moe_intermediate_size": 128}),
+        out,
+        "w8a8",
+    )
     scale = oracle.scales(weight[1].T, "w8a8")
     assert_same_bits(read(out)[f"{E}.1.down_proj.weight_scale"].float(), scale)
     assert_same_bits(read(out)[f"{E}.1.down_proj.weight"], oracle.encode(weight[1].T, scale, (1, 999), torch.int8))
@@ -97,14 +107,29 @@ def test_stacks_that_cannot_be_converted_are_reported(source, out):
     write(source, split(128) | {f"{L}.moe.input_linear.weight": random(2, 8, 8)})
     assert "input_linear" in convert(source, out, "w8a8", dry_run=True).notes[0]
     refused(write(source, dict(list(split(128).items())[:-1])), out, "cannot be stacked", experts="stacked")
-    refused(write(source, stack(split(128)) | {f"{GATE_UP}_bias": random(2, 256)}), out, "stacked biases", experts="split")
+    refused(
+        write(source, stack(split(128)) | {f"{GATE_UP}_bias": random(2, 256)}), out, "stacked biases", experts="split"
+    )
 
 
 def test_deepseek_v4_goes_to_bf16_fp8_and_ascend(source, out):
     name, values = four_bit.build(source, "deepseek-v4")
-    attention = {"layers.0.attn.wo_b.weight": build.ones(256, 256), "layers.0.attn.wo_b.scale": build.TILES.to(torch.float8_e8m0fnu)}
-    kept = {"embed.weight": random(8, 256), "head.weight": random(8, 256), "layers.0.hc_attn_scale": torch.ones(3), "layers.0.attn.compressor.wkv.weight": random(8, 256)}
-    write(source, read(source) | attention | kept, {"model_type": "deepseek_v4", "expert_dtype": "fp4"}, quantization=FP8 | {"scale_fmt": "ue8m0"})
+    attention = {
+        "layers.0.attn.wo_b.weight": build.ones(256, 256),
+        "layers.0.attn.wo_b.scale": build.TILES.to(torch.float8_e8m0fnu),
+    }
+    kept = {
+        "embed.weight": random(8, 256),
+        "head.weight": random(8, 256),
+        "layers.0.hc_attn_scale": torch.ones(3),
+        "layers.0.attn.compressor.wkv.weight": random(8, 256),
+    }
+    write(
+        source,
+        read(source) | attention | kept,
+        {"model_type": "deepseek_v4", "expert_dtype": "fp4"},
+        quantization=FP8 | {"scale_fmt": "ue8m0"},
+    )
     assert verify(source).ok
     convert(source, out, "bf16")
     assert_same_tensors(read(out), kept | {name: values.bfloat16(), "layers.0.attn.wo_b.weight": build.tiles()})
@@ -119,13 +144,20 @@ def test_deepseek_v4_goes_to_bf16_fp8_and_ascend(source, out):
 @pytest.mark.parametrize(("size", "tp", "ep"), [(256, 1, 1), (256, 2, 1), (192, 2, 2), (192, 1, 4), (256, 4, 2)])
 def test_fused_experts_are_each_ranks_slices(source, layout, size, tp, ep):
     release = build.as_fp8(split(size, hidden=320, count=4))
-    write(source, release if layout == "split" else stack_release(release, transposed=layout == "transposed"), quantization=FP8)
+    write(
+        source,
+        release if layout == "split" else stack_release(release, transposed=layout == "transposed"),
+        quantization=FP8,
+    )
     ways = max(tp // ep, 1)
     for rank in range(ways * ep):
         own = range(4)[rank // ways * (4 // ep) :][: 4 // ep]
 
         def expected(suffix, axis, *leaves, own=own, rank=rank):
-            parts = [[release[f"{E}.{n}.{leaf}_proj.weight{suffix}"].chunk(ways, axis)[rank % ways] for leaf in leaves] for n in own]
+            parts = [
+                [release[f"{E}.{n}.{leaf}_proj.weight{suffix}"].chunk(ways, axis)[rank % ways] for leaf in leaves]
+                for n in own
+            ]
             return torch.stack([torch.cat(halves) for halves in parts])
 
         found = fused_experts(source, 0, tp=tp, rank=rank, ep=ep)
@@ -135,7 +167,10 @@ def test_fused_experts_are_each_ranks_slices(source, layout, size, tp, ep):
         assert_same_bits(found.w2_scale, expected("_scale_inv", 1, "down"))
 
 
-@pytest.mark.parametrize(("options", "words"), [({"tp": 2}, "cuts their 128x128 blocks"), ({"rank": 1}, "no rank 1"), ({"layer": 3}, "layer 3")])
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [({"tp": 2}, "cuts their 128x128 blocks"), ({"rank": 1}, "no rank 1"), ({"layer": 3}, "layer 3")],
+)
 def test_fused_experts_refuses(source, options, words):
     with pytest.raises(CkptconvError, match=words):
         fused_experts(write(source, build.as_fp8(split(384)), quantization=FP8), **{"layer": 0} | options)

@@ -11,8 +11,14 @@ from oracle import assert_same_tensors
 from ckptconv import calibrate, convert, evaluate, inspect, iter_tensors, verify
 
 COMPRESSED = "fp8-block fp8-block-moe fp8-channel fp8-tensor-static int8-dynamic int8-static mxfp8 mxfp4 nvfp4 w4a16"
-MODELSLIM = "w8a8 w8a8-dynamic w8a8-mix w8a16 w8a8-mxfp8 w8a8-fp16 w8a8-mix-kvc8 w8a8-moe w4a8-moe v0-w8a8 v0-w8a16-asym"
-ROUNDED = ["hf-fp8-block", *(f"ct-{name}" for name in COMPRESSED.split()), *(f"modelslim-{name}" for name in MODELSLIM.split())]
+MODELSLIM = (
+    "w8a8 w8a8-dynamic w8a8-mix w8a16 w8a8-mxfp8 w8a8-fp16 w8a8-mix-kvc8 w8a8-moe w4a8-moe v0-w8a8 v0-w8a16-asym"
+)
+ROUNDED = [
+    "hf-fp8-block",
+    *(f"ct-{name}" for name in COMPRESSED.split()),
+    *(f"modelslim-{name}" for name in MODELSLIM.split()),
+]
 DESCRIPTION = "quant_model_description.json"
 
 
@@ -28,8 +34,13 @@ def error(folder, source):
 @pytest.mark.parametrize("name", [*ROUNDED, "modelslim-quarot-moe", "modelslim-source-fp16"])
 def test_bf16_matches_the_expected_hashes(fixtures, out, name):
     convert(fixtures / name, out, "bf16")
-    found = {key: (list(t.shape), hashlib.sha256(t.view(torch.uint8).numpy()).hexdigest()) for key, t in read(out).items()}
-    assert found == {key: (entry["shape"], entry["sha256"]) for key, entry in read_json(fixtures / name, "expected.json")["tensors"].items()}
+    found = {
+        key: (list(t.shape), hashlib.sha256(t.view(torch.uint8).numpy()).hexdigest()) for key, t in read(out).items()
+    }
+    assert found == {
+        key: (entry["shape"], entry["sha256"])
+        for key, entry in read_json(fixtures / name, "expected.json")["tensors"].items()
+    }
     assert verify(fixtures / name).ok
 
 
@@ -69,7 +80,13 @@ def test_to_bf16_and_back_like_the_original(fixtures, tmp_path, out, name):
 def test_our_layout_is_msmodelslims_with_no_more_error(fixtures, tmp_path, out, name, target):
     theirs = fixtures / f"modelslim-{name}"
     source, description = source_of(theirs), read_json(theirs, DESCRIPTION)
-    options = {"keep": [key.removesuffix(".weight") for key, kind in description.items() if kind == "FLOAT" and key.endswith("_proj.weight")]}
+    options = {
+        "keep": [
+            key.removesuffix(".weight")
+            for key, kind in description.items()
+            if kind == "FLOAT" and key.endswith("_proj.weight")
+        ]
+    }
     if target in ("ascend-w8a8", "ascend-w8a8-mix"):
         calibrate(source, tmp_path / "calibration", theirs / "ORIGIN.txt", max_tokens=256)
         options |= {"calibration": tmp_path / "calibration", "smooth": False, "max_static_error": 1}
@@ -91,8 +108,19 @@ def test_eval_is_sensible_on_msmodelslims_files(fixtures, name):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        *{"Qwen3-32B-FP8": 262_144, "Qwen3-30B-A3B-FP8": 98_304, "Llama-3.1-70B-Instruct-FP8": 327_680, "MiniMax-M2.7": 253_952}.items(),
-        *{"DeepSeek-V3": 70_272, "DeepSeek-V3.2": 78_324, "GLM-5.2-FP8": 92_628, "gpt-oss-20b": None, "DeepSeek-V4-Flash": None}.items(),
+        *{
+            "Qwen3-32B-FP8": 262_144,
+            "Qwen3-30B-A3B-FP8": 98_304,
+            "Llama-3.1-70B-Instruct-FP8": 327_680,
+            "MiniMax-M2.7": 253_952,
+        }.items(),
+        *{
+            "DeepSeek-V3": 70_272,
+            "DeepSeek-V3.2": 78_324,
+            "GLM-5.2-FP8": 92_628,
+            "gpt-oss-20b": None,
+            "DeepSeek-V4-Flash": None,
+        }.items(),
     ],
 )
 def test_kv_caches_of_real_releases(fixtures, name, expected):

@@ -38,7 +38,9 @@ def floats():
 
 def assert_devices_agree(source, **options):
     outputs = {device: source.with_name(device) for device in ("cpu", "cuda")}
-    results = [ckptconv.convert(source, out, device=device, overwrite=True, **options) for device, out in outputs.items()]
+    results = [
+        ckptconv.convert(source, out, device=device, overwrite=True, **options) for device, out in outputs.items()
+    ]
     assert results[1].device.startswith("cuda")
     assert files(outputs["cuda"]) == files(outputs["cpu"])
     assert results[1].formats == results[0].formats
@@ -66,7 +68,10 @@ def test_like_has_the_same_bytes(tmp_path, floats, name):
 
 
 def test_transposed_experts_have_the_same_bytes(source):
-    stacks = {f"{build.L}.mlp.experts.{leaf}": build.random(2, *shape) for leaf, shape in (("gate_up_proj", (160, 192)), ("down_proj", (96, 160)))}
+    stacks = {
+        f"{build.L}.mlp.experts.{leaf}": build.random(2, *shape)
+        for leaf, shape in (("gate_up_proj", (160, 192)), ("down_proj", (96, 160)))
+    }
     for target in ("fp8-block", "w8a8"):
         assert_devices_agree(write(source, stacks, {"model_type": "qwen3_vl_moe"}), to=target)
 
@@ -76,7 +81,11 @@ def test_smoothed_static_layers_have_the_same_bytes(source, tmp_path, floats, ta
     write(source, floats)
     ranges = {"smoothed": dict.fromkeys(("int8-asymmetric", "fp8"), (-1.5, 2.5, 0.01))}
     content = {"fingerprint": fingerprint(open_checkpoint(source)), "factors": {P: ["r", "c"]}, "inputs": {P: ranges}}
-    save_file({"r": torch.linspace(0.3, 3, 200), "c": torch.linspace(2, 0.1, 160)}, tmp_path / "calibration", metadata_for(CALIBRATION, content))
+    save_file(
+        {"r": torch.linspace(0.3, 3, 200), "c": torch.linspace(2, 0.1, 160)},
+        tmp_path / "calibration",
+        metadata_for(CALIBRATION, content),
+    )
     assert_devices_agree(source, to=target, calibration=tmp_path / "calibration")
 
 
@@ -99,7 +108,9 @@ def test_bad_data_is_named_and_leaves_nothing(source, out):
 def run_compiled(*arguments):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment |= {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
-    return subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True, check=False)
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True, check=False
+    )
 
 
 def test_asking_for_an_absent_gpu_is_an_error_and_not_a_fallback(source, out):

@@ -45,14 +45,21 @@ class Handler(BaseHTTPRequestHandler):
         if isinstance(mishap, int):
             return self.reply(mishap)
         if is_listing:
-            tree = [{"type": "file", "oid": "0", "path": name, "size": len(data)} for name, data in (server.files | {"../escape": b""}).items()]
-            return self.reply(200, json.dumps(tree if f"/tree/{COMMIT}" in self.path else {"id": "org/model", "sha": COMMIT}).encode())
+            tree = [
+                {"type": "file", "oid": "0", "path": name, "size": len(data)}
+                for name, data in (server.files | {"../escape": b""}).items()
+            ]
+            return self.reply(
+                200, json.dumps(tree if f"/tree/{COMMIT}" in self.path else {"id": "org/model", "sha": COMMIT}).encode()
+            )
         data = server.files[self.path.partition(f"/resolve/{COMMIT}/")[2]]
         if mishap == "ignore range":
             return self.reply(200, data)
         first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         server.sent += last + 1 - first
-        return self.reply(206, data[first : last + 1], cut=mishap == "cut", Content_Range=f"bytes {first}-{last}/{len(data)}")
+        return self.reply(
+            206, data[first : last + 1], cut=mishap == "cut", Content_Range=f"bytes {first}-{last}/{len(data)}"
+        )
 
 
 @pytest.fixture
@@ -61,11 +68,20 @@ def server(source, tmp_path, monkeypatch):
     (write(source, build.as_fp8(tensors), config, quantization=FP8, shards=2) / "tokenizer.json").write_text("{}")
     convert(source, tmp_path / "local", "bf16")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        vars(server).update(files=files(source), expected=files(tmp_path / "local"), mishaps=[], always=None, sent=0, authorizations=set())
+        vars(server).update(
+            files=files(source),
+            expected=files(tmp_path / "local"),
+            mishaps=[],
+            always=None,
+            sent=0,
+            authorizations=set(),
+        )
         server.handle_error = lambda *_: None
         endpoint = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(hub, "FIRST_WAIT_SECONDS", 0.001)
         monkeypatch.setattr(hub, "CHUNK_BYTES", 300_000)
@@ -109,7 +125,15 @@ def test_a_lasting_failure_is_named_and_the_run_resumes(server, out, small_bands
     assert files(out) == server.expected
 
 
-@pytest.mark.parametrize(("name", "words"), [("org/gated", "is gated"), ("org/absent", "does not exist"), ("org/model@old", "no such revision"), ("a/b/c", "not a repository")])
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("org/gated", "is gated"),
+        ("org/absent", "does not exist"),
+        ("org/model@old", "no such revision"),
+        ("a/b/c", "not a repository"),
+    ],
+)
 def test_a_repository_that_cannot_be_read_never_shows_the_token(server, caplog, name, words):
     caplog.set_level(logging.INFO)
     result = cli("verify", f"hf://{name}", "--json", code=2)

@@ -27,7 +27,10 @@ def assert_runs_like(folder, source, tolerance, **loading):
     found, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True, **loading)
     assert not any(report.values())
     with torch.no_grad():
-        logits, wanted = found(TOKENS).logits.float(), transformers.AutoModelForCausalLM.from_pretrained(source)(TOKENS).logits.float()
+        logits, wanted = (
+            found(TOKENS).logits.float(),
+            transformers.AutoModelForCausalLM.from_pretrained(source)(TOKENS).logits.float(),
+        )
     assert (logits - wanted).norm() / wanted.norm() < tolerance
 
 
@@ -37,11 +40,22 @@ def test_transformers_runs_it(source, out, case):
     assert_runs_like(out, source, 0.12)
 
 
-@pytest.mark.parametrize("options", [{"to": "fp8-block"}, {"to": "w8a8"}, {"to": "w8a8", "rules": ["*.experts.*=fp8-channel"]}, {"to": "bf16", "experts": "stacked"}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"to": "fp8-block"},
+        {"to": "w8a8", "keep": ["*.experts.*"]},
+        {"to": "w8a8", "rules": ["*.experts.*=fp8-channel"]},
+        {"to": "bf16", "experts": "stacked"},
+    ],
+    ids=str,
+)
 def test_transformers_runs_a_moe(source, out, options):
     convert(write(source, *build.model(experts=2, size=128)), out, **options)
     # It runs nobody's compressed-tensors experts without this.
-    loading = {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)} if options["to"] == "w8a8" else {}
+    loading = (
+        {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)} if "rules" in options else {}
+    )
     assert_runs_like(out, source, 0.12, **loading)
 
 
@@ -55,5 +69,7 @@ def test_transformers_runs_smoothed_static_layers(source, out, tmp_path, name):
 @pytest.mark.parametrize("case", list(CASES)[2:])
 def test_compressed_tensors_decompresses_to_the_same_values(source, out, tmp_path, case):
     convert(write(source, *build.model(hidden=192, size=320)), out, **CASES[case])
-    convert_checkpoint(out, tmp_path / "theirs", converter=CompressedTensorsDequantizer(out, ignore=["re:.*(norm|embed_tokens)"]))
+    convert_checkpoint(
+        out, tmp_path / "theirs", converter=CompressedTensorsDequantizer(out, ignore=["re:.*(norm|embed_tokens)"])
+    )
     assert_same_tensors(read(tmp_path / "theirs"), dict(iter_tensors(out)))

@@ -28,7 +28,9 @@ def finite_codes(dtype):
 def test_every_finite_code_matches_torch_in_partial_blocks(device, dtype, target):
     codes = finite_codes(dtype).view(torch.uint8).repeat(130, 1).view(dtype)
     scale = torch.tensor([[0.3, 0.007], [1.1, 0.00041]])
-    assert_same_bits(dequantize(codes, scale, dtype=target, device=device), oracle.dequantize(codes, scale, dtype=target))
+    assert_same_bits(
+        dequantize(codes, scale, dtype=target, device=device), oracle.dequantize(codes, scale, dtype=target)
+    )
 
 
 @pytest.mark.parametrize("target", FLOAT_TYPES)
@@ -36,18 +38,25 @@ def test_products_round_once_through_ties_subnormals_and_denormals(device, targe
     sizes = torch.exp2(torch.arange(-149, 7).float())
     scale = torch.cat([sizes, sizes * 1.00390625, sizes * 1.00048828125, -sizes * 1.7, torch.zeros(1)])[:, None]
     codes = finite_codes(E4M3).view(torch.uint8).repeat(len(scale), 1).view(E4M3)
-    assert_same_bits(dequantize(codes, scale, dtype=target, device=device), oracle.dequantize(codes, scale, (1, 999), target))
+    assert_same_bits(
+        dequantize(codes, scale, dtype=target, device=device), oracle.dequantize(codes, scale, (1, 999), target)
+    )
 
 
 def test_every_exponent_byte_is_a_power_of_two(device):
     scale, codes = torch.arange(255, dtype=torch.uint8)[:, None], torch.ones(255, 32).to(E4M3)
-    assert_same_bits(dequantize(codes, scale, (1, 32), dtype=torch.float32, device=device), oracle.dequantize(codes, scale, (1, 32), torch.float32))
+    assert_same_bits(
+        dequantize(codes, scale, (1, 32), dtype=torch.float32, device=device),
+        oracle.dequantize(codes, scale, (1, 32), torch.float32),
+    )
 
 
 def test_zero_points_are_subtracted_before_scaling(device):
     codes = torch.arange(-128, 127, dtype=torch.int8).repeat(3, 1)
     scale, zero = torch.tensor([[0.3], [0.01], [7.0]]), torch.tensor([[2], [-128], [0]], dtype=torch.int8)
-    assert_same_bits(dequantize(codes, scale, zero_point=zero, device=device), ((codes.float() - zero) * scale).bfloat16())
+    assert_same_bits(
+        dequantize(codes, scale, zero_point=zero, device=device), ((codes.float() - zero) * scale).bfloat16()
+    )
 
 
 @pytest.mark.parametrize("dtype", FP8_TYPES)
@@ -90,7 +99,9 @@ def test_encoding_matches_torch_at_every_tie_and_saturates(device, dtype):
     ties = (exact[1:] + exact[:-1]) / 2
     far = torch.tensor([-0.0, 1e-30, -1e-30, 464, 465, -465, 127.5, -128.5, 1e5, -1e5, 2e7, -2e7])
     points = torch.cat([exact, ties, ties.nextafter(exact[1:]), ties.nextafter(exact[:-1]), far])
-    scale = torch.cat([torch.tensor([1, 2.0**-126, 1e-37, 1e-20, 1e30]), torch.rand(60, generator=torch.Generator().manual_seed(0))])[:, None]
+    scale = torch.cat(
+        [torch.tensor([1, 2.0**-126, 1e-37, 1e-20, 1e30]), torch.rand(60, generator=torch.Generator().manual_seed(0))]
+    )[:, None]
     values = points * scale
     assert_same_bits(encode_with(device, values, scale, dtype), oracle.encode(values, scale, (1, 9999), dtype))
 
@@ -117,13 +128,21 @@ def test_each_format_matches_torch_with_zero_tiny_and_ragged_blocks(device, name
 @pytest.mark.parametrize("shape", [(1, 1), (700, 3), (2, 9008), (3, 300_000), (1100, 2100)])
 @pytest.mark.parametrize("name", ["fp8-block", "w8a8", "fp8-tensor"])
 def test_narrow_wide_and_large_matrices(device, name, shape):
-    if device == "cuda" and not torch.cuda.is_available() and shape[0] * shape[1] > 100_000 and (name, shape[0]) != ("w8a8", 3):
+    if (
+        device == "cuda"
+        and not torch.cuda.is_available()
+        and shape[0] * shape[1] > 100_000
+        and (name, shape[0]) != ("w8a8", 3)
+    ):
         shape = (shape[0] // 4 + 1, min(shape[1] // 4, 4000))  # the interpreter is slow
     check_quantize(device, random(*shape), name)
 
 
 @settings(max_examples=12)
-@given(shape=st.tuples(st.integers(1, 200), st.integers(1, 400)), block=st.tuples(*[st.sampled_from([1, 3, 16, 32, 64, 96, 128, 192, 256])] * 2))
+@given(
+    shape=st.tuples(st.integers(1, 200), st.integers(1, 400)),
+    block=st.tuples(*[st.sampled_from([1, 3, 16, 32, 64, 96, 128, 192, 256])] * 2),
+)
 def test_any_shape_and_block_match_torch_both_ways(device, shape, block):
     codes, scale = check_quantize(device, random(*shape), "fp8-block", block)
     assert_same_bits(dequantize(codes, scale, block, device=device), oracle.dequantize(codes, scale, block))
@@ -148,5 +167,8 @@ def test_a_non_finite_weight_is_refused(device, name, bad, dtype):
 
 
 def test_a_scale_that_does_not_fit_is_refused():
-    with pytest.raises(CkptconvError, match=r"scale is 4x4, but a 256x256 weight in 128x128 blocks needs 2x2\nhint: these scales fit 64x64"):
+    with pytest.raises(
+        CkptconvError,
+        match=r"scale is 4x4, but a 256x256 weight in 128x128 blocks needs 2x2\nhint: these scales fit 64x64",
+    ):
         dequantize(torch.zeros(256, 256).to(E4M3), torch.ones(4, 4))

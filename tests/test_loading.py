@@ -14,14 +14,22 @@ from ckptconv import CkptconvError, dequantize_stream, iter_tensors
 
 @pytest.fixture
 def release():
-    extras = {f"{L}.norm.scale": random(4), f"{L}.count": torch.tensor(3), f"{L}.empty": torch.zeros(0), f"{L}.flags": torch.ones(3).bool()}
+    extras = {
+        f"{L}.norm.scale": random(4),
+        f"{L}.count": torch.tensor(3),
+        f"{L}.empty": torch.zeros(0),
+        f"{L}.flags": torch.ones(3).bool(),
+    }
     return build.as_fp8(build.model(experts=2, size=200)[0]) | extras
 
 
 def test_iter_tensors_gives_what_a_conversion_writes(source, release, small_bands):
     write(source, release, quantization=FP8, shards=3)
     assert_same_tensors(dict(iter_tensors(source)), build.as_float(release))
-    wide = {name: t.float() if t.dtype == torch.bfloat16 else t for name, t in build.as_float(release, torch.float32).items()}
+    wide = {
+        name: t.float() if t.dtype == torch.bfloat16 else t
+        for name, t in build.as_float(release, torch.float32).items()
+    }
     assert_same_tensors(dict(iter_tensors(source, dtype=torch.float32)), wide)
 
 
@@ -51,12 +59,18 @@ def test_a_stream_is_lazy_and_survives_a_reused_buffer():
 def test_a_stream_takes_its_block_and_stacked_experts():
     name, scale = f"{L}.mlp.experts.gate_up_proj", torch.arange(1.0, 9).view(2, 2, 2)
     pairs = {f"{name}_scale_inv": scale, name: build.ones(2, 128, 128)}
-    assert_same_tensors(dict(dequantize_stream(pairs.items(), block=(64, 64))), {name: oracle.dequantize(pairs[name], scale, (64, 64))})
+    assert_same_tensors(
+        dict(dequantize_stream(pairs.items(), block=(64, 64))), {name: oracle.dequantize(pairs[name], scale, (64, 64))}
+    )
     with pytest.raises(CkptconvError, match="fit 64x64"):
         list(dequantize_stream(pairs.items()))
 
 
 def test_a_stream_ends_by_naming_what_stayed_unpaired():
     with pytest.raises(CkptconvError) as caught:
-        list(dequantize_stream({"a.weight": build.ones(2, 2), "b.weight_scale_inv": torch.ones(1), "c.weight": random(2, 2)}.items()))
+        list(
+            dequantize_stream(
+                {"a.weight": build.ones(2, 2), "b.weight_scale_inv": torch.ones(1), "c.weight": random(2, 2)}.items()
+            )
+        )
     assert [fault.subject for fault in caught.value.faults] == ["a.weight", "b.weight_scale_inv"]

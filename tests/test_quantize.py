@@ -41,7 +41,9 @@ def test_every_format_matches_the_oracle_across_bands(source, out, small_bands, 
     assert ckptconv.verify(out, against=source).ok
 
 
-@given(shape=st.tuples(st.integers(1, 300), st.integers(1, 300)), block=st.tuples(st.integers(8, 140), st.integers(8, 140)))
+@given(
+    shape=st.tuples(st.integers(1, 300), st.integers(1, 300)), block=st.tuples(st.integers(8, 140), st.integers(8, 140))
+)
 def test_any_shape_and_block(source, out, small_bands, shape, block):
     convert(write(source, {W: (weight := random(*shape))}), out, "fp8-block", block=block, overwrite=True)
     assert_quantized(read(out), weight, "fp8-block", block)
@@ -59,7 +61,9 @@ def test_zeros_come_back_as_zeros_under_positive_scales(source, out, name):
 
 def test_a_change_of_dialect_is_lossless(source, tmp_path):
     release = build.as_fp8(build.model()[0])
-    result = convert(write(source, release, quantization=FP8), tmp_path / "a", "fp8-block", dialect="compressed-tensors")
+    result = convert(
+        write(source, release, quantization=FP8), tmp_path / "a", "fp8-block", dialect="compressed-tensors"
+    )
     convert(tmp_path / "a", tmp_path / "b", "fp8-block")
     assert_same_tensors(read(tmp_path / "a"), {name.removesuffix("_inv"): tensor for name, tensor in release.items()})
     assert_same_tensors(read(tmp_path / "b"), release)
@@ -74,7 +78,10 @@ def test_a_fused_group_shares_one_per_tensor_scale(source, out):
     tensors, config = build.model(experts=2)
     convert(write(source, tensors, config), out, "fp8-tensor", max_shard_size="100KB")
     found = read(out)
-    for group in ([f"{L}.self_attn.{leaf}_proj" for leaf in "qkv"], [f"{L}.mlp.experts.1.{leaf}_proj" for leaf in ("gate", "up")]):
+    for group in (
+        [f"{L}.self_attn.{leaf}_proj" for leaf in "qkv"],
+        [f"{L}.mlp.experts.1.{leaf}_proj" for leaf in ("gate", "up")],
+    ):
         expected = oracle.scales(torch.cat([tensors[f"{module}.weight"] for module in group]), "fp8-tensor")
         assert [scale_of(found, module).item() for module in group] == [expected.item()] * len(group)
 
@@ -86,7 +93,9 @@ def test_the_summary_has_each_formats_error_and_its_worst_layer(source, out):
     found = {summary.format: summary for summary in result.formats}
     restored = dict(ckptconv.iter_tensors(out, torch.float32))
     assert (found["w8a8"].layers, found["w8a8"].worst_layer, found["bf16"].error) == (12, P, None)
-    assert found["w8a8"].worst_error == pytest.approx(float((restored[W] - tensors[W]).norm() / tensors[W].float().norm()), rel=0.05)
+    assert found["w8a8"].worst_error == pytest.approx(
+        float((restored[W] - tensors[W]).norm() / tensors[W].float().norm()), rel=0.05
+    )
     assert found["fp8-channel"].error == pytest.approx(0.026, rel=0.05)
 
 
@@ -96,7 +105,13 @@ def test_ragged_blocks_are_noted_only_where_transformers_misreads_them(source, o
     assert not convert(source, out, "fp8-block", dialect="compressed-tensors").notes
 
 
-MIMO = {"attention_projection_layout": "fused_qkv", "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 192, "v_head_dim": 128}
+MIMO = {
+    "attention_projection_layout": "fused_qkv",
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 192,
+    "v_head_dim": 128,
+}
 
 
 def test_chunked_qkv_restarts_its_grid(source, tmp_path):
@@ -113,7 +128,9 @@ def test_chunked_qkv_restarts_its_grid(source, tmp_path):
 class TestLike:
     @pytest.mark.parametrize("name", ["fp8-block", "fp8-block-ue8m0", "fp8-channel", "fp8-tensor", "mxfp8", "w8a8"])
     def test_to_bf16_and_back_is_bit_for_bit(self, source, tmp_path, small_bands, name):
-        convert(write(source, *build.model(experts=2, size=96, layers=1)), tmp_path / "release", name, keep=["*.o_proj"])
+        convert(
+            write(source, *build.model(experts=2, size=96, layers=1)), tmp_path / "release", name, keep=["*.o_proj"]
+        )
         convert(tmp_path / "release", tmp_path / "tuned", "bf16")
         convert(tmp_path / "tuned", tmp_path / "again", like=tmp_path / "release")
         assert_same_tensors(read(tmp_path / "again"), read(tmp_path / "release"))
@@ -123,7 +140,12 @@ class TestLike:
     def test_names_dtypes_and_static_scales_are_the_references(self, source, tmp_path, dtype):
         scale = torch.tensor([[2.0**-12, 2.0**-11], [2.0**-10, 2.0**-13]]).to(torch.float8_e8m0fnu)
         codes = oracle.encode(random(256, 256) / 8, scale, (128, 128), dtype)
-        release = {W: codes, f"{P}.scale": scale, f"{P}.input_scale": torch.tensor(0.3), f"{L}.self_attn.k_scale": torch.tensor(2.0)}
+        release = {
+            W: codes,
+            f"{P}.scale": scale,
+            f"{P}.input_scale": torch.tensor(0.3),
+            f"{L}.self_attn.k_scale": torch.tensor(2.0),
+        }
         convert(write(source, release, {"text_config": {"quantization_config": FP8}}), tmp_path / "tuned", "bf16")
         convert(tmp_path / "tuned", tmp_path / "again", like=source)
         assert_same_tensors(read(tmp_path / "again"), release)
@@ -140,5 +162,11 @@ class TestLike:
     def test_another_model_is_refused(self, source, tmp_path, out):
         write(source, base(), quantization=FP8)
         refused(write(tmp_path / "a", {W: random(256, 128)}), out, "256x256 in the reference", to=None, like=source)
-        refused(write(tmp_path / "a", {W: random(256, 256), f"{L}.mlp.up_proj.weight": random(8, 8)}), out, "up_proj is not in", to=None, like=source)
+        refused(
+            write(tmp_path / "a", {W: random(256, 256), f"{L}.mlp.up_proj.weight": random(8, 8)}),
+            out,
+            "up_proj is not in",
+            to=None,
+            like=source,
+        )
         refused(source, out, "not quantized", to=None, like=tmp_path / "a")

@@ -175,7 +175,11 @@ def test_killed_at_random_points(source, out, clean):
     while kills < int(os.environ.get("CKPTCONV_KILLS", 6)):
         convert(source, out, "w8a8", overwrite=True)
         old = files(out)
-        while (code := subprocess.run([sys.executable, "-c", VICTIM, source, out, str(chance.randrange(260))], check=False).returncode) != 0:
+        while (
+            code := subprocess.run(
+                [sys.executable, "-c", VICTIM, source, out, str(chance.randrange(260))], check=False
+            ).returncode
+        ) != 0:
             assert code == -signal.SIGKILL
             assert files(out) in (old, clean, {})
             kills += 1

@@ -43,7 +43,12 @@ def test_only_known_linears_are_quantized_and_the_rest_are_listed_in_full(source
 def test_a_wildcard_does_not_reach_protected_layers_but_their_name_does(source, out):
     write(source, {f"{name}.weight": random(8, 32) for name in (*PROTECTED, P)})
     rules = ["*=w8a8", "lm_head=w8a8", "visual.*=w8a8", "*.position_table=w8a8"]
-    assert {name for name, found in formats(source, out, "bf16", rules=rules).items() if found == "w8a8"} == {P, "lm_head", PROTECTED[8], PROTECTED[10]}
+    assert {name for name, found in formats(source, out, "bf16", rules=rules).items() if found == "w8a8"} == {
+        P,
+        "lm_head",
+        PROTECTED[8],
+        PROTECTED[10],
+    }
     refused(source, out, "it is an embedding", rules=["*.embed_tokens=w8a8"])
     refused(source, out, "spell out `gate`", rules=["*.mlp.g*=w8a8"])
 
@@ -69,7 +74,9 @@ def test_what_the_source_left_unquantized_stays_so_with_its_whole_group(source, 
 
 def test_the_last_matching_rule_wins_and_keep_beats_rules(dense, out):
     found = formats(dense, out, "w8a8", rules=["*.mlp.*=fp8-channel", "*.down_proj=mxfp8"], keep=["*.1.mlp.*", "*norm"])
-    assert [found[name] for name in (P, f"{L}.mlp.up_proj", "model.layers.1.mlp.down_proj", f"{L}.self_attn.o_proj")] == ["mxfp8", "fp8-channel", "bf16", "w8a8"]
+    assert [
+        found[name] for name in (P, f"{L}.mlp.up_proj", "model.layers.1.mlp.down_proj", f"{L}.self_attn.o_proj")
+    ] == ["mxfp8", "fp8-channel", "bf16", "w8a8"]
 
 
 @pytest.mark.parametrize(
@@ -113,7 +120,13 @@ RECIPE = 'to = "fp8-block"\ndialect = "compressed-tensors"\nblock = "64x64"\nkee
 
 @pytest.mark.parametrize(
     "saved",
-    [RECIPE, "\ufeff" + RECIPE, RECIPE.replace("\n", "\r\n"), RECIPE.replace("to =", "To\t=").replace("fp8-block", " FP8_Block"), "version = 1\n" + RECIPE],
+    [
+        RECIPE,
+        "\ufeff" + RECIPE,
+        RECIPE.replace("\n", "\r\n"),
+        RECIPE.replace("to =", "To\t=").replace("fp8-block", " FP8_Block"),
+        "version = 1\n" + RECIPE,
+    ],
 )
 def test_a_recipe_as_people_save_it(dense, out, tmp_path, saved):
     (tmp_path / "recipe.toml").write_bytes(saved.encode())
@@ -125,7 +138,13 @@ def test_a_recipe_as_people_save_it(dense, out, tmp_path, saved):
 
 @pytest.mark.parametrize(
     ("saved", "word"),
-    [("to = fp8", "line 1"), ('too = "w8a8"', "did you mean to?"), ("version = 2", "upgrade"), ("keep = [1]", "wrong type"), ('[rules]\na.b = "w8a8"', "with the quotes")],
+    [
+        ("to = fp8", "line 1"),
+        ('too = "w8a8"', "did you mean to?"),
+        ("version = 2", "upgrade"),
+        ("keep = [1]", "wrong type"),
+        ('[rules]\na.b = "w8a8"', "with the quotes"),
+    ],
 )
 def test_a_bad_recipe(dense, out, tmp_path, saved, word):
     (tmp_path / "recipe.toml").write_text(saved)

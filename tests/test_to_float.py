@@ -20,7 +20,10 @@ EXPONENTS = torch.tensor([[126, 127], [128, 129]], dtype=torch.uint8)
 
 
 def compressed(**weights):
-    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}}}
+    return {
+        "quant_method": "compressed-tensors",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
+    }
 
 
 def converted(source, out, to="bf16", **options):
@@ -39,7 +42,9 @@ def converted(source, out, to="bf16", **options):
         ("weight_scale", compressed(type="float", strategy="block", block_structure=[128, 128])),
     ],
 )
-@pytest.mark.parametrize("scale", [TILES, TILES.bfloat16(), TILES.half(), EXPONENTS, EXPONENTS.view(torch.float8_e8m0fnu)])
+@pytest.mark.parametrize(
+    "scale", [TILES, TILES.bfloat16(), TILES.half(), EXPONENTS, EXPONENTS.view(torch.float8_e8m0fnu)]
+)
 def test_any_scale_name_and_dtype_gives_the_same_tiles(source, out, suffix, quantization, scale):
     write(source, {W: ones(256, 256), f"{P}.{suffix}": scale}, quantization=quantization)
     assert_same_tensors(converted(source, out), {W: tiles()})
@@ -58,7 +63,11 @@ def test_edges_of_partial_blocks_come_from_the_config(source, out):
 
 
 def test_exponents_stored_as_bytes_are_not_plain_numbers(source, out):
-    write(source, base(weight=ones(2, 64), weight_scale_inv=torch.full((2, 2), 126, dtype=torch.uint8)), quantization={"quant_method": "mxfp8"})
+    write(
+        source,
+        base(weight=ones(2, 64), weight_scale_inv=torch.full((2, 2), 126, dtype=torch.uint8)),
+        quantization={"quant_method": "mxfp8"},
+    )
     assert converted(source, out)[W].unique().tolist() == [0.5]
 
 
@@ -76,7 +85,11 @@ def test_every_element_type_matches_torch_across_bands(source, out, small_bands,
 @pytest.mark.parametrize("shape", [(), (1,), (1, 1)])
 def test_per_tensor_scales_apply_and_activation_scales_are_dropped(source, out, shape):
     extras = {f"{P}.input_scale": torch.tensor(0.1), f"{L}.self_attn.k_scale": torch.tensor(1.0)}
-    write(source, base(weight_scale_inv=torch.full(shape, 3.0)) | extras, quantization={"quant_method": "fp8", "activation_scheme": "static"})
+    write(
+        source,
+        base(weight_scale_inv=torch.full(shape, 3.0)) | extras,
+        quantization={"quant_method": "fp8", "activation_scheme": "static"},
+    )
     assert_same_tensors(converted(source, out), {W: torch.full((256, 256), 3.0).bfloat16()})
 
 
@@ -88,7 +101,11 @@ def test_modelopt_fp8_is_read_and_its_sidecar_left_behind(source, out):
 
 
 def test_an_int8_zero_point_is_subtracted(source, out):
-    tensors = {W: torch.full((2, 4), 10, dtype=torch.int8), f"{P}.weight_scale": torch.full((2, 1), 0.5), f"{P}.weight_zero_point": torch.full((2, 1), 2, dtype=torch.int8)}
+    tensors = {
+        W: torch.full((2, 4), 10, dtype=torch.int8),
+        f"{P}.weight_scale": torch.full((2, 1), 0.5),
+        f"{P}.weight_zero_point": torch.full((2, 1), 2, dtype=torch.int8),
+    }
     write(source, tensors, quantization=compressed(type="int", strategy="channel", symmetric=False))
     assert converted(source, out)[W].unique().tolist() == [4]
     assert converted(source, out, "w8a8")[W].unique().tolist() == [127]  # rounded afresh, not copied
@@ -116,9 +133,17 @@ def test_other_tensors_keep_their_bytes(source, out, to):
         "model.layers.1.eh_proj.weight": random(256, 512),
         "mtp.fc.weight": random(256, 512),
     }
-    write(source, base() | kept | floats, {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}, quantization=FP8, shards=3)
+    write(
+        source,
+        base() | kept | floats,
+        {"num_hidden_layers": 1, "num_nextn_predict_layers": 1},
+        quantization=FP8,
+        shards=3,
+    )
     found = {name: tensor for name, tensor in converted(source, out, to).items() if not name.startswith(P)}
-    assert_same_tensors(found, kept | {name: tensor.half() if to == "fp16" else tensor for name, tensor in floats.items()})
+    assert_same_tensors(
+        found, kept | {name: tensor.half() if to == "fp16" else tensor for name, tensor in floats.items()}
+    )
 
 
 def test_a_float_model_follows_its_tensors_where_the_config_is_wrong(source, out):
@@ -127,7 +152,11 @@ def test_a_float_model_follows_its_tensors_where_the_config_is_wrong(source, out
 
 
 def test_no_old_quantization_stays_in_the_config(source, out):
-    config = {"torch_dtype": "bfloat16", "text_config": {"dtype": "bfloat16", "quantization_config": FP8, "x": 1}, "name": "é"}
+    config = {
+        "torch_dtype": "bfloat16",
+        "text_config": {"dtype": "bfloat16", "quantization_config": FP8, "x": 1},
+        "name": "é",
+    }
     converted(write(source, base(), config), out, "fp16")
     assert read_json(out) == {"torch_dtype": "float16", "text_config": {"dtype": "float16", "x": 1}, "name": "é"}
 
@@ -137,7 +166,14 @@ def test_shards_index_and_side_files(source, out):
     release = build.as_fp8(tensors)
     write(source, release, config, quantization=FP8, shards=3)
     side = ["tokenizer.json", "tokenizer.model", "chat_template.jinja", "modeling_x.py", "1_Pooling/config.json"]
-    stale = ["pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.safetensors", "quantization_config.json", "original/a.pth", ".git/HEAD"]
+    stale = [
+        "pytorch_model.bin",
+        "pytorch_model.bin.index.json",
+        "consolidated.safetensors",
+        "quantization_config.json",
+        "original/a.pth",
+        ".git/HEAD",
+    ]
     for name in side + stale:
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
@@ -173,7 +209,12 @@ def test_a_hub_cache_of_links_converts_but_a_stray_link_is_not_followed(tmp_path
 
 
 def test_one_file_or_some_shards_of_a_model_convert(source, out):
-    write(source, base(weight=ones(128, 128)) | {"other.weight": random(4)}, quantization=FP8 | {"weight_block_size": [64, 64]}, shards=[list(base()), ["other.weight"]])
+    write(
+        source,
+        base(weight=ones(128, 128)) | {"other.weight": random(4)},
+        quantization=FP8 | {"weight_block_size": [64, 64]},
+        shards=[list(base()), ["other.weight"]],
+    )
     expected = {W: tiles()[::2, ::2]}
     assert_same_tensors(converted(source / "model-00001-of-00002.safetensors", out), expected)
     for name in ("model.safetensors.index.json", "model-00002-of-00002.safetensors"):
@@ -182,17 +223,28 @@ def test_one_file_or_some_shards_of_a_model_convert(source, out):
     assert_same_tensors(read(out), expected)
 
 
-@pytest.mark.parametrize("encode", [lambda text: text.encode("utf-8-sig"), lambda text: text.replace("\n", "\r\n").encode(), lambda text: text.encode("utf-16")])
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.encode("utf-16"),
+    ],
+)
 def test_a_config_saved_by_an_editor_reads_the_same(source, out, encode):
     write(source, base(weight=ones(128, 128)))
-    (source / "config.json").write_bytes(encode(json.dumps({"quantization_config": FP8 | {"weight_block_size": [64, 64]}}, indent="\t")))
+    (source / "config.json").write_bytes(
+        encode(json.dumps({"quantization_config": FP8 | {"weight_block_size": [64, 64]}}, indent="\t"))
+    )
     assert_same_bits(converted(source, out)[W], tiles()[::2, ::2])
 
 
 def test_the_bytes_do_not_depend_on_the_threads(source, tmp_path, small_bands):
     write(source, *build.model(experts=2))
     for target in ("fp16", "fp8-tensor", "ascend-mxfp8"):
-        results = [convert(source, tmp_path / str(n), target, threads=n, overwrite=True, max_shard_size="1MB") for n in (1, 7)]
+        results = [
+            convert(source, tmp_path / str(n), target, threads=n, overwrite=True, max_shard_size="1MB") for n in (1, 7)
+        ]
         assert files(tmp_path / "1") == files(tmp_path / "7")
         assert results[0].formats == results[1].formats
 
@@ -202,7 +254,11 @@ def test_buffers_do_not_grow_with_the_tensors(source, out):
 
     peaks = []
     for shape in ((256, 256), (1024, 1024), (8192, 2048), (2, 8 << 20)):
-        write(source, {W: torch.zeros(shape, dtype=E4M3), f"{W}_scale_inv": torch.ones(-(-shape[0] // 128), shape[1] // 128)}, quantization=FP8)
+        write(
+            source,
+            {W: torch.zeros(shape, dtype=E4M3), f"{W}_scale_inv": torch.ones(-(-shape[0] // 128), shape[1] // 128)},
+            quantization=FP8,
+        )
         tracemalloc.start()
         convert(source, out, "bf16", threads=1, overwrite=True)
         peaks.append(tracemalloc.get_traced_memory()[1])

@@ -22,7 +22,10 @@ INDEX = "model.safetensors.index.json"
 def sound(tmp_path_factory):
     """The folder of a sound conversion, and of its source."""
     root = tmp_path_factory.mktemp("sound")
-    for kind, options in {"dense": {"bias": True, "layers": 3}, "moe": {"experts": 3, "size": 128, "layers": 3}}.items():
+    for kind, options in {
+        "dense": {"bias": True, "layers": 3},
+        "moe": {"experts": 3, "size": 128, "layers": 3},
+    }.items():
         tensors, config = build.model(**options)
         write(root / kind, tensors | {"mtp.fc.weight": build.random(8, 16)}, config)
         calibrate(root / kind, root / f"{kind}.calibration", build.with_tokenizer(root / kind), max_tokens=128)
@@ -30,7 +33,14 @@ def sound(tmp_path_factory):
     def get(name, kind="dense"):
         if not (root / f"{kind}-{name}").exists():
             calibration = root / f"{kind}.calibration" if name in FORMATS and FORMATS[name].dynamic else None
-            convert(root / kind, root / f"{kind}-{name}", name, calibration=calibration, max_static_error=1, max_shard_size="1MB")
+            convert(
+                root / kind,
+                root / f"{kind}-{name}",
+                name,
+                calibration=calibration,
+                max_static_error=1,
+                max_shard_size="1MB",
+            )
         return root / f"{kind}-{name}", root / kind
 
     return get
@@ -73,7 +83,9 @@ def drop(*words):
 
 
 def settings(change):
-    return lambda folder, name: edit_json(folder, "config.json", lambda config: change(config["quantization_config"], name))
+    return lambda folder, name: edit_json(
+        folder, "config.json", lambda config: change(config["quantization_config"], name)
+    )
 
 
 def document(file, change):
@@ -134,11 +146,27 @@ SEEN_ALONE = {
     "false ue8m0": ("fp8-block-ue8m0", "not-power-of-two", put(INV, 0.3)),
     "no input scale": ("w8a8-static", "missing-part", drop("{}.input_scale")),
     "no zero point": ("w8a8", "missing-zero-point", settings(asymmetric)),
-    "config over floats": ("bf16", "config-mismatch", document("config.json", lambda config, _: config.update(quantization_config=FP8))),
-    "no config over FP8": ("fp8-block", "config-mismatch", document("config.json", lambda config, _: config.pop("quantization_config"))),
-    "wrong block size": ("fp8-block", "scale-shape", settings(lambda found, _: found.update(weight_block_size=[64, 64]))),
+    "config over floats": (
+        "bf16",
+        "config-mismatch",
+        document("config.json", lambda config, _: config.update(quantization_config=FP8)),
+    ),
+    "no config over FP8": (
+        "fp8-block",
+        "config-mismatch",
+        document("config.json", lambda config, _: config.pop("quantization_config")),
+    ),
+    "wrong block size": (
+        "fp8-block",
+        "scale-shape",
+        settings(lambda found, _: found.update(weight_block_size=[64, 64])),
+    ),
     "no activation scheme": ("fp8-block", "config-mismatch", settings(lambda found, _: found.pop("activation_scheme"))),
-    "int8 called float": ("w8a8", "config-mismatch", settings(lambda found, _: found["config_groups"]["group_0"]["weights"].update(type="float"))),
+    "int8 called float": (
+        "w8a8",
+        "config-mismatch",
+        settings(lambda found, _: found["config_groups"]["group_0"]["weights"].update(type="float")),
+    ),
     "unlisted float layer": ("fp8-block", "skip-list", tensors(unquantize)),
     "listed quantized layer": ("w8a8", "skip-list", settings(lambda found, name: found["ignore"].append(name))),
     "unlisted head": ("w8a8", "skip-list", settings(lambda found, _: found["ignore"].remove("lm_head"))),
@@ -153,23 +181,59 @@ SEEN_ALONE = {
     "expert missing": ("fp8-block", "missing-expert", drop("{layer}.mlp.experts.2."), V, "moe"),
     "expert's linear missing": ("w8a8", "missing-expert", drop("{}."), "mlp.experts.0.up_proj", "moe"),
     "router missing": ("w8a8", "missing-tensor", drop("{layer}.mlp.gate."), V, "moe"),
-    "another model's config": ("fp8-block", "shape-mismatch", document("config.json", lambda config, _: config.update(num_key_value_heads=4))),
+    "another model's config": (
+        "fp8-block",
+        "shape-mismatch",
+        document("config.json", lambda config, _: config.update(num_key_value_heads=4)),
+    ),
     "truncated shard": ("fp8-block", "truncated", shard(lambda path: os.truncate(path, path.stat().st_size - 1))),
     "empty shard": ("w8a8", "truncated", shard(lambda path: path.write_bytes(b""))),
-    "LFS pointer": ("bf16", "lfs-pointer", shard(lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"))),
+    "LFS pointer": (
+        "bf16",
+        "lfs-pointer",
+        shard(lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n")),
+    ),
     "absent shard": (MIX, "missing-shard", shard(lambda path: path.unlink())),
     "trailing bytes": ("fp8-block", "bad-header", shard(lambda path: os.truncate(path, path.stat().st_size + 3))),
-    "ghost in the index": ("fp8-block", "index-mismatch", document(INDEX, lambda index, name: index["weight_map"].update(ghost=index["weight_map"][f"{name}.weight"]))),
+    "ghost in the index": (
+        "fp8-block",
+        "index-mismatch",
+        document(INDEX, lambda index, name: index["weight_map"].update(ghost=index["weight_map"][f"{name}.weight"])),
+    ),
     "broken config": ("fp8-block", "bad-json", lambda folder, _: (folder / "config.json").write_text("{")),
-    "description gap": ("ascend-w8a8-dynamic", "description-mismatch", document(DESCRIPTION, lambda found, _: found.pop("lm_head.weight"))),
-    "int8 described as float": ("ascend-w8a16", "description-mismatch", document(DESCRIPTION, lambda found, name: found.update({f"{name}.weight": "FLOAT"}))),
-    "stale config on Ascend": (MIX, "config-mismatch", document("config.json", lambda config, _: config.update(quantization_config=FP8))),
-    "stale index on Ascend": (MIX, "config-mismatch", lambda folder, _: (folder / INDEX).write_text('{"weight_map": {}}')),
-    "MX without a group size": ("ascend-mxfp8", "config-mismatch", document(DESCRIPTION, lambda found, _: found.update(group_size=0))),
+    "description gap": (
+        "ascend-w8a8-dynamic",
+        "description-mismatch",
+        document(DESCRIPTION, lambda found, _: found.pop("lm_head.weight")),
+    ),
+    "int8 described as float": (
+        "ascend-w8a16",
+        "description-mismatch",
+        document(DESCRIPTION, lambda found, name: found.update({f"{name}.weight": "FLOAT"})),
+    ),
+    "stale config on Ascend": (
+        MIX,
+        "config-mismatch",
+        document("config.json", lambda config, _: config.update(quantization_config=FP8)),
+    ),
+    "stale index on Ascend": (
+        MIX,
+        "config-mismatch",
+        lambda folder, _: (folder / INDEX).write_text('{"weight_map": {}}'),
+    ),
+    "MX without a group size": (
+        "ascend-mxfp8",
+        "config-mismatch",
+        document(DESCRIPTION, lambda found, _: found.update(group_size=0)),
+    ),
     "no quant_bias": ("ascend-w8a8", "missing-part", drop("{}.quant_bias")),
     "wrong deq_scale": (MIX, "deq-scale", replace("deq_scale", lambda scale: scale * 1.02)),
     "wrong quant_bias": ("ascend-w8a8", "quant-bias", replace("quant_bias", lambda bias: bias + 300)),
-    "deq_scale of another dtype": (MIX, "deq-scale-dtype", replace("deq_scale", lambda scale: scale.view(torch.int32).long())),
+    "deq_scale of another dtype": (
+        MIX,
+        "deq-scale-dtype",
+        replace("deq_scale", lambda scale: scale.view(torch.int32).long()),
+    ),
     "ignored offset": ("ascend-w8a8-dynamic", "ignored-offset", put("weight_offset", 3)),
     "unequal input scales": ("ascend-w8a8", "unequal-input-scales", replace("input_scale", lambda scale: scale * 2), V),
 }
@@ -179,7 +243,11 @@ SEEN_AGAINST = {
     "zeroed smoothed row": (MIX, "value-mismatch", replace("weight", zero_row)),
     "row lost under a scale of 1": ("w8a8", "value-mismatch", tensors(lose_row)),
     "tensor lost under a huge scale": ("fp8-tensor", "value-mismatch", tensors(lose_tensor)),
-    "one wrong block": ("fp8-block", "value-mismatch", replace(INV, lambda scale: scale * torch.where(scale == scale.max(), 1.04, 1))),
+    "one wrong block": (
+        "fp8-block",
+        "value-mismatch",
+        replace(INV, lambda scale: scale * torch.where(scale == scale.max(), 1.04, 1)),
+    ),
     "one wrong exponent": ("ascend-mxfp8", "value-mismatch", put("weight_scale", 123)),
     "one wrong code": ("fp8-channel", "value-mismatch", put("weight", 0xFE, 1234)),
     "swapped layers": ("fp8-block", "value-mismatch", tensors(swap_layers)),
@@ -188,7 +256,11 @@ SEEN_AGAINST = {
     "norm changed": ("w8a8", "value-mismatch", put("weight", 0.5), "input_layernorm"),
     "MTP dropped": ("fp8-block", "missing-tensor", drop("mtp.")),
     "smoothing record lost": (MIX, "value-mismatch", lambda folder, _: shutil.rmtree(folder / "ckptconv")),
-    "unmarked rotation": ("w8a8", "not-comparable", tensors(lambda found, _: [found[key].fill_(1) for key in found if "norm" in key])),
+    "unmarked rotation": (
+        "w8a8",
+        "not-comparable",
+        tensors(lambda found, _: [found[key].fill_(1) for key in found if "norm" in key]),
+    ),
 }
 
 
@@ -218,7 +290,12 @@ def test_official_releases_pass_with_their_loose_skip_lists(source):
     floats, config = build.model(experts=2, size=128)
     del floats["lm_head.weight"]
     for skipped in ([], ["gate", "e_score_correction_bias", "lm_head"], [f"{build.L}.mlp.gate"]):
-        write(source, build.as_fp8(floats), config | {"tie_word_embeddings": True}, quantization=FP8 | {"modules_to_not_convert": skipped})
+        write(
+            source,
+            build.as_fp8(floats),
+            config | {"tie_word_embeddings": True},
+            quantization=FP8 | {"modules_to_not_convert": skipped},
+        )
         assert verify(source).findings == []
 
 
@@ -240,9 +317,13 @@ HOSTILE = "[bold red]<b>&x\x1b[2J\n::error::%0A"
 
 def test_names_stay_text_in_every_report(source, tmp_path):
     write(source, base() | {f"{HOSTILE}.weight": build.ones(2, 2)}, quantization=FP8)
-    shown = cli("verify", source, "--junit", tmp_path / "report.xml", code=1, environment={"GITHUB_ACTIONS": "true"}).stdout
+    shown = cli(
+        "verify", source, "--junit", tmp_path / "report.xml", code=1, environment={"GITHUB_ACTIONS": "true"}
+    ).stdout
     annotation, stop, *report, resume = shown.splitlines()
-    assert annotation.startswith("::error title=ckptconv missing-scale::[bold red]<b>&x\\x1b[2J\\n::error::%250A.weight")
+    assert annotation.startswith(
+        "::error title=ckptconv missing-scale::[bold red]<b>&x\\x1b[2J\\n::error::%250A.weight"
+    )
     assert resume == f"::{stop.removeprefix('::stop-commands::')}::"
     assert "[bold red]<b>&x\\x1b[2J\\n" in report[0]
     suite = ElementTree.parse(tmp_path / "report.xml").find("testsuite")

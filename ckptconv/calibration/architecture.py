@@ -36,7 +36,12 @@ def _config(checkpoint: Checkpoint) -> Any:
     transformers, kind = _transformers(), checkpoint.config.model_type
     if kind not in transformers.CONFIG_MAPPING:
         message = f"transformers {transformers.__version__} has no model_type {kind!r}, and a checkpoint's own code is never run"
-        raise refusal("unsupported", CONFIG_NAME, message, "upgrade transformers, or use a dynamic format, which needs no calibration")
+        raise refusal(
+            "unsupported",
+            CONFIG_NAME,
+            message,
+            "upgrade transformers, or use a dynamic format, which needs no calibration",
+        )
     return transformers.CONFIG_MAPPING[kind].from_dict(checkpoint.config.rewritten(checkpoint.dtype, None))
 
 
@@ -47,7 +52,9 @@ def empty_model(checkpoint: Checkpoint, device: torch.device) -> Any:
     is_decoder = sees_images or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if not is_decoder or config.is_encoder_decoder or checkpoint.config.family.is_encoder:
         message = f"{checkpoint.config.model_type} is not a causal language model"
-        raise refusal("unsupported", CONFIG_NAME, message, "use a dynamic format, and check it with `ckptconv verify --against`")
+        raise refusal(
+            "unsupported", CONFIG_NAME, message, "use a dynamic format, and check it with `ckptconv verify --against`"
+        )
     auto = transformers.AutoModelForImageTextToText if sees_images else transformers.AutoModelForCausalLM
     with torch.device("meta"):  # eager experts are plain linears, which can be watched one by one
         model = auto.from_config(config, dtype=torch.float32, experts_implementation="eager", trust_remote_code=False)
@@ -91,7 +98,9 @@ def token_batch(checkpoint: Checkpoint, text: Location, max_tokens: int) -> torc
     if max(ids) >= (checkpoint.config.number("vocab_size") or max(ids) + 1):
         message = f"the tokenizer gives token {max(ids)}, past the model's vocabulary"
         raise refusal("bad-config", "tokenizer", message, "put this model's own tokenizer files in its folder")
-    longest = min(_SEQUENCE_LENGTH, checkpoint.config.number("max_position_embeddings", "n_positions") or _SEQUENCE_LENGTH)
+    longest = min(
+        _SEQUENCE_LENGTH, checkpoint.config.number("max_position_embeddings", "n_positions") or _SEQUENCE_LENGTH
+    )
     count = -(-len(ids) // max(longest - len(start), 1))
     length = len(ids) // count
     return torch.tensor([start + ids[at * length : (at + 1) * length] for at in range(count)])
@@ -99,7 +108,11 @@ def token_batch(checkpoint: Checkpoint, text: Location, max_tokens: int) -> torc
 
 def _tokenizer(checkpoint: Checkpoint) -> Any:
     config, location = _config(checkpoint), checkpoint.folder.location
-    files = {name: file for name, file in checkpoint.folder.files.items() if name.startswith(_TOKENIZER_FILES) and "/" not in name}
+    files = {
+        name: file
+        for name, file in checkpoint.folder.files.items()
+        if name.startswith(_TOKENIZER_FILES) and "/" not in name
+    }
     hint = "put the model's tokenizer.json and tokenizer_config.json in its folder"
     if not files:
         raise refusal("no-tokenizer", location, f"{location} has no tokenizer files", hint)
@@ -110,4 +123,6 @@ def _tokenizer(checkpoint: Checkpoint) -> Any:
         try:
             return _transformers().AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises bare Exceptions
-            raise refusal("no-tokenizer", location, f"the tokenizer of {location} does not load: {error!s:.200}", hint) from error
+            raise refusal(
+                "no-tokenizer", location, f"the tokenizer of {location} does not load: {error!s:.200}", hint
+            ) from error

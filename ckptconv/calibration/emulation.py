@@ -30,7 +30,9 @@ class Emulation:
         self._dtype = TORCH_DTYPES[model.checkpoint.dtype.dtype]
         self.emulated: set[str] = set()
 
-    def __call__(self, pieces: Sequence[Piece], inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def __call__(
+        self, pieces: Sequence[Piece], inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         outputs, top = [], 0
         for piece in pieces:
             own = slice(top, top + piece.rows)
@@ -41,27 +43,39 @@ class Emulation:
 
     def _stored(self, layer: Layer, *parts: str) -> dict[str, torch.Tensor]:
         wanted = {part: tensor for part, tensor in layer.parts.items() if part in parts}
-        return dict(zip(wanted, self._model.read([TensorJob(tensor, tensor) for tensor in wanted.values()]), strict=True))
+        return dict(
+            zip(wanted, self._model.read([TensorJob(tensor, tensor) for tensor in wanted.values()]), strict=True)
+        )
 
     def _as_loaded(self, scale: torch.Tensor) -> torch.Tensor:
         return scale.to(self._dtype).float()
 
-    def _linear(self, piece: Piece, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def _linear(
+        self, piece: Piece, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         layer, scheme = piece.layer, piece.layer.scheme
         if scheme is None:
             return torch.nn.functional.linear(inputs, weight, bias)
-        is_static = scheme.activations == "static" or (scheme.activations == "mix" and self._decode and not expert_of(piece.name))
-        is_ascend = self._model.checkpoint.dialect.name == ModelSlim.name and scheme.element.is_integer and not scheme.packing
+        is_static = scheme.activations == "static" or (
+            scheme.activations == "mix" and self._decode and not expert_of(piece.name)
+        )
+        is_ascend = (
+            self._model.checkpoint.dialect.name == ModelSlim.name and scheme.element.is_integer and not scheme.packing
+        )
         if not quantizes_inputs(scheme):
             output = inputs @ weight.T
         elif is_ascend and is_static:
             return self._as_loaded(self._ascend_static(layer, inputs))  # its bias is inside quant_bias
         elif is_ascend:
             stored, (codes, step) = self._stored(layer, "weight", "scale"), _int8_per_token(inputs)
-            output = _integer_product(codes, stored["weight"]).float() * self._as_loaded(stored["scale"].flatten()) * step
+            output = (
+                _integer_product(codes, stored["weight"]).float() * self._as_loaded(stored["scale"].flatten()) * step
+            )
         elif is_static:
             stored = self._stored(layer, "input_scale", "input_zero_point")
-            output = _static(inputs, scheme, stored["input_scale"].float().max(), stored.get("input_zero_point")) @ weight.T
+            output = (
+                _static(inputs, scheme, stored["input_scale"].float().max(), stored.get("input_zero_point")) @ weight.T
+            )
         else:
             output = _dynamic(inputs, scheme) @ weight.T
         return self._as_loaded(output if bias is None else output + bias)
@@ -77,7 +91,7 @@ class Emulation:
 
 
 def _integer_product(codes: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    pairs = zip(codes.split(_EXACT_COLUMNS, -1), weight.split(_EXACT_COLUMNS, -1), strict=True)
+    pairs = zip(torch.split(codes, _EXACT_COLUMNS, -1), torch.split(weight, _EXACT_COLUMNS, -1), strict=True)
     return sum((left @ right.float().T).to(torch.int32) for left, right in pairs)  # type: ignore[return-value]
 
 
@@ -102,7 +116,7 @@ def _dynamic(inputs: torch.Tensor, scheme: Scheme) -> torch.Tensor:
         return torch.mul(*_int8_per_token(inputs))
     cols = inputs.shape[-1]
     width = min(scheme.block.cols, cols)
-    groups = torch.nn.functional.pad(inputs, (0, -cols % width)).unflatten(-1, (-1, width))
+    groups = torch.nn.functional.pad(inputs, (0, -cols % width)).view(*inputs.shape[:-1], -1, width)
     peaks = groups.abs().amax() if scheme.block == PER_TENSOR else groups.abs().amax(-1, keepdim=True)
     scale = (peaks / E4M3.max_value).clamp_min(SMALLEST_SCALE)
     return _to_fp8(groups, scale.log2().ceil().exp2() if scheme.power_of_two else scale).flatten(-2)[..., :cols]

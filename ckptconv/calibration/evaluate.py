@@ -53,7 +53,9 @@ def evaluate(
         raise refusal("bad-option", "--max-kl", f"{max_kl} is no limit", "give a number like 0.02")
     resolved = devices.resolve(device)
     converted, source = open_checkpoint(checkpoint), open_checkpoint(against)
-    raise_if_any(fault for fault in converted.dialect.lint(converted.layers, converted.tensors) if fault.code == "missing-part")
+    raise_if_any(
+        fault for fault in converted.dialect.lint(converted.layers, converted.tensors) if fault.code == "missing-part"
+    )
     if converted.config.number("vocab_size") != source.config.number("vocab_size"):
         message = f"{converted.folder.location} and {source.folder.location} have different vocabularies"
         raise refusal("shape-mismatch", "vocab_size", message, "give --against the model that it was converted from")
@@ -63,7 +65,10 @@ def evaluate(
         reference = StreamedModel(source, resolved)
     with model_failures(converted):
         model = StreamedModel(converted, resolved)
-        paths = {name: Emulation(model, decode=name == "decode") for name in (("prefill", "decode") if is_mix else ("converted",))}
+        paths = {
+            name: Emulation(model, decode=name == "decode")
+            for name in (("prefill", "decode") if is_mix else ("converted",))
+        }
         done, total = 0, len(reference.layers) + len(paths) * len(model.layers)
 
         def counted(_: object, run: Callable[[], Any]) -> Any:
@@ -76,28 +81,45 @@ def evaluate(
         wanted = reference.hidden_states(tokens, plain_linear, counted)
         found = {name: model.hidden_states(tokens, path, counted) for name, path in paths.items()}
         with reference.running(plain_linear, head_only=True):
-            scores = [_score(name, tokens, (reference, wanted), (model, found[name]), path) for name, path in paths.items()]
+            scores = [
+                _score(name, tokens, (reference, wanted), (model, found[name]), path) for name, path in paths.items()
+            ]
     _check_all_emulated(converted, next(iter(paths.values())))
     worst = max(score.kl for score, _ in scores)
-    return Evaluation(max_kl is None or worst <= max_kl, worst, tokens.numel(), scores[0][1], [score for score, _ in scores])
+    return Evaluation(
+        max_kl is None or worst <= max_kl, worst, tokens.numel(), scores[0][1], [score for score, _ in scores]
+    )
 
 
 def _score(
-    name: str, tokens: torch.Tensor, reference: tuple[StreamedModel, Any], converted: tuple[StreamedModel, Any], path: Emulation
+    name: str,
+    tokens: torch.Tensor,
+    reference: tuple[StreamedModel, Any],
+    converted: tuple[StreamedModel, Any],
+    path: Emulation,
 ) -> tuple[PathScore, float]:
     """The path's score and the source's perplexity. One sequence at a time, since logits are large."""
     sums = torch.zeros(4, dtype=torch.float64)
     with converted[0].running(path, head_only=True):
         for at in range(len(tokens)):
-            wanted, found = (model.logits(tokens, output, at)[:-1].log_softmax(-1) for model, output in (reference, converted))
+            wanted, found = (
+                model.logits(tokens, output, at)[:-1].log_softmax(-1) for model, output in (reference, converted)
+            )
             following = tokens[at, 1:, None].to(wanted.device)
             divergence = torch.nn.functional.kl_div(found, wanted, reduction="sum", log_target=True)
             agreed = (wanted.argmax(-1) == found.argmax(-1)).sum()
-            sums += torch.stack([-wanted.gather(1, following).sum(), -found.gather(1, following).sum(), divergence, agreed]).cpu()
+            sums += torch.stack(
+                [-wanted.gather(1, following).sum(), -found.gather(1, following).sum(), divergence, agreed]
+            ).cpu()
     source_loss, loss, kl, top1 = (sums / tokens[:, 1:].numel()).tolist()
     if not sums.isfinite().all():
         location = converted[0].checkpoint.folder.location
-        raise refusal("non-finite", location, f"the logits of {location} or its source are not finite", "check both with `ckptconv verify`")
+        raise refusal(
+            "non-finite",
+            location,
+            f"the logits of {location} or its source are not finite",
+            "check both with `ckptconv verify`",
+        )
     perplexity, source_perplexity = (math.exp(min(value, _LARGEST_EXPONENT)) for value in (loss, source_loss))
     return PathScore(name, perplexity, max(kl, 0.0), top1), source_perplexity
 
@@ -108,5 +130,7 @@ def _check_all_emulated(checkpoint: Checkpoint, path: Emulation) -> None:
     for name, layer in checkpoint.layers.items():
         is_run = not checkpoint.is_mtp(name) and checkpoint.role(name).kind != "tower" and ".indexer." not in name
         if layer.scheme and quantizes_inputs(layer.scheme) and is_run and scheme_group(name) not in seen:
-            message = f"transformers does not run {name} as a linear layer, so its input quantization cannot be emulated"
+            message = (
+                f"transformers does not run {name} as a linear layer, so its input quantization cannot be emulated"
+            )
             raise refusal("unsupported", name, message, "check the weights with `ckptconv verify --against`")

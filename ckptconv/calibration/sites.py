@@ -8,7 +8,7 @@ kept only if the layer's output survives wild factors, so no architecture needs 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -58,7 +58,9 @@ def find_sites(model: StreamedModel, tokens: torch.Tensor) -> dict[Structure, li
     wanted = {structure(layer) for layer in model.layers.values()}
     inputs: dict[int, torch.Tensor] = {}
 
-    def linear(pieces: Sequence[Piece], given: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    def linear(
+        pieces: Sequence[Piece], given: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
         if not expert_of(pieces[0].name):
             inputs[id(weight)] = given
         return plain_linear(pieces, given, weight, bias)
@@ -75,10 +77,8 @@ def find_sites(model: StreamedModel, tokens: torch.Tensor) -> dict[Structure, li
             raise _AllProbed
         return result
 
-    try:
+    with suppress(_AllProbed):
         model.hidden_states(tokens[:1, :_PROBE_TOKENS], linear, around)
-    except _AllProbed:
-        pass
     return found
 
 
@@ -88,7 +88,9 @@ def _norm_outputs(layer: nn.Module) -> Iterator[dict[str, torch.Tensor]]:
     with ExitStack() as hooks:
         for name, module in layer.named_modules():
             if getattr(getattr(module, "weight", None), "ndim", 0) == 1:
-                hooks.enter_context(module.register_forward_hook(lambda _, __, out, name=name: outputs.update({name: out})))
+                hooks.enter_context(
+                    module.register_forward_hook(lambda _, __, out, name=name: outputs.update({name: out}))
+                )
         yield outputs
 
 
@@ -98,8 +100,12 @@ def _norm_sites(layer: nn.Module, outputs: dict[str, torch.Tensor], inputs: dict
         if not isinstance(output, torch.Tensor):
             continue
         size = output.shape[-1]
-        fitting = {name: inputs.get(id(module.weight)) for name, module in linears.items() if module.in_features == size}
-        consumers = tuple(name for name, given in fitting.items() if given is not None and given.data_ptr() == output.data_ptr())
+        fitting = {
+            name: inputs.get(id(module.weight)) for name, module in linears.items() if module.in_features == size
+        }
+        consumers = tuple(
+            name for name, given in fitting.items() if given is not None and given.data_ptr() == output.data_ptr()
+        )
         # A linear that sat idle, like a sparse-attention indexer on a short input, may be a consumer unseen.
         if consumers and all(given is not None for given in fitting.values()):
             yield Site(norm, consumers, size)
@@ -110,20 +116,31 @@ def _linear_sites(layer: nn.Module, model: StreamedModel) -> Iterator[Site]:
     config = model.checkpoint.config
     for name, module in linears.items():
         parent, dot, leaf = name.rpartition(".")
-        producer = next((found for sibling in _PRODUCERS.get(leaf, ()) if (found := parent + dot + sibling) in linears), None)
+        producer = next(
+            (found for sibling in _PRODUCERS.get(leaf, ()) if (found := parent + dot + sibling) in linears), None
+        )
         if producer is None or expert_of(name):
             continue
         if leaf != "o_proj":
             yield Site(producer, (name,), module.in_features)
-        elif config.heads and config.kv_heads and not config.text.get("num_kv_shared_layers"):  # later layers read those
+        elif (
+            config.heads and config.kv_heads and not config.text.get("num_kv_shared_layers")
+        ):  # later layers read those
             repeats = config.heads // config.kv_heads
-            if module.in_features % config.heads == 0 and module.in_features // repeats <= linears[producer].out_features:
-                yield Site(producer, (name,), module.in_features // repeats, module.in_features // config.heads, repeats)
+            if (
+                module.in_features % config.heads == 0
+                and module.in_features // repeats <= linears[producer].out_features
+            ):
+                yield Site(
+                    producer, (name,), module.in_features // repeats, module.in_features // config.heads, repeats
+                )
 
 
 def _is_exact(layer: nn.Module, site: Site, run: Callable[[], Any], expected: Any) -> bool:
     wanted = expected[0] if isinstance(expected, tuple) else expected
-    octaves = torch.randint(-_PROBE_OCTAVES, _PROBE_OCTAVES + 1, (site.channels,), generator=torch.Generator().manual_seed(0))
+    octaves = torch.randint(
+        -_PROBE_OCTAVES, _PROBE_OCTAVES + 1, (site.channels,), generator=torch.Generator().manual_seed(0)
+    )
     factors = torch.exp2(octaves.float()).to(wanted.device)
     _apply(layer, site, factors)
     try:

@@ -31,7 +31,9 @@ _RESIDENT_ELEMENTS = 1 << 20  # outside the layers, smaller parameters simply st
 _CANNOT_RUN = "use a dynamic format, and check it with `ckptconv verify --against`"
 
 
-def plain_linear(_: Sequence[Piece], inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+def plain_linear(
+    _: Sequence[Piece], inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+) -> torch.Tensor:
     return nn.functional.linear(inputs, weight, bias)
 
 
@@ -49,8 +51,15 @@ class StreamedModel:
         self._stacks = {id(self._blank[name]): name for name in self._pieces if self._is_lazy(name)}
         modules = dict(self.model.named_modules())
         stack = max(
-            (name for name, module in modules.items() if isinstance(module, nn.ModuleList) and decoder_layer(f"{name}.0.")),
-            key=lambda name: (checkpoint.role(f"{name}.0.x").kind != "tower", sum(p.numel() for p in modules[name].parameters())),
+            (
+                name
+                for name, module in modules.items()
+                if isinstance(module, nn.ModuleList) and decoder_layer(f"{name}.0.")
+            ),
+            key=lambda name: (
+                checkpoint.role(f"{name}.0.x").kind != "tower",
+                sum(p.numel() for p in modules[name].parameters()),
+            ),
             default=None,
         )
         if stack is None:
@@ -59,7 +68,9 @@ class StreamedModel:
         self._outer = {
             name: module
             for name, module in modules.items()
-            if not name.startswith(f"{stack}.") and checkpoint.role(name).kind != "tower" and self._names(name, recurse=False)
+            if not name.startswith(f"{stack}.")
+            and checkpoint.role(name).kind != "tower"
+            and self._names(name, recurse=False)
         }
 
     def _index(self, rename: Callable[[str], str]) -> None:
@@ -87,14 +98,27 @@ class StreamedModel:
     def _is_lazy(self, name: str) -> bool:
         """Whether the model takes these experts one at a time, as `[out, in]` matrices."""
         blank, first = self._blank[name], self._pieces[name][0]
-        is_whole = self.checkpoint.config.family.transposed_experts and not self.checkpoint.config.model_type.startswith("qwen")
-        return blank.ndim == 3 and not is_whole and blank.shape[2] == first.layer.cols and expert_of(first.name) is not None
+        is_whole = (
+            self.checkpoint.config.family.transposed_experts
+            and not self.checkpoint.config.model_type.startswith("qwen")
+        )
+        return (
+            blank.ndim == 3
+            and not is_whole
+            and blank.shape[2] == first.layer.cols
+            and expert_of(first.name) is not None
+        )
 
     def _names(self, prefix: str, *, recurse: bool) -> list[str]:
         module = self.model.get_submodule(prefix)
-        own = module.state_dict(prefix=f"{prefix}." if prefix else "") if recurse else [
-            f"{prefix}.{name}".lstrip(".") for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-        ]
+        own = (
+            module.state_dict(prefix=f"{prefix}." if prefix else "")
+            if recurse
+            else [
+                f"{prefix}.{name}".lstrip(".")
+                for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+            ]
+        )
         return [name for name in own if name in self._blank and id(self._blank[name]) not in self._stacks]
 
     def stored_name(self, parameter: torch.Tensor) -> str:
@@ -150,7 +174,10 @@ class StreamedModel:
             return (self._pieces[name], weight) if name in self._pieces else None
         if (name := self._stacks.get(id(weight._base))) is None:
             return None
-        count, expert = len(self._pieces[name]) // len(self._blank[name]), int(weight.storage_offset()) // weight.numel()
+        count, expert = (
+            len(self._pieces[name]) // len(self._blank[name]),
+            int(weight.storage_offset()) // weight.numel(),
+        )
         pieces = self._pieces[name][expert * count : (expert + 1) * count]
         arranged = layouts.Arranged(Layer(name, {}, tuple(weight.shape)), pieces, name)
         return pieces, self.read([float_job(arranged, F32)])[0]
@@ -179,7 +206,7 @@ class StreamedModel:
             for name, layer in () if head_only else self.layers.items():
                 stack.enter_context(self._streaming(layer, self._names(name, recurse=True), around))
             stack.enter_context(torch.no_grad())
-            stack.enter_context(Interception())  # type: ignore[no-untyped-call]
+            stack.enter_context(Interception())
             yield
 
     def hidden_states(self, tokens: torch.Tensor, linear: Linear, around: AroundLayer | None = None) -> Any:
@@ -207,4 +234,9 @@ def model_failures(checkpoint: Checkpoint) -> Iterator[None]:
     except Exception as error:
         location = checkpoint.folder.location
         message = f"transformers cannot run {location}: {type(error).__name__}: {error!s:.300}"
-        raise refusal("cannot-run", location, message, f"check config.json, lower --max-tokens if memory ran out, or {_CANNOT_RUN}") from error
+        raise refusal(
+            "cannot-run",
+            location,
+            message,
+            f"check config.json, lower --max-tokens if memory ran out, or {_CANNOT_RUN}",
+        ) from error

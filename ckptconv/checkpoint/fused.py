@@ -58,7 +58,9 @@ def fused_experts(
     def read(reader: BandReader, at: int) -> None:
         gate, up, down = experts[rank // ways * count + at]
         for half, piece in enumerate((gate, up)):
-            w13_scale.numpy()[at, half] = _copy(reader, piece, channels, range(hidden), w13[at, half].view(torch.int8).numpy())
+            w13_scale.numpy()[at, half] = _copy(
+                reader, piece, channels, range(hidden), w13[at, half].view(torch.int8).numpy()
+            )
         w2_scale.numpy()[at] = _copy(reader, down, range(hidden), channels, w2[at].view(torch.int8).numpy())
 
     with Workers() as workers:
@@ -81,9 +83,13 @@ def _experts(checkpoint: Checkpoint, layer: int) -> tuple[list[list[Piece]], Sch
     for (_, projection), piece in found.items():
         own = piece.layer.scheme
         if not (own and scheme) or own[:2] != scheme[:2] or own.element.is_integer or own.packing or WHOLE in own.block:
-            raise refusal("unsupported", piece.name, f"{piece.name} is not block FP8", "convert it --to fp8-block first")
+            raise refusal(
+                "unsupported", piece.name, f"{piece.name} is not block FP8", "convert it --to fp8-block first"
+            )
         if (piece.rows, piece.layer.cols) != (shape[::-1] if projection == "down" else shape):
-            raise refusal("shape-mismatch", piece.name, f"{piece.name} differs in size from {first.name}", "run `ckptconv verify`")
+            raise refusal(
+                "shape-mismatch", piece.name, f"{piece.name} differs in size from {first.name}", "run `ckptconv verify`"
+            )
     assert scheme
     return [[found[number, projection] for projection in _PROJECTIONS] for number in range(count)], scheme
 

@@ -95,7 +95,7 @@ def examine(location: Location | Folder, expert_grid: str | None = None) -> Chec
     with without_collection():
         shards = read_shards(folder, dialect.shard_stems)
         layers, others, cache_scales, faults = pair(shards.tensors, dialect, expert_grid, shards.unreadable)
-    if shards.faults and not shards.index:  # a bad shard may hide any tensor's partner
+    if shards.faults and not shards.index_name:  # a bad shard may hide any tensor's partner
         faults = [fault for fault in faults if fault.code not in ("missing-scale", "orphan-scale")]
     obstacles = dialect.obstacles(shards.tensors)
     return Checkpoint(folder, config, dialect, shards, layers, others, cache_scales, shards.faults + faults, obstacles)

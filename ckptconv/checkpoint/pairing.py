@@ -16,7 +16,9 @@ from ckptconv.storage.windows import Reader
 
 EXPERT_GRIDS = ("per-half", "continuous")
 _STACK = re.compile(r"((?:.*\.)?experts\.(?:gate_up_proj|down_proj|gate_proj|up_proj))(?:_(\w+))?")
-_CACHE_SCALE = re.compile(r"\.(?:(?:[qkv]|kv|prob|output)_(?:scale|zero_point)|kv_cache_(?:scale|offset)|fa_[qkv]\.\w+)$")
+_CACHE_SCALE = re.compile(
+    r"\.(?:(?:[qkv]|kv|prob|output)_(?:scale|zero_point)|kv_cache_(?:scale|offset)|fa_[qkv]\.\w+)$"
+)
 _PACKED_DTYPES = ("U8", "I32", "F4", "F6_E2M3", "F6_E3M2", "F8_E8M0")
 _FOREIGN_WEIGHTS = (".qweight", ".weight_packed", "_proj_blocks")
 _PART_DTYPES: dict[Part, tuple[str, ...]] = {
@@ -104,7 +106,9 @@ class LayerBuilder:
             return self._unquantized(module, members, weight)
         if len(parts) < len(members):
             rivals = " and ".join(tensor.name for part, tensor in members if sum(p == part for p, _ in members) > 1)
-            raise refusal("rival-scales", weight.name, f"{weight.name} has rivals for one role: {rivals}", "remove the stale one")
+            raise refusal(
+                "rival-scales", weight.name, f"{weight.name} has rivals for one role: {rivals}", "remove the stale one"
+            )
         if "scale" not in parts and not ("deq_scale" in parts and "input_scale" in parts):
             message = f"{weight.name} is {weight.dtype}, but has no scale"
             raise refusal("missing-scale", weight.name, message, _COMPLETE_IT)
@@ -129,7 +133,9 @@ class LayerBuilder:
                 if weight is None:
                     raise refusal("orphan-scale", tensor.name, f"{tensor.name} has no weight", _COMPLETE_IT)
                 message = f"{tensor.name} is left beside {weight.name}, which is {weight.dtype} and so not quantized"
-                raise refusal("orphan-scale", tensor.name, message, "if the weight is already dequantized, remove the scale")
+                raise refusal(
+                    "orphan-scale", tensor.name, message, "if the weight is already dequantized, remove the scale"
+                )
         rest = [tensor for _, tensor in members]
         if weight is None or weight.dtype not in FLOATS or not weight.numel:
             return None, rest
@@ -207,7 +213,9 @@ def scale_fits(layer: Layer, block: Block, scale: Tensor) -> bool:
 def scale_misfit(layer: Layer, block: Block, scale: Tensor) -> CkptconvError:
     needs = "one scale" if block == PER_TENSOR else show_shape(layer.grid_shape(block))
     cut = f"scaled {block}" if block in (PER_TENSOR, PER_ROW) else f"in {block} blocks"
-    message = f"{scale.name} is {show_shape(scale.shape)}, but a {show_shape(layer.weight.shape)} weight {cut} needs {needs}"
+    message = (
+        f"{scale.name} is {show_shape(scale.shape)}, but a {show_shape(layer.weight.shape)} weight {cut} needs {needs}"
+    )
     others = [Block(side, side) for side in (128, 64, 32, 256)] + [Block(1, side) for side in (32, 128, 16, 64)]
     other = next((other for other in others if scale.shape == layer.grid_shape(other)), None)
     hint = f"these scales fit {other} blocks; check the block size in config.json" if other else _COMPLETE_IT

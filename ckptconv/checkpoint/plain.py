@@ -17,7 +17,9 @@ _ONE = Grid(np.ones((1, 1), np.float32), PER_TENSOR)
 _SMALL = 16384  # NumPy casts this few elements sooner than a kernel loads
 
 
-def read_plain(reader: BandReader, source: Tensor, dtype: str, start: int, out: HostArray, factors: Tensor | None = None) -> None:
+def read_plain(
+    reader: BandReader, source: Tensor, dtype: str, start: int, out: HostArray, factors: Tensor | None = None
+) -> None:
     """Fill `out`, a flat byte array, with the tensor as `dtype`, from `start` bytes into the result."""
     element = FLOATS.get(source.dtype)
     if dtype == source.dtype and factors is None:

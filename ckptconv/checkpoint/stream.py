@@ -47,7 +47,9 @@ def _stream(pairs: Iterable[Pair], builder: LayerBuilder, target: Element, devic
         place = part_of(describe(name, tensor), Fp8.suffixes)
         if place is None:
             if name.endswith(("weight_zero_point", "weight_offset", "weight_scale_2", "weight_packed", "qweight")):
-                raise CkptconvError(Fault("unsupported", name, f"{name} is not from an FP8 checkpoint", "use `iter_tensors`"))
+                raise CkptconvError(
+                    Fault("unsupported", name, f"{name} is not from an FP8 checkpoint", "use `iter_tensors`")
+                )
             yield name, tensor
             continue
         module, part = place
@@ -56,7 +58,9 @@ def _stream(pairs: Iterable[Pair], builder: LayerBuilder, target: Element, devic
         if part == "weight" and not is_quantized[module]:
             yield name, tensor
         elif module in decoded and part != "input_scale":
-            raise CkptconvError(Fault("rival-scales", name, f"{name} came after {module} was complete", "remove the stale one"))
+            raise CkptconvError(
+                Fault("rival-scales", name, f"{name} came after {module} was complete", "remove the stale one")
+            )
         elif module not in decoded:
             members = waiting.setdefault(module, [])
             members.append((part, name, tensor))
@@ -74,5 +78,7 @@ def _stream(pairs: Iterable[Pair], builder: LayerBuilder, target: Element, devic
                 yield name, tensor
             elif part != "input_scale":
                 code, lack = ("missing-scale", "scale") if part == "weight" else ("orphan-scale", "quantized weight")
-                faults.append(Fault(code, name, f"{name} stayed unpaired: no {lack} came for it", "pass every shard's tensors"))
+                faults.append(
+                    Fault(code, name, f"{name} stayed unpaired: no {lack} came for it", "pass every shard's tensors")
+                )
     raise_if_any(faults)

@@ -34,7 +34,9 @@ class _Runner:
     def __init__(self, device: DeviceName, tensor: torch.Tensor) -> None:
         asked = tensor.device if device is None else device
         self.is_cpu = str(asked) in ("cpu", "auto")
-        self.device = tensor.device if device is None and tensor.is_cuda else devices.torch_device(devices.resolve(asked))
+        self.device = (
+            tensor.device if device is None and tensor.is_cuda else devices.torch_device(devices.resolve(asked))
+        )
 
     def array(self, tensor: torch.Tensor) -> DeviceArray:
         return tensor.numpy() if self.is_cpu else tensor
@@ -80,7 +82,12 @@ def _matrices(layer: Layer, block: Block) -> int:
 
 
 def decode_layer(
-    layer: Layer, codes: torch.Tensor, scale: torch.Tensor, zero_point: torch.Tensor | None, target: Element, device: DeviceName
+    layer: Layer,
+    codes: torch.Tensor,
+    scale: torch.Tensor,
+    zero_point: torch.Tensor | None,
+    target: Element,
+    device: DeviceName,
 ) -> torch.Tensor:
     """Dequantize tensors that are known to fit the layer."""
     assert layer.scheme
@@ -89,7 +96,9 @@ def decode_layer(
     count = 1 if scale.numel() == 1 else _matrices(layer, block)
     rows = layer.rows // count
     grid_shape = (count, *block.grid(rows, layer.cols))
-    scales, zeros = (t if t is None else runner.array(runner.floats(t).reshape(grid_shape).contiguous()) for t in (scale, zero_point))
+    scales, zeros = (
+        t if t is None else runner.array(runner.floats(t).reshape(grid_shape).contiguous()) for t in (scale, zero_point)
+    )
     assert scales is not None
     data, result = runner.bits(codes), runner.bits(out)
 
@@ -102,12 +111,20 @@ def decode_layer(
             if scheme.packing:
                 source = kernels.buffer("unpacked", (len(band), layer.cols), scheme.element)
                 kernels.unpack(data[at], scheme.packing, source)
-            kernels.decode(source, scheme.element, Grid(scales[own], block, 0, None if zeros is None else zeros[own]), result[at], target)
+            kernels.decode(
+                source,
+                scheme.element,
+                Grid(scales[own], block, 0, None if zeros is None else zeros[own]),
+                result[at],
+                target,
+            )
 
         if not runner.run(work, rows, layer.cols, block.rows):
             if not runner.floats(scale).isfinite().all():
                 raise not_finite(layer.parts["scale"].name)
-            raise overflow(layer.weight.name, target) if codes.float().isfinite().all() else not_finite(layer.weight.name)
+            raise (
+                overflow(layer.weight.name, target) if codes.float().isfinite().all() else not_finite(layer.weight.name)
+            )
     return out
 
 
@@ -138,7 +155,9 @@ def dequantize(
     if zero_point is not None and zero_point.shape != scale.shape:
         message = f"zero_point is {show_shape(zero_point.shape)}, but the scale is {show_shape(scale.shape)}"
         raise refusal("scale-shape", "zero_point", message, "give one zero point for each scale")
-    return decode_layer(layer, codes, scale, None if zero_point is None else zero_point.float(), float_element(dtype), device)
+    return decode_layer(
+        layer, codes, scale, None if zero_point is None else zero_point.float(), float_element(dtype), device
+    )
 
 
 def quantize(
@@ -158,7 +177,10 @@ def quantize(
     codes = empty(layer.shape, TORCH_DTYPES[scheme.element.dtype], runner.device)
     values, out, count = runner.bits(weight), runner.bits(codes), _matrices(layer, scheme.block)
     rows = layer.rows // count
-    grids = [_encode(runner, values[top : top + rows], source, scheme, out[top : top + rows]) for top in range(0, layer.rows, rows)]
+    grids = [
+        _encode(runner, values[top : top + rows], source, scheme, out[top : top + rows])
+        for top in range(0, layer.rows, rows)
+    ]
     scales = (grids[0] if count == 1 else torch.cat(grids)).view(layer.grid_shape(scheme.block))
     if scheme.scale_dtype in EXPONENT_DTYPES:
         return codes, scales.to(torch.float8_e8m0fnu).view(torch.uint8)
@@ -171,7 +193,11 @@ def _encode(runner: _Runner, values: DeviceArray, source: Element, scheme: Schem
 
     def work(kernels: Device, band: range) -> None:
         at = slice(band.start, band.stop)
-        found[band.start] = kernels.peaks(values[at], source, PER_TENSOR) if measures_first else kernels.quantize(values[at], source, scheme, out[at])
+        found[band.start] = (
+            kernels.peaks(values[at], source, PER_TENSOR)
+            if measures_first
+            else kernels.quantize(values[at], source, scheme, out[at])
+        )
 
     if not runner.run(work, len(values), values.shape[1], scheme.block.rows):
         raise not_finite("weight")
@@ -180,7 +206,14 @@ def _encode(runner: _Runner, values: DeviceArray, source: Element, scheme: Schem
     if not measures_first:
         return scales
     grid = Grid(choose_scales(scales.max().reshape(1, 1).numpy(), scheme), PER_TENSOR)
-    runner.run(lambda cpu, band: cpu.encode(values[band.start : band.stop], source, grid, out[band.start : band.stop], scheme.element), len(values), values.shape[1], 1)
+    runner.run(
+        lambda cpu, band: cpu.encode(
+            values[band.start : band.stop], source, grid, out[band.start : band.stop], scheme.element
+        ),
+        len(values),
+        values.shape[1],
+        1,
+    )
     return torch.from_numpy(grid.scales)
 
 

@@ -48,7 +48,9 @@ class Workers:
     def submit(self, work: Callable[[BandReader, Item], Result], item: Item) -> Future[Result]:
         return self._pool.submit(self._call, work, item)
 
-    def map(self, work: Callable[[BandReader, Item], Result], items: Iterable[Item], ahead: int = 4) -> Iterator[Result]:
+    def map(
+        self, work: Callable[[BandReader, Item], Result], items: Iterable[Item], ahead: int = 4
+    ) -> Iterator[Result]:
         """Results in order, with at most `ahead` items a thread started early."""
         started: deque[Future[Result]] = deque()
         for item in items:

@@ -58,9 +58,13 @@ def progress_bar(description: str, *, in_bytes: bool = True) -> Iterator[Callabl
         return
     from rich import progress
 
-    amounts = (progress.DownloadColumn(), progress.TransferSpeedColumn()) if in_bytes else (progress.MofNCompleteColumn(),)
-    columns = (description, progress.BarColumn(), *amounts, progress.TimeRemainingColumn())
-    with progress.Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
+    amounts: tuple[progress.ProgressColumn, ...] = (
+        (progress.DownloadColumn(), progress.TransferSpeedColumn()) if in_bytes else (progress.MofNCompleteColumn(),)
+    )
+    columns = (progress.BarColumn(), *amounts, progress.TimeRemainingColumn())
+    with progress.Progress(
+        description, *columns, console=console(stderr=True), transient=True, redirect_stdout=False
+    ) as bar:
         tasks: list[progress.TaskID] = []
 
         def advance(done: int, total: int) -> None:

@@ -36,7 +36,9 @@ def calibrate(
         if as_json:
             print_json({"ok": True, **vars(result)})
             return
-        done = f"{count(result.tokens, 'token')}, {count(result.groups, 'input')} measured, {result.smoothed:,} smoothed"
+        done = (
+            f"{count(result.tokens, 'token')}, {count(result.groups, 'input')} measured, {result.smoothed:,} smoothed"
+        )
         say(f"{result.output}: {done}, in {result.seconds:.1f} s.", "Wrote", "bold green")
         for note in result.notes:
             say(note, "note:", "bold yellow")
@@ -63,7 +65,9 @@ def evaluate(
         from ckptconv.calibration.evaluate import evaluate
 
         with progress_bar("Scoring", in_bytes=False) as progress:
-            result = evaluate(checkpoint, against, text, max_kl=max_kl, max_tokens=max_tokens, device=device, progress=progress)
+            result = evaluate(
+                checkpoint, against, text, max_kl=max_kl, max_tokens=max_tokens, device=device, progress=progress
+            )
     if as_json:
         print_json(result)
     else:

@@ -42,7 +42,8 @@ def convert(
     recipe: Annotated[str | None, Option(metavar="FILE", help="Take the target and rules from a TOML file.")] = None,
     keep: Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these layers unquantized.")] = None,
     rules: Annotated[
-        list[str] | None, Option("--rule", metavar="GLOB=FORMAT", help="Give these layers a format; the last match wins.")
+        list[str] | None,
+        Option("--rule", metavar="GLOB=FORMAT", help="Give these layers a format; the last match wins."),
     ] = None,
     dialect: Annotated[str | None, Option(metavar="fp8|compressed-tensors", help="How to describe block FP8.")] = None,
     block: Annotated[str | None, Option(metavar="RxC", help="The block of fp8-block.  [default: 128x128]")] = None,
@@ -70,7 +71,7 @@ def convert(
       ckptconv convert model-fp8/ out/ --to w8a8 --keep '*.down_proj'
       ckptconv convert tuned/ tuned-fp8/ --like model-fp8/
     """
-    arguments = locals() | {"keep": keep or (), "rules": rules or (), "smooth": not no_smooth}
+    arguments: dict[str, Any] = locals() | {"keep": keep or (), "rules": rules or (), "smooth": not no_smooth}
     del arguments["no_smooth"]
     _run(**arguments)
 
@@ -92,7 +93,9 @@ def _show(result: "Conversion") -> None:
 
     size = f"{show_size(result.bytes_written)} in {count(result.shards, 'shard')}"
     if result.dry_run:
-        groups = fold(result.layers, lambda layer: layer.name, lambda layer: (layer.source_format, layer.format, layer.reason))
+        groups = fold(
+            result.layers, lambda layer: layer.name, lambda layer: (layer.source_format, layer.format, layer.reason)
+        )
         rows = ((name, len(found), found[0].source_format, found[0].format, found[0].reason) for name, found in groups)
         table(("layer", "count", "from", "to", "why"), rows, right=("count",))
         say()
@@ -102,7 +105,11 @@ def _show(result: "Conversion") -> None:
         resumed = f", after {show_size(result.bytes_resumed)} from an earlier run" * bool(result.bytes_resumed)
         say(f"{result.output}: {size}, in {result.seconds:.1f} s ({rate}/s){resumed}.", "Wrote", "bold green")
     for found in result.formats:
-        error = "" if found.error is None else f", error {found.error:.2%} (worst {found.worst_error:.2%}: {found.worst_layer})"
+        error = (
+            ""
+            if found.error is None
+            else f", error {found.error:.2%} (worst {found.worst_error:.2%}: {found.worst_layer})"
+        )
         say(f"  {found.format}: {count(found.layers, 'layer')}{error}")
     for note in result.notes:
         say(note, "note:", "bold yellow")

@@ -18,7 +18,9 @@ def inspect(
     tp: options.Tp = 1,
     ep: options.Ep = 1,
     kv_dtype: options.KvDtype = "bf16",
-    memory: Annotated[str | None, Option(metavar="SIZE", help="One rank's memory, to count the tokens that fit.")] = None,
+    memory: Annotated[
+        str | None, Option(metavar="SIZE", help="One rank's memory, to count the tokens that fit.")
+    ] = None,
     expert_grid: options.ExpertGrid = None,
     as_json: options.AsJson = False,
 ) -> None:

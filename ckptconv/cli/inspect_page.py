@@ -42,18 +42,47 @@ def page(result: Inspection) -> str:
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         if heatmap := _heatmap(stats):
-            body += ["<h2>Scales by layer and projection</h2>", "<p>For routed experts, each cell shows the worst.</p>", heatmap]
+            body += [
+                "<h2>Scales by layer and projection</h2>",
+                "<p>For routed experts, each cell shows the worst.</p>",
+                heatmap,
+            ]
         if result.worst_grids:
-            body += ["<h2>The most uneven scale grids</h2>", "<p>Bright blocks hold outliers.</p>", _grids(result.worst_grids)]
+            body += [
+                "<h2>The most uneven scale grids</h2>",
+                "<p>Bright blocks hold outliers.</p>",
+                _grids(result.worst_grids),
+            ]
     if stats:
         worst = sorted(stats.items(), key=lambda item: (-item[1].invalid, -item[1].spread))[:_WORST_ROWS]
-        rows = ((name, f"{s.spread:.1f}", f"{s.max or math.nan:.2e}", s.outliers, s.invalid, f"{s.saturated:.2%}", f"{s.zeros:.2%}") for name, s in worst)
-        body += ["<h2>The most uneven layers</h2>", _table(("layer", "max / median", "max", "outliers", "invalid", "saturated", "zero"), rows)]
+        rows = (
+            (
+                name,
+                f"{s.spread:.1f}",
+                f"{s.max or math.nan:.2e}",
+                s.outliers,
+                s.invalid,
+                f"{s.saturated:.2%}",
+                f"{s.zeros:.2%}",
+            )
+            for name, s in worst
+        )
+        body += [
+            "<h2>The most uneven layers</h2>",
+            _table(("layer", "max / median", "max", "outliers", "invalid", "saturated", "zero"), rows),
+        ]
     if result.layers:
-        body += ["<h2>Layers</h2>", _table(("layer", "count", "format", "shape", "scale", "size"), layer_rows(result.layers)[:_MOST_ROWS])]
+        body += [
+            "<h2>Layers</h2>",
+            _table(("layer", "count", "format", "shape", "scale", "size"), layer_rows(result.layers)[:_MOST_ROWS]),
+        ]
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
     head = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}"><meta name="viewport" content="width=device-width">'
-    return f'<!doctype html>\n<html lang="en">{head}<title>{title}</title><style>{_STYLE}</style>\n' + "\n".join(body) + "\n</html>\n"
+    return (
+        f'<!doctype html>\n<html lang="en">{head}<title>{title}</title><style>{_STYLE}</style>\n'
+        + "\n".join(body)
+        + "\n</html>\n"
+    )
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -103,7 +132,10 @@ def _heatmap(stats: dict[str, ScaleStats]) -> str | None:
     titles = ("Largest scale", "Largest scale over the median")
     for at, (title, colours) in enumerate(zip(titles, ("viridis", "magma"), strict=True)):
         axes = figure.add_subplot(2, 1, at + 1)
-        _colorbar(figure, axes.imshow(values[at], aspect="auto", cmap=colours, norm=_norm(values[at]), interpolation="nearest"))
+        _colorbar(
+            figure,
+            axes.imshow(values[at], aspect="auto", cmap=colours, norm=_norm(values[at]), interpolation="nearest"),
+        )
         axes.set_yticks(range(len(projections)), map(_label, projections))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.set_title(title, loc="left")

@@ -18,11 +18,18 @@ _HISTOGRAM_WIDTH = 12
 
 def facts(result: Inspection) -> list[tuple[str, str]]:
     """The lines above the tables."""
-    parameters = show_size(result.parameters).replace(" GB", " billion").replace(" TB", " trillion").replace(" MB", " million")
+    parameters = (
+        show_size(result.parameters).replace(" GB", " billion").replace(" TB", " trillion").replace(" MB", " million")
+    )
     parameters = parameters if result.parameters >= 999_500 else f"{result.parameters:,}"
     lines = [("Model", ", ".join(filter(None, (result.model_type or "no model_type", result.dtype))))]
     if result.tensors:
-        lines.append(("Size", f"{show_size(result.bytes)}, {parameters} parameters, {count(result.tensors, 'tensor')}, {count(result.shards, 'shard')}"))
+        lines.append(
+            (
+                "Size",
+                f"{show_size(result.bytes)}, {parameters} parameters, {count(result.tensors, 'tensor')}, {count(result.shards, 'shard')}",
+            )
+        )
         held = (f"{total.format}: {count(total.layers, 'layer')}, {show_size(total.bytes)}" for total in result.formats)
         lines.append(("Tensors", "; ".join(held) or "no matrices"))
     claims = ", ".join(f"{key} {value}" for key, value in result.config_claims.items())
@@ -33,7 +40,12 @@ def facts(result: Inspection) -> list[tuple[str, str]]:
     if cache.bytes_per_token is None:
         lines.append(("KV cache", f"not modelled: {cache.not_modelled}"))
     else:
-        lines.append(("KV cache", f"{cache.bytes_per_token:,} bytes a token on each rank ({cache.attention}, {cache.dtype}, {cache.engine})"))
+        lines.append(
+            (
+                "KV cache",
+                f"{cache.bytes_per_token:,} bytes a token on each rank ({cache.attention}, {cache.dtype}, {cache.engine})",
+            )
+        )
     if cache.tokens is not None:
         beside = "beside the weights" if result.rank else "if the weights took no room"
         lines.append(("Fits", f"{cache.tokens:,} tokens {beside}, before activations"))
@@ -41,9 +53,18 @@ def facts(result: Inspection) -> list[tuple[str, str]]:
 
 
 def layer_rows(layers: list[LayerInfo]) -> list[tuple[str, int, str, str, str, str]]:
-    groups = fold(layers, lambda info: info.name, lambda info: (info.format, info.shape, info.scale_shape, info.scale_dtype))
+    groups = fold(
+        layers, lambda info: info.name, lambda info: (info.format, info.shape, info.scale_shape, info.scale_dtype)
+    )
     return [
-        (name, len(found), found[0].format, show_shape(found[0].shape), _scale(found[0]), show_size(sum(i.bytes for i in found)))
+        (
+            name,
+            len(found),
+            found[0].format,
+            show_shape(found[0].shape),
+            _scale(found[0]),
+            show_size(sum(i.bytes for i in found)),
+        )
         for name, found in groups
     ]
 
@@ -62,12 +83,22 @@ def show(result: Inspection, *, scales: bool, one_by_one: bool) -> None:
         say()
         say(f"holds {show_size(rank.weight_bytes)} of weights under tp={rank.tp}, ep={rank.ep}", "One rank")
         groups = fold(rank.tensors, lambda tensor: tensor.name, lambda t: (t.format, *t.shape))
-        rows = ((name, t.format, show_shape(t.shape), show_shape(t.scale_shape) if t.scale_shape else "") for name, (t, *_) in groups)
+        rows = (
+            (name, t.format, show_shape(t.shape), show_shape(t.scale_shape) if t.scale_shape else "")
+            for name, (t, *_) in groups
+        )
         _named_table(("fused layer", "format", "shape", "scale"), list(rows))
     elif result.layers:
         say()
-        each = [row for info in sorted(result.layers, key=lambda i: natural(i.name)) for row in layer_rows([info])] if one_by_one else None
-        _named_table(("layer", "format", "shape", "scale", "size"), [(row[0], *row[2:]) for row in each or layer_rows(result.layers)])
+        each = (
+            [row for info in sorted(result.layers, key=lambda i: natural(i.name)) for row in layer_rows([info])]
+            if one_by_one
+            else None
+        )
+        _named_table(
+            ("layer", "format", "shape", "scale", "size"),
+            [(row[0], *row[2:]) for row in each or layer_rows(result.layers)],
+        )
     for fault in result.faults[:_SHOWN_FAULTS]:
         say(fault["message"], "fault:", "bold red")
     if len(result.faults) > _SHOWN_FAULTS:
@@ -98,7 +129,9 @@ def _show_scales(layers: list[LayerInfo], *, one_by_one: bool) -> None:
         low = min((s.min for s in stats if s.min is not None), default=float("nan"))
         high = max((s.max for s in stats if s.max is not None), default=float("nan"))
         sampled = sum(s.codes_sampled for s in stats)
-        saturated, zeros = (sum(getattr(s, key) * s.codes_sampled for s in stats) / sampled for key in ("saturated", "zeros"))
+        saturated, zeros = (
+            sum(getattr(s, key) * s.codes_sampled for s in stats) / sampled for key in ("saturated", "zeros")
+        )
         invalid = sum(s.invalid for s in stats)
         say()
         say(f"{found[0].format}, scale {_scale(found[0])}", name)
@@ -111,7 +144,9 @@ def _show_scales(layers: list[LayerInfo], *, one_by_one: bool) -> None:
 def _sparkline(stats: list[ScaleStats]) -> str:
     """A histogram over the logarithm of the scale. A bin that holds anything is never blank."""
     bars = " ▁▂▃▄▅▆▇█" if (sys.stdout.encoding or "").lower().startswith("utf") else " .:-=+*#@"
-    counts = [(round(s.histogram_start * BINS_PER_OCTAVE) + at, n) for s in stats for at, n in enumerate(s.histogram) if n]
+    counts = [
+        (round(s.histogram_start * BINS_PER_OCTAVE) + at, n) for s in stats for at, n in enumerate(s.histogram) if n
+    ]
     first, last = min(counts, default=(0, 0))[0], max(counts, default=(0, 0))[0]
     span = last - first + 1
     bins = [0] * min(span, _HISTOGRAM_WIDTH)

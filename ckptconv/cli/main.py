@@ -34,7 +34,9 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _root(
-    _: Annotated[bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")] = False,
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
 ) -> None:
     """Convert, inspect and verify LLM safetensors checkpoints.
 
@@ -47,8 +49,9 @@ def _root(
 
 
 def main() -> None:
-    # Imports allocate much and free little, so collecting during them, and again at exit, is wasted time.
-    gc.set_threshold(200_000)
+    # Imports and plans allocate much and free little, so collecting during them, and at exit, is wasted time.
+    if not {"calibrate", "eval"} & set(sys.argv[1:2]):  # there, a cycle can hold a layer's weights
+        gc.set_threshold(3_000_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here uses NumPy's BLAS, whose threads spin at import
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

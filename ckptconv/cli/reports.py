@@ -11,7 +11,9 @@ from ckptconv.storage.files import io_failure
 def check_report_path(name: str) -> None:
     """A slip such as `--html model/config.json` must not cost a checkpoint's file."""
     path = Path(name).expanduser()
-    if path.is_dir() or (path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm", ".xml")):
+    if path.is_dir() or (
+        path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm", ".xml")
+    ):
         raise refusal("output-exists", name, f"{name} exists, and is not a report", "name a new .html or .xml file")
 
 

@@ -20,14 +20,29 @@ _SHOWN_OF_A_CODE = 12
 
 def _folded(findings: list[Finding]) -> list[tuple[str, Finding, str]]:
     """Each run of findings that differ only in layer or expert: its name, its first, and its message."""
-    groups = fold(findings, lambda finding: finding.tensor or "", lambda finding: (finding.code, finding.severity, finding.message if finding.tensor is None or "." not in finding.tensor[:-12] else ""))
+    groups = fold(
+        findings,
+        lambda finding: finding.tensor or "",
+        lambda finding: (
+            finding.code,
+            finding.severity,
+            finding.message if finding.tensor is None or "." not in finding.tensor[:-12] else "",
+        ),
+    )
     groups.sort(key=lambda group: (SEVERITIES.index(group[1][0].severity), group[1][0].code))
-    return [(name, found[0], found[0].message + f" (and {len(found) - 1:,} more in {name})" * (len(found) > 1)) for name, found in groups]
+    return [
+        (name, found[0], found[0].message + f" (and {len(found) - 1:,} more in {name})" * (len(found) > 1))
+        for name, found in groups
+    ]
 
 
 def show(result: Verification) -> None:
     seen: Counter[str] = Counter()
-    groups = [group for group in _folded(result.findings) if seen.update([group[1].code]) or seen[group[1].code] <= _SHOWN_OF_A_CODE]
+    groups = [
+        group
+        for group in _folded(result.findings)
+        if seen.update([group[1].code]) or seen[group[1].code] <= _SHOWN_OF_A_CODE
+    ]
     for at, (_, finding, message) in enumerate(groups):
         say(message, f"{finding.severity}[{finding.code}]", _STYLES[finding.severity])
         if finding.hint and (at + 1 == len(groups) or groups[at + 1][1].hint != finding.hint):
@@ -49,9 +64,15 @@ def junit(result: Verification) -> str:
         if not any(finding.severity == "error" for _, finding, _ in groups):
             SubElement(suite, "testcase", classname=f"ckptconv.{check}", name=check)
         for name, finding, message in groups:
-            case = SubElement(suite, "testcase", classname=f"ckptconv.{check}", name=plain(f"{finding.code} {name}".strip()))
+            case = SubElement(
+                suite, "testcase", classname=f"ckptconv.{check}", name=plain(f"{finding.code} {name}".strip())
+            )
             is_error = finding.severity == "error"
-            detail = SubElement(case, "failure", type=finding.code, message=plain(message)) if is_error else SubElement(case, "system-out")
+            detail = (
+                SubElement(case, "failure", type=finding.code, message=plain(message))
+                if is_error
+                else SubElement(case, "system-out")
+            )
             detail.text = f"{finding.severity}: {plain(message)}\nhint: {plain(finding.hint)}"
     suite.attrib |= {"tests": str(len(suite)), "failures": str(len(suite.findall("testcase/failure"))), "errors": "0"}
     indent(root)

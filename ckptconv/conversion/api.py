@@ -65,22 +65,33 @@ def convert(
         message = "--like takes every choice from its reference, so it cannot go with a format, rules or a calibration"
         raise refusal("bad-option", "--like", message, "give only one of them")
     if like is None and wanted.to is None:
-        raise refusal("bad-option", "--to", "no target format is given", "pass --to FORMAT, --like REF, or a recipe that sets `to`")
+        raise refusal(
+            "bad-option",
+            "--to",
+            "no target format is given",
+            "pass --to FORMAT, --like REF, or a recipe that sets `to`",
+        )
     if not max_static_error >= 0:
-        raise refusal("bad-option", "--max-static-error", f"{max_static_error} is no error limit", "give a fraction, like 0.05")
+        raise refusal(
+            "bad-option", "--max-static-error", f"{max_static_error} is no error limit", "give a fraction, like 0.05"
+        )
     shard_size = parse_size(max_shard_size)
     thread_count(threads)
     resolved = str(device) if ray else devices.resolve(device)  # a cluster's GPUs are on its workers
 
     checkpoint = open_checkpoint(source, expert_grid)
     reference = None if like is None else open_checkpoint(like, expert_grid)
-    destination = _destination(output, [c for c in (checkpoint, reference) if c], [p for p in (recipe, calibration) if p])
+    destination = _destination(
+        output, [c for c in (checkpoint, reference) if c], [p for p in (recipe, calibration) if p]
+    )
     with without_collection():
         if reference:
             draft = draft_like(checkpoint, reference)
         else:
             found = load_calibration(calibration, checkpoint) if calibration else None
-            planner = Planner(checkpoint, wanted, found, smooth=smooth, max_static_error=max_static_error, expert_grid=expert_grid)
+            planner = Planner(
+                checkpoint, wanted, found, smooth=smooth, max_static_error=max_static_error, expert_grid=expert_grid
+            )
             draft = planner.draft()
         copied, left = side_files(checkpoint)
         plan = cut_into_shards(draft, copied, shard_size)

@@ -61,7 +61,9 @@ def _connected(address: str) -> Iterator[Any]:
             ray.init(address, **quiet)
     except (OSError, RuntimeError, ValueError) as error:
         message = f"cannot reach Ray at {address}: {error!s:.200}"
-        raise refusal("cluster", address, message, "give HOST:PORT as `ray start --head` printed it, `auto`, or `local`") from error
+        raise refusal(
+            "cluster", address, message, "give HOST:PORT as `ray start --head` printed it, `auto`, or `local`"
+        ) from error
     try:
         yield ray
     finally:
@@ -69,14 +71,25 @@ def _connected(address: str) -> Iterator[Any]:
 
 
 def run_on_ray(
-    shards: list[Shard], skipped: Collection[tuple[str, int]], folder: Path, dialect: str | None, *, address: str, device: str, threads: int | None
+    shards: list[Shard],
+    skipped: Collection[tuple[str, int]],
+    folder: Path,
+    dialect: str | None,
+    *,
+    address: str,
+    device: str,
+    threads: int | None,
 ) -> Generator[Done, None, None]:
     on_gpu = device.startswith("cuda")
     device = "cuda" if on_gpu else device  # Ray picks each task's GPU
     with _connected(address) as ray:
-        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU" if on_gpu else "CPU", 0) >= 1]
+        nodes = [
+            node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU" if on_gpu else "CPU", 0) >= 1
+        ]
         if not nodes:
-            raise refusal("cluster", address, f"no node of the cluster has a {'GPU' if on_gpu else 'CPU'}", "add workers to it")
+            raise refusal(
+                "cluster", address, f"no node of the cluster has a {'GPU' if on_gpu else 'CPU'}", "add workers to it"
+            )
         running: list[Any] = []
         try:
             _check_nodes(ray, nodes, shards, folder)
@@ -85,7 +98,10 @@ def run_on_ray(
             by_shard: dict[str, set[tuple[str, int]]] = {}
             for key in skipped:
                 by_shard.setdefault(key[0], set()).add(key)
-            running = [task.remote(shard, by_shard.get(shard.name, ()), folder, dialect, device, threads or cores) for shard in shards]
+            running = [
+                task.remote(shard, by_shard.get(shard.name, ()), folder, dialect, device, threads or cores)
+                for shard in shards
+            ]
             while running:
                 finished, running = ray.wait(running)
                 result = ray.get(finished[0])
@@ -94,7 +110,9 @@ def run_on_ray(
                 yield from result
         except ray.exceptions.RayError as error:
             message = f"a Ray task failed: {str(error).strip().splitlines()[-1]:.300}"
-            raise refusal("cluster", address, message, "check that every node has this ckptconv, and run the same command again") from error
+            raise refusal(
+                "cluster", address, message, "check that every node has this ckptconv, and run the same command again"
+            ) from error
         finally:
             for left in running:  # nothing may write once the output's lock is released
                 ray.cancel(left, force=True)
@@ -106,14 +124,28 @@ def _check_nodes(ray: Any, nodes: list[Any], shards: list[Shard], folder: Path) 
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     jobs = [job for shard in shards for job in shard.jobs]
-    tensors = [t for job in jobs for t in ([job.source, job.factors] if isinstance(job, TensorJob) else [p.layer.weight for p in job.pieces])]
+    tensors = [
+        t
+        for job in jobs
+        for t in ([job.source, job.factors] if isinstance(job, TensorJob) else [p.layer.weight for p in job.pieces])
+    ]
     files = list({tensor.file for tensor in tensors if tensor and tensor.file})
     # This run's own staged shard, with its size and time, tells a shared folder from one of the same name.
     files.append(LocalFile.at(folder / shards[0].name))
     probe = ray.remote(num_cpus=0)(_probe)
-    probes = [probe.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(files, __version__) for node in nodes]
+    probes = [
+        probe.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(
+            files, __version__
+        )
+        for node in nodes
+    ]
     raise_if_any(
-        Fault("cluster", node["NodeManagerAddress"], f"node {node['NodeManagerAddress']} ({node['NodeID'][:8]}) {found[0]}", found[1])
+        Fault(
+            "cluster",
+            node["NodeManagerAddress"],
+            f"node {node['NodeManagerAddress']} ({node['NodeID'][:8]}) {found[0]}",
+            found[1],
+        )
         for node, found in zip(nodes, ray.get(probes, timeout=_PROBE_SECONDS), strict=True)
         if found
     )

@@ -43,20 +43,30 @@ Runner = Callable[[list[Shard], Collection[tuple[str, int]], Path, str | None], 
 
 
 def run_locally(
-    shards: list[Shard], skipped: Collection[tuple[str, int]], folder: Path, dialect: str | None, *, device: str, threads: int | None
+    shards: list[Shard],
+    skipped: Collection[tuple[str, int]],
+    folder: Path,
+    dialect: str | None,
+    *,
+    device: str,
+    threads: int | None,
 ) -> Generator[Done, None, None]:
     with Workers(device, threads) as workers:
         peaks = SharedPeaks()
 
         def pending(shard: Shard) -> Iterator[tuple[ShardWriter, str, int, list[Step]]]:
-            writer = ShardWriter(folder / shard.name, shard.lay_out()[1], WRITERS.get(dialect or ""), peaks, workers.stopping)
+            writer = ShardWriter(
+                folder / shard.name, shard.lay_out()[1], WRITERS.get(dialect or ""), peaks, workers.stopping
+            )
             for number, task in enumerate(tasks_of(shard)):
                 if (shard.name, number) not in skipped:
                     yield writer, shard.name, number, task
 
         # File systems let one thread at a time write to a file, so neighbouring tasks go to different shards.
         tasks = _interleaved(map(pending, shards), workers.count)
-        yield from workers.map(lambda reader, t: Done(t[1], t[2], sum(s.nbytes for s in t[3]), t[0].run(reader, t[3])), tasks)
+        yield from workers.map(
+            lambda reader, t: Done(t[1], t[2], sum(s.nbytes for s in t[3]), t[0].run(reader, t[3])), tasks
+        )
 
 
 def _interleaved(streams: Iterator[Iterator[T]], width: int) -> Iterator[T]:
@@ -97,7 +107,10 @@ def _execute(plan: Plan, staging: Staging, runner: Runner, progress: Progress | 
             staging.create(name, header, size)
         total = plan.weight_bytes
         skipped = {task[:2] for task in done}
-        with Journal(staging) as journal, closing(runner(plan.shards, skipped, staging.folder, plan.dialect)) as results:
+        with (
+            Journal(staging) as journal,
+            closing(runner(plan.shards, skipped, staging.folder, plan.dialect)) as results,
+        ):
             if progress:
                 progress(written, total)
             for task in results:

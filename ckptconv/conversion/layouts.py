@@ -24,7 +24,9 @@ def float_name(layer: Layer) -> str:
 def as_it_is(layer: Layer) -> Arranged:
     # gpt-oss packs [out, in], but stores floats [in, out].
     transposed = layer.transposed or layer.weight.name.endswith("_blocks")
-    return Arranged(Layer(layer.name, {}, layer.shape, None, transposed, layer.chunks), (layer.whole(),), float_name(layer))
+    return Arranged(
+        Layer(layer.name, {}, layer.shape, None, transposed, layer.chunks), (layer.whole(),), float_name(layer)
+    )
 
 
 def split(source: Checkpoint, layer: Layer) -> list[Arranged]:

@@ -38,7 +38,9 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
             draft.outcomes.append(Outcome(layer.name, origin, name, "as in the reference"))
     for layer in {piece.layer.name: piece.layer for piece in unused.values()}.values():
         if source.role(layer.name).kind in ("linear", "unknown") or len(layer.shape) > 2:
-            faults.append(Fault("like-mismatch", layer.name, f"{layer.name} is not in {reference.folder.location}", _SAME_MODEL))
+            faults.append(
+                Fault("like-mismatch", layer.name, f"{layer.name} is not in {reference.folder.location}", _SAME_MODEL)
+            )
         draft.jobs.append(float_job(layouts.as_it_is(layer), reference.dtype))
     raise_if_any(faults)
 
@@ -58,12 +60,18 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
     config = source.config if source.config.exists else reference.config
     if config.exists:
         draft.documents[CONFIG_NAME] = config.rewritten_like(reference.config, reference.dtype)
-    draft.extra_files = {name: file for name, file in reference.folder.files.items() if name in reference.dialect.sidecars}
+    draft.extra_files = {
+        name: file for name, file in reference.folder.files.items() if name in reference.dialect.sidecars
+    }
     draft.notes = notes_on(source, draft, quantized)
     if absent:
-        draft.notes.append(f"{len(absent)} of the reference's layers are not in the source, nor in the output: {examples(absent)}.")
+        draft.notes.append(
+            f"{len(absent)} of the reference's layers are not in the source, nor in the output: {examples(absent)}."
+        )
     if any("input_scale" in layer.parts for layer in quantized):
-        draft.notes.append("Static input scales are the reference's. If tuning moved the activations, calibrate afresh.")
+        draft.notes.append(
+            "Static input scales are the reference's. If tuning moved the activations, calibrate afresh."
+        )
     return draft
 
 

@@ -103,12 +103,18 @@ def _decode(reader: BandReader, job: LayerJob, step: Step, out: torch.Tensor) ->
     target, segments = oriented(job, step.matrix)
     window, element = target.weight, target.element
     pitch = window.pitch // element.itemsize
-    matrix = out.as_strided((target.rows, target.cols), (1, pitch) if window.transposed else (pitch, 1), window.start // element.itemsize)
+    matrix = out.as_strided(
+        (target.rows, target.cols), (1, pitch) if window.transposed else (pitch, 1), window.start // element.itemsize
+    )
     height, width = band_shape([segment.matrix for segment in segments], None, device.band_elements)
     for rows in steps(step.span, height):
         for cols in steps(range(target.cols), width):
             place = matrix[rows.start : rows.stop, cols.start : cols.stop]
-            band = place if place.is_contiguous() else torch.as_tensor(device.buffer("out", (len(rows), len(cols)), element))
+            band = (
+                place
+                if place.is_contiguous()
+                else torch.as_tensor(device.buffer("out", (len(rows), len(cols)), element))
+            )
             reader.decode(segments, rows, cols, band.numpy() if isinstance(device, Cpu) else band, element)
             if band is not place:
                 place.copy_(band)

@@ -30,14 +30,18 @@ def notes_on(source: Checkpoint, draft: Draft, quantized: list[Layer]) -> list[s
         notes.append(f"Left unquantized, as they are not known to be linear layers: {examples(unknown)}.")
     written = {tensor.name for job in draft.jobs for tensor in job.outputs} if source.cache_scales else set()
     if quantized and (dropped := [tensor.name for tensor in source.cache_scales if tensor.name not in written]):
-        notes.append(f"KV-cache scales are not carried over, so serve with an unquantized cache: {examples(dropped, 2)}.")
+        notes.append(
+            f"KV-cache scales are not carried over, so serve with an unquantized cache: {examples(dropped, 2)}."
+        )
     if draft.dialect == Fp8.name and (ragged := [layer.name for layer in quantized if is_ragged(layer)]):
         notes.append(
             f"{len(ragged)} layers have ragged edge blocks ({examples(ragged, 1)}). Engines read them right, but "
             "transformers misreads them under `quant_method: fp8`; for it, pass --dialect compressed-tensors."
         )
     if draft.dialect == Fp8.name and any(len(layer.shape) == 3 for layer in quantized):
-        notes.append("Without an FP8 GPU, transformers ignores the scales of stacked experts; it reads --experts split right.")
+        notes.append(
+            "Without an FP8 GPU, transformers ignores the scales of stacked experts; it reads --experts split right."
+        )
     if any(layer.scheme and layer.scheme.activations == "mix" and expert_of(layer.name) for layer in quantized):
         notes.append("W8A8_MIX experts load in vllm-ascend up to v0.25.1rc1, and in no later version.")
     notes += _dynamic_notes(draft)
@@ -64,5 +68,7 @@ def _dynamic_notes(draft: Draft) -> list[str]:
     notes = []
     for reason, names in reasons.items():
         folded = [label for label, _ in fold(names, str, lambda _: None)]
-        notes.append(f"{len(names)} layers are dynamic, because {reason}: {', '.join(folded[:7])}{', ...' * (len(folded) > 7)}.")
+        notes.append(
+            f"{len(names)} layers are dynamic, because {reason}: {', '.join(folded[:7])}{', ...' * (len(folded) > 7)}."
+        )
     return notes

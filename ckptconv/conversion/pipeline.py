@@ -98,8 +98,17 @@ def _copy(reader: BandReader, output: _Output, job: TensorJob, span: range) -> N
 class _LayerStep:
     """Some rows of one target matrix."""
 
-    def __init__(self, shard: ShardWriter, reader: BandReader, output: _Output, job: LayerJob, index: int, rows: range) -> None:
-        self._shard, self._reader, self._output, self._job, self._index, self._rows = shard, reader, output, job, index, rows
+    def __init__(
+        self, shard: ShardWriter, reader: BandReader, output: _Output, job: LayerJob, index: int, rows: range
+    ) -> None:
+        self._shard, self._reader, self._output, self._job, self._index, self._rows = (
+            shard,
+            reader,
+            output,
+            job,
+            index,
+            rows,
+        )
         self._device = reader.device
         self._target, self._segments = oriented(job, index)
         matrices = [self._target, *(segment.matrix for segment in self._segments)]
@@ -125,7 +134,9 @@ class _LayerStep:
         for rows in steps(self._rows, self._height):
             peaks = self._spanning_peaks(rows) if mode == "encode" else None
             for cols in self._tiles():
-                codes, scales = self._encode(rows, cols, peaks, sample) if mode == "encode" else self._recode(rows, cols)
+                codes, scales = (
+                    self._encode(rows, cols, peaks, sample) if mode == "encode" else self._recode(rows, cols)
+                )
                 self._write_weights(rows, cols, codes)
                 if "quant_bias" in self._job.target.parts:
                     cpu.add_row_sums(codes, row_sums[rows.start - self._rows.start :])
@@ -155,7 +166,9 @@ class _LayerStep:
             return peaks_across(self._reader, self._segments, rows, target.block, signed=self._is_signed)
         return None
 
-    def _encode(self, rows: range, cols: range, peaks: HostArray | None, sample: ErrorSample) -> tuple[HostArray, HostArray]:
+    def _encode(
+        self, rows: range, cols: range, peaks: HostArray | None, sample: ErrorSample
+    ) -> tuple[HostArray, HostArray]:
         job, device, target = self._job, self._device, self._target
         assert job.target.scheme
         scheme = job.target.scheme._replace(block=target.block)
@@ -241,13 +254,18 @@ class _LayerStep:
         if "scale" in layer.parts:
             self._write_scales(rows, range(self._target.cols), scales)
         if writer and len(layer.parts) > 2:
-            for part, values in writer.derive(layer, scales[:, 0], row_sums, self._bias(rows), self._job.inputs).items():
+            for part, values in writer.derive(
+                layer, scales[:, 0], row_sums, self._bias(rows), self._job.inputs
+            ).items():
                 if part in layer.parts:
                     self._output.write(layer.parts[part], rows.start * values.itemsize, values)
 
     def _write_input_scale(self) -> None:
         parts, inputs = self._job.target.parts, self._job.inputs
         if inputs and self._rows.start == 0:
-            for tensor, value in ((parts.get("input_scale"), inputs.scale), (parts.get("input_zero_point"), inputs.zero_point)):
+            for tensor, value in (
+                (parts.get("input_scale"), inputs.scale),
+                (parts.get("input_zero_point"), inputs.zero_point),
+            ):
                 if tensor:
                     self._output.write(tensor, 0, narrow(np.array([value], np.float32), tensor.dtype))

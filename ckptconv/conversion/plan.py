@@ -123,7 +123,9 @@ def cut_into_shards(draft: Draft, side_files: dict[str, File], max_shard_size: i
     runs = [
         [job for job, _ in run]
         for by_size in batches(sized, lambda item: item[1], max_shard_size)
-        for run in batches(by_size, lambda item: sum(len(t.name) + _ENTRY_BYTES for t in item[0].outputs), _HEADER_BYTES)
+        for run in batches(
+            by_size, lambda item: sum(len(t.name) + _ENTRY_BYTES for t in item[0].outputs), _HEADER_BYTES
+        )
     ]
     stem, count = draft.shard_stem, len(runs)
     names = [f"{stem}-{n:05}-of-{count:05}{SUFFIX}" for n in range(1, count + 1)] if count > 1 else [stem + SUFFIX]
@@ -132,5 +134,15 @@ def cut_into_shards(draft: Draft, side_files: dict[str, File], max_shard_size: i
     weight_map = {tensor.name: shard.name for shard in shards for tensor in shard.tensors}
     index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
     documents = {stem + INDEX_SUFFIX: index} | draft.documents
-    files = {name: file for name, file in side_files.items() if name not in {shard.name for shard in draft.extra_shards}}
-    return Plan(shards + draft.extra_shards, documents, files | draft.extra_files, draft.dialect, draft.outcomes, draft.notes, total)
+    files = {
+        name: file for name, file in side_files.items() if name not in {shard.name for shard in draft.extra_shards}
+    }
+    return Plan(
+        shards + draft.extra_shards,
+        documents,
+        files | draft.extra_files,
+        draft.dialect,
+        draft.outcomes,
+        draft.notes,
+        total,
+    )

@@ -74,12 +74,21 @@ class Planner:
         self._schemes = {name: scheme_of(name, recipe, self._dtype) for name in FORMATS}
         is_ascend = writer is not None and writer.name == ModelSlim.name
         if calibration and writer is None:
-            raise refusal("bad-option", "--calibration", "a float target needs no calibration", "leave --calibration out")
+            raise refusal(
+                "bad-option", "--calibration", "a float target needs no calibration", "leave --calibration out"
+            )
         if is_ascend and self._dtype == F32:
-            raise refusal("unsupported", "dtype", "Ascend serves BF16 and F16 models, and this one is F32", "convert it --to bf16 first")
+            raise refusal(
+                "unsupported",
+                "dtype",
+                "Ascend serves BF16 and F16 models, and this one is F32",
+                "convert it --to bf16 first",
+            )
         if MTP_ROTATION in source.tensors and source.dialect.name == ModelSlim.name and not is_ascend:
             message = f"{MTP_ROTATION} rotates the MTP layer's input at run time, which only vllm-ascend does"
-            raise refusal("unsupported", MTP_ROTATION, message, "choose an `ascend-` format, or convert the unrotated original")
+            raise refusal(
+                "unsupported", MTP_ROTATION, message, "choose an `ascend-` format, or convert the unrotated original"
+            )
 
     def draft(self) -> Draft:
         source, writer = self._source, self._writer
@@ -93,11 +102,11 @@ class Planner:
         unquantized = []
         for arranged in self._arranged(decisions):
             origin = arranged.pieces[0].layer
-            name = decisions[origin.name].format
-            if name in FORMATS:
-                jobs.append(self._quantized_job(arranged, name))
+            target = decisions[origin.name].format
+            if target in FORMATS:
+                jobs.append(self._quantized_job(arranged, target))
             else:
-                jobs.append(float_job(arranged, self._float_element(origin, name)))
+                jobs.append(float_job(arranged, self._float_element(origin, target)))
                 if writer and source.role(origin.name).kind != "embedding":
                     unquantized += _skip_names(arranged)
         quantized = [job.target for job in jobs if isinstance(job, LayerJob) and job.target.scheme]
@@ -111,7 +120,9 @@ class Planner:
             heads = (_HEAD, *source.config.family.tied_heads)
             skipped = sorted({*unquantized, *heads} - {layer.name for layer in quantized})
             tensors = [tensor for job in jobs for tensor in job.outputs]
-            quantization, draft.documents = writer.describe(Output(source.config, source.dialect, quantized, skipped, tensors))
+            quantization, draft.documents = writer.describe(
+                Output(source.config, source.dialect, quantized, skipped, tensors)
+            )
             draft.shard_stem, draft.dialect = writer.shard_stem, writer.name
         if source.config.exists or quantization:
             draft.documents[CONFIG_NAME] = source.config.rewritten(self._dtype, quantization)
@@ -166,7 +177,7 @@ class Planner:
         assert self._writer
         layer, pieces, _ = arranged
         scheme, origin = self._schemes[name], pieces[0].layer
-        if scheme.block.rows == 1 or scheme.block == PER_TENSOR or layer.matrix_rows % scheme.block.rows == 0:
+        if layer.chunks > 1 and (scheme.block == PER_TENSOR or layer.matrix_rows % scheme.block.rows == 0):
             layer = layer._replace(chunks=1)
         if layer.name.endswith(GATE_UP) and len(layer.shape) == 3 and layer.shape[1] // 2 % scheme.block.rows:
             inherited = origin.chunks if origin.scheme and origin.shape == layer.shape else 2
@@ -175,13 +186,15 @@ class Planner:
         if is_copy:
             dtypes = {self._writer.scale_dtype(scheme, piece.layer.scheme or scheme) for piece in pieces}
             scheme = scheme._replace(scale_dtype=dtypes.pop() if len(dtypes) == 1 else "F32")
-        layer = layer._replace(scheme=scheme)
-        layer = layer._replace(parts=self._writer.parts(layer, self._dtype))
+        layer = Layer(layer.name, {}, layer.shape, scheme, layer.transposed, layer.chunks)
+        layer.parts.update(self._writer.parts(layer, self._dtype))
         bias = self._source.tensors.get(f"{layer.name}.bias") if "quant_bias" in layer.parts else None
         if bias and (bias.numel != layer.rows or bias.dtype not in FLOATS):
             raise refusal("bad-layout", bias.name, f"{bias.name} does not fit its weight", "run `ckptconv verify`")
         bias_job = bias and self._tensor_job(bias, is_quantized_bias=True)
-        return LayerJob(layer, pieces, "recode" if is_copy else "encode", name, (), None, self._inputs.get(origin.name), bias_job)
+        return LayerJob(
+            layer, pieces, "recode" if is_copy else "encode", name, (), None, self._inputs.get(origin.name), bias_job
+        )
 
     def _tensor_job(self, tensor: Tensor, *, is_quantized_bias: bool) -> TensorJob:
         dtype = cast_dtype(tensor, self._source.dtype, self._dtype)
@@ -196,7 +209,10 @@ class Planner:
         embeddings = [layer for name, layer in source.layers.items() if name.endswith("embed_tokens")]
         has_head = any(name.endswith(_HEAD) for name in source.layers)
         head = f"{_HEAD}.weight"
-        return [float_job(layouts.as_it_is(e)._replace(float_name=head), self._float_element(e, None)) for e in embeddings[: not has_head]]
+        return [
+            float_job(layouts.as_it_is(e)._replace(float_name=head), self._float_element(e, None))
+            for e in embeddings[: not has_head]
+        ]
 
 
 def _skip_names(arranged: Arranged) -> list[str]:
@@ -213,7 +229,13 @@ def _has_codes_for(layer: Layer, scheme: Scheme, pieces: tuple[Piece, ...]) -> b
     side, top = scheme.block.rows, 0
     for piece in pieces:
         own = piece.layer.scheme
-        if own is None or piece.is_smoothed or own.packing or own[:2] != scheme[:2] or own.power_of_two < scheme.power_of_two:
+        if (
+            own is None
+            or piece.is_smoothed
+            or own.packing
+            or own[:2] != scheme[:2]
+            or own.power_of_two < scheme.power_of_two
+        ):
             return False
         if own.zero_point and _has_zero_points(piece.layer):
             return False
@@ -240,11 +262,23 @@ def _share_scales(jobs: list[Job]) -> list[Job]:
     """vLLM requantizes a fused matrix to its largest scale, so give its members one."""
 
     def group(job: Job) -> str | None:
-        spans = isinstance(job, LayerJob) and job.mode == "encode" and job.target.scheme and job.target.scheme.block == PER_TENSOR
+        spans = (
+            isinstance(job, LayerJob)
+            and job.mode == "encode"
+            and job.target.scheme
+            and job.target.scheme.block == PER_TENSOR
+        )
         return fused_name(job.target.name) if spans else None
 
     groups: dict[str | None, tuple[Piece, ...]] = {}
     for job in jobs:
         if isinstance(job, LayerJob) and (name := group(job)):
             groups[name] = groups.get(name, ()) + job.pieces
-    return [job._replace(shares_scale_with=groups[name]) if isinstance(job, LayerJob) and (name := group(job)) else job for job in jobs] if groups else jobs
+    return (
+        [
+            job._replace(shares_scale_with=groups[name]) if isinstance(job, LayerJob) and (name := group(job)) else job
+            for job in jobs
+        ]
+        if groups
+        else jobs
+    )

@@ -109,7 +109,9 @@ def parse_recipe(raw: bytes, label: str) -> Recipe:
     for key, value in table.items():
         if key not in _KEYS:
             raise unknown_name(f"key in {label}:", key, _KEYS)
-        inner = value.values() if isinstance(value, dict) else value if key == "keep" and isinstance(value, list) else ()
+        inner = (
+            value.values() if isinstance(value, dict) else value if key == "keep" and isinstance(value, list) else ()
+        )
         if not isinstance(value, _KEYS[key]) or not all(isinstance(item, str) for item in inner):
             hint = 'write `keep = ["GLOB"]`, and last, under `[rules]`, lines of "GLOB" = "FORMAT" with the quotes'
             raise _bad_recipe(label, f"`{key}` has a value of the wrong type", hint)

@@ -85,7 +85,9 @@ class _Decider:
             objection = self._objection(layer, rule.format)
             if objection:
                 hint = f"narrow the glob, or add --keep '{pattern_of(layer.name)}'"
-                self.faults.append(Fault("bad-rule", layer.name, f"{rule} cannot apply to {layer.name}: {objection}", hint))
+                self.faults.append(
+                    Fault("bad-rule", layer.name, f"{rule} cannot apply to {layer.name}: {objection}", hint)
+                )
             return Decision(rule.format, str(rule), rule)
         return self._default(layer, guard)
 
@@ -111,7 +113,11 @@ class _Decider:
         if len(layer.shape) > 2 and not expert_of(layer.name):
             return "a stack of experts in a layout that is not known", word
         # What the source's own quantizer took for a linear is one.
-        return None if kind == "linear" or (layer.scheme and kind in ("unknown", "tower")) else (WHY_UNQUANTIZED[kind], word)
+        return (
+            None
+            if kind == "linear" or (layer.scheme and kind in ("unknown", "tower"))
+            else (WHY_UNQUANTIZED[kind], word)
+        )
 
     def _objection(self, layer: Layer, name: str | None) -> str | None:
         if self._writer is None or name not in FORMATS:
@@ -147,7 +153,9 @@ class _Decider:
                 name, reason, word = self._held_back[rule]
                 message = f"{rule} matches only layers that stay unquantized, such as {name}: {reason}"
                 hint = f"to quantize it all the same, spell out `{word}` in the glob"
-            elif rule.format is None and any(fnmatch.fnmatchcase(t.name.rpartition(".")[0], rule.glob) for t in self._source.others):
+            elif rule.format is None and any(
+                fnmatch.fnmatchcase(t.name.rpartition(".")[0], rule.glob) for t in self._source.others
+            ):
                 continue  # a norm, say, which stays unquantized anyway
             else:
                 patterns = {pattern_of(name) for name in self._source.layers}

@@ -21,7 +21,9 @@ def band_peaks(reader: BandReader, values: DeviceArray, element: Element, block:
     return np.stack([device.download(device.peaks(values, element, block, positive=side)) for side in sides])
 
 
-def peaks_across(reader: BandReader, segments: Sequence[Segment], rows: range, block: Block, *, signed: bool) -> HostArray:
+def peaks_across(
+    reader: BandReader, segments: Sequence[Segment], rows: range, block: Block, *, signed: bool
+) -> HostArray:
     """The peaks of `rows` under a block that spans every column: one in all, or one for each of its rows."""
     matrices = [segment.matrix for segment in segments]
     height, width = band_shape(matrices, None, reader.device.band_elements)

@@ -80,7 +80,9 @@ class StaticInputs:
                 return Decision(dynamic, "the source has no static scale"), None
             raise self._needs_calibration(decision.format)
         quantizer = quantizer_name(scheme.element, asymmetric=self._writer.asymmetric_inputs)
-        found: InputRange | None = self._calibration.inputs.get(input_group(layer.name), {}).get(self._state, {}).get(quantizer)
+        found: InputRange | None = (
+            self._calibration.inputs.get(input_group(layer.name), {}).get(self._state, {}).get(quantizer)
+        )
         if found is None:
             return Decision(dynamic, "no token came this way in calibration"), None
         if found.error > self._max_error and not (decision.rule or expert_of(layer.name)):
@@ -97,7 +99,9 @@ class StaticInputs:
         with Reader(sequential=False) as reader:
             scale, zero = (float(widen(reader.bits(t), t.dtype).max()) if t else 0.0 for t in stored)
         found = InputScale(scale, int(zero) if np.isfinite(zero) else 0)
-        is_shared = not self._writer.asymmetric_inputs or self._carried.setdefault(input_group(layer.name), found) == found
+        is_shared = (
+            not self._writer.asymmetric_inputs or self._carried.setdefault(input_group(layer.name), found) == found
+        )
         if not (0 < scale < np.inf and is_shared) or (zero and not self._writer.asymmetric_inputs):
             message = f"the input scale of {layer.name} cannot be carried over to the {self._writer.name} dialect"
             raise refusal("needs-calibration", layer.name, message, _calibrate_hint(self._source))

@@ -41,7 +41,11 @@ class Conversion:
 
 
 def summarize_formats(plan: Plan, done: list[Done]) -> list[FormatSummary]:
-    format_of = {job.target.name: job.format for shard in plan.shards for job in shard.jobs if isinstance(job, LayerJob)} if done else {}
+    format_of = (
+        {job.target.name: job.format for shard in plan.shards for job in shard.jobs if isinstance(job, LayerJob)}
+        if done
+        else {}
+    )
     squares: dict[str, dict[str, tuple[float, float]]] = {}
     for task in done:
         for name, (error, size) in task.errors.items():
@@ -51,7 +55,7 @@ def summarize_formats(plan: Plan, done: list[Done]) -> list[FormatSummary]:
     summaries = []
     for name, count in Counter(outcome.format for outcome in plan.outcomes).most_common():
         if layers := squares.get(name, {}):
-            worst = max(layers, key=lambda layer: _relative(*layers[layer]))  # noqa: B023
+            worst = max(layers, key=lambda layer: _relative(*layers[layer]))
             overall = _relative(*map(math.fsum, zip(*layers.values(), strict=True)))
             summaries.append(FormatSummary(name, count, overall, worst, _relative(*layers[worst])))
         else:

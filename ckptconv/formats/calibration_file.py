@@ -31,7 +31,7 @@ VERSION = 1
 class InputRange(NamedTuple):
     low: float
     high: float
-    error: float  # the mean over tokens of the output's relative error, with inputs quantized to this range
+    error: float  # the mean over tokens of the output's relative error, with this range and, for int8, rounded weights
 
 
 Factors = dict[str, tuple[Tensor | None, Tensor | None]]

@@ -32,7 +32,9 @@ from ckptconv.storage.files import Folder
 
 # The first that claims a checkpoint reads it.
 DIALECTS: tuple[type[Dialect], ...] = (ModelSlim, ModelOpt, CompressedTensors, Fp8, GptOss, Undeclared)
-WRITERS: dict[str, Writer] = {writer.name: writer for writer in (Fp8Writer(), CompressedTensorsWriter(), ModelSlimWriter())}
+WRITERS: dict[str, Writer] = {
+    writer.name: writer for writer in (Fp8Writer(), CompressedTensorsWriter(), ModelSlimWriter())
+}
 
 FLOAT_FORMATS = {"bf16": BF16, "fp16": F16, "fp32": F32}
 _MODEL = "model"  # scales are rounded to the model's dtype, as loaders would otherwise do behind our back
@@ -103,7 +105,9 @@ def format_of(layer: Layer, dialect: str) -> str:
         return next(name for name, element in FLOAT_FORMATS.items() if element == layer.element)
     if dialect == ModelSlim.name:
         kind = type_of(scheme)
-        return next((n for n, f in FORMATS.items() if f.dialects == _ASCEND and type_of(f.scheme) == kind), "ascend-w4a8")
+        return next(
+            (n for n, f in FORMATS.items() if f.dialects == _ASCEND and type_of(f.scheme) == kind), "ascend-w4a8"
+        )
     if scheme.packing:
         return "int4" if scheme.packing != FP4 else "nvfp4" if scheme.block == NV_BLOCK else "mxfp4"
     if scheme.element.is_integer:

@@ -95,7 +95,9 @@ class CompressedTensors(Dialect):
         args, inputs = section(group, "weights"), section(group, "input_activations")
         packing = None
         if weight.name.endswith("_packed") or args.get("num_bits") == 4:
-            packing = {"float4U8": FP4, "int4I32": INT4}.get(f"{word(args.get('type'))}{args.get('num_bits')}{weight.dtype}")
+            packing = {"float4U8": FP4, "int4I32": INT4}.get(
+                f"{word(args.get('type'))}{args.get('num_bits')}{weight.dtype}"
+            )
             if packing is None or args.get("symmetric") is False:
                 kind = "asymmetric " * (args.get("symmetric") is False) + f"{args.get('num_bits')}-bit"
                 raise unsupported(weight.name, f"{kind} data in {weight.dtype}")
@@ -123,7 +125,10 @@ class CompressedTensors(Dialect):
             found.append(("transform_config", "a transform at run time"))
         if word(section(self.settings, "sparsity_config").get("format")) not in ("", "dense"):
             found.append(("sparsity_config", "sparse storage"))
-        return [Fault("unsupported", name, f"{name} calls for {what}, which is not supported", SEE_FORMATS) for name, what in found]
+        return [
+            Fault("unsupported", name, f"{name} calls for {what}, which is not supported", SEE_FORMATS)
+            for name, what in found
+        ]
 
     def lint(self, layers: dict[str, Layer], tensors: dict[str, Tensor]) -> list[Fault]:
         faults = []
@@ -163,7 +168,12 @@ class CompressedTensorsWriter(Writer):
     def objection(self, layer: Layer, scheme: Scheme) -> str | None:
         if _is_mx(scheme) and layer.cols % MX_BLOCK.cols:
             return f"its {layer.cols} columns are not a multiple of {MX_BLOCK.cols}"
-        if scheme.block.cols < layer.cols and scheme.block.rows > 1 and layer.chunks > 1 and layer.matrix_rows % scheme.block.rows:
+        if (
+            scheme.block.cols < layer.cols
+            and scheme.block.rows > 1
+            and layer.chunks > 1
+            and layer.matrix_rows % scheme.block.rows
+        ):
             return "compressed-tensors cannot describe a grid that restarts in each chunk; --dialect fp8 can"
         if layer.name.endswith("indexer.wk") and (scheme.element.is_integer or scheme.block.rows == 1):
             return "vLLM fuses it with the unquantized weights_proj"
@@ -190,7 +200,9 @@ class CompressedTensorsWriter(Writer):
         members: dict[Scheme, list[str]] = {}
         for layer in output.layers:
             assert layer.scheme
-            plain = layer.scheme if _is_mx(layer.scheme) else layer.scheme._replace(scale_dtype="F32", power_of_two=False)
+            plain = (
+                layer.scheme if _is_mx(layer.scheme) else layer.scheme._replace(scale_dtype="F32", power_of_two=False)
+            )
             members.setdefault(plain, []).append(layer.name)
         groups = {
             f"group_{number}": _describe_group(scheme, _targets(modules) if len(members) > 1 else ["Linear"])

@@ -80,7 +80,9 @@ class Fp8(Dialect):
         block = PER_TENSOR if is_scalar else self.block or evident or DEFAULT_BLOCK
         static = self._static or "input_scale" in parts
         element = code_element(weight)
-        return Scheme(element, block, scale.dtype, self._power_of_two or is_exponent, False, "static" if static else "dynamic")
+        return Scheme(
+            element, block, scale.dtype, self._power_of_two or is_exponent, False, "static" if static else "dynamic"
+        )
 
     @cached_property
     def _skipped(self) -> SkipList:

@@ -116,7 +116,9 @@ class Layer(NamedTuple):
             if tensor is None:
                 return None
             if scheme.block == PER_TENSOR:  # one for all, one for each expert, or one for each chunk
-                return Window(tensor, index * tensor.numel // (self.stack * self.chunks) * tensor.itemsize, tensor.itemsize)
+                return Window(
+                    tensor, index * tensor.numel // (self.stack * self.chunks) * tensor.itemsize, tensor.itemsize
+                )
             return self._window(tensor, index, *scheme.block.grid(rows, cols), tensor.itemsize)
 
         scale, divisor = parts.get("scale"), parts.get("scale_divisor")
@@ -126,7 +128,9 @@ class Layer(NamedTuple):
         second_scale = second and (second, index * second.numel // (self.stack * self.chunks), divisor is not None)
         zero_point = grid(parts.get("zero_point")) if scheme.zero_point else None
         element, block = scheme.element, scheme.block
-        return Matrix(weight.name, rows, cols, element, window, block, grid(scale), zero_point, scheme.packing, second_scale)
+        return Matrix(
+            weight.name, rows, cols, element, window, block, grid(scale), zero_point, scheme.packing, second_scale
+        )
 
     def _window(self, tensor: Tensor, index: int, rows: int, cols: int, itemsize: int) -> Window:
         if not self.transposed:
@@ -144,7 +148,11 @@ class Layer(NamedTuple):
         if expert is None or expert.number is not None:
             return [self.whole()]
         leaves = expert_leaves(expert.parent)
-        own = [leaves["gate"], leaves["up"]] if expert.leaf == GATE_UP else [leaves.get(expert.projection or "", expert.leaf)]
+        own = (
+            [leaves["gate"], leaves["up"]]
+            if expert.leaf == GATE_UP
+            else [leaves.get(expert.projection or "", expert.leaf)]
+        )
         rows = self.shape[1] // len(own)
         names = (f"{expert.parent}.{number}.{leaf}" for number in range(self.stack) for leaf in own)
         return [Piece(name, self, position * rows, rows) for position, name in enumerate(names)]

@@ -32,14 +32,20 @@ class ModelOpt(Dialect):
     def __init__(self, config: ModelConfig, folder: Folder) -> None:
         super().__init__(config, folder)
         if _SIDECAR in folder.files:
-            self.settings = self.settings | section(read_json(folder.files[_SIDECAR], limits.CONFIG_BYTES), "quantization")
+            self.settings = self.settings | section(
+                read_json(folder.files[_SIDECAR], limits.CONFIG_BYTES), "quantization"
+            )
         self._algorithm = word(self.settings.get("quant_algo"))
         self._skipped = SkipList(names(self.settings, "exclude_modules") + names(self.settings, "ignore"))
 
     @classmethod
     def is_used_by(cls, config: ModelConfig, folder: Folder) -> bool:
         method = word(config.quantization.get("quant_method"))
-        return method.startswith("modelopt") or "quant_algo" in config.quantization or (_SIDECAR in folder.files and not method)
+        return (
+            method.startswith("modelopt")
+            or "quant_algo" in config.quantization
+            or (_SIDECAR in folder.files and not method)
+        )
 
     def scheme(self, module: str, parts: Parts) -> Scheme:
         weight, scale = parts["weight"], parts["scale"]
@@ -57,4 +63,7 @@ class ModelOpt(Dialect):
 
     def obstacles(self, tensors: dict[str, Tensor]) -> list[Fault]:
         found = [name for name in tensors if name.endswith("pre_quant_scale")][:1]
-        return [Fault("unsupported", name, f"{name} scales inputs at run time, which is not supported", SEE_FORMATS) for name in found]
+        return [
+            Fault("unsupported", name, f"{name} scales inputs at run time, which is not supported", SEE_FORMATS)
+            for name in found
+        ]

@@ -150,11 +150,15 @@ class ModelSlim(Dialect):
             "config.json has a quantization_config, which vLLM would use in place of the description": self.config.quantization,
             "model.safetensors.index.json is a leftover that hides the shards from vLLM": self._has_foreign_index
             and any(tensor.file and self.shard_stems[1] in tensor.file.label for tensor in tensors.values()),
-            f"the description is named {self._file}, and vllm-ascend looks only for {DESCRIPTION}": self._file != DESCRIPTION,
-            "`group_size` is 0 beside MXFP8 layers": self.settings.get("group_size") == 0 and "W8A8_MXFP8" in expected.values(),
+            f"the description is named {self._file}, and vllm-ascend looks only for {DESCRIPTION}": self._file
+            != DESCRIPTION,
+            "`group_size` is 0 beside MXFP8 layers": self.settings.get("group_size") == 0
+            and "W8A8_MXFP8" in expected.values(),
         }
         hint = "remove or correct it"
-        return faults + [Fault("config-mismatch", self._file, text, hint) for text, found in loader_faults.items() if found]
+        return faults + [
+            Fault("config-mismatch", self._file, text, hint) for text, found in loader_faults.items() if found
+        ]
 
 
 class ModelSlimWriter(Writer):

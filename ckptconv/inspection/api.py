@@ -25,7 +25,15 @@ from ckptconv.units import parse_size
 _CODE_BUDGET = 1 << 30  # codes read in all: a sample of a large model, and every code of a small one
 _FEWEST_CODES, _MOST_CODES = 1 << 14, 1 << 21  # of one layer
 _WORST_GRIDS = 6
-_CLAIM_KEYS = ("quant_method", "quant_algo", "model_quant_type", "format", "weight_block_size", "scale_fmt", "activation_scheme")
+_CLAIM_KEYS = (
+    "quant_method",
+    "quant_algo",
+    "model_quant_type",
+    "format",
+    "weight_block_size",
+    "scale_fmt",
+    "activation_scheme",
+)
 
 
 @dataclass
@@ -93,7 +101,9 @@ def inspect(
     has_weights = any(name.endswith((SUFFIX, INDEX_SUFFIX, *PICKLES)) for name in folder.files)
     if (folder.only or "").endswith(".json") or (CONFIG_NAME in folder.files and not has_weights and not folder.only):
         config = ModelConfig.read(folder, folder.only or CONFIG_NAME)
-        result = Inspection(folder.location, config.model_type or None, _claims(config.quantization), kv_cache(config, *setting))
+        result = Inspection(
+            folder.location, config.model_type or None, _claims(config.quantization), kv_cache(config, *setting)
+        )
     else:
         checkpoint = examine(folder, expert_grid)
         config, claims = checkpoint.config, _claims(checkpoint.dialect.settings)
@@ -105,7 +115,9 @@ def inspect(
         if scales:
             _add_scales(result, checkpoint, progress)
     if room and result.kv_cache.bytes_per_token:
-        result.kv_cache.tokens = max(room - (result.rank.weight_bytes if result.rank else 0), 0) // result.kv_cache.bytes_per_token
+        result.kv_cache.tokens = (
+            max(room - (result.rank.weight_bytes if result.rank else 0), 0) // result.kv_cache.bytes_per_token
+        )
     return result
 
 
@@ -152,7 +164,9 @@ def _add_layers(result: Inspection, checkpoint: Checkpoint, match: str | None) -
     result.dtype, result.rotation = checkpoint.dtype.name, checkpoint.rotation
     result.shards, result.tensors = len(checkpoint.shards.files), len(checkpoint.tensors)
     result.parameters = sum(total.parameters for total in result.formats) + sum(t.numel for t in checkpoint.others)
-    result.bytes = sum(checkpoint.folder.files[name].size for name in checkpoint.shards.files if name in checkpoint.folder.files)
+    result.bytes = sum(
+        checkpoint.folder.files[name].size for name in checkpoint.shards.files if name in checkpoint.folder.files
+    )
     result.faults = [fault._asdict() for fault in checkpoint.faults + checkpoint.obstacles]
 
 

@@ -33,7 +33,9 @@ class Rank:
 
 def rank_of(checkpoint: Checkpoint, parallel: Parallel) -> Rank:
     if not parallel.is_even:
-        raise refusal("bad-option", "--ep", f"{parallel.tp} ranks do not form {parallel.ep} groups", "let --ep divide --tp")
+        raise refusal(
+            "bad-option", "--ep", f"{parallel.tp} ranks do not form {parallel.ep} groups", "let --ep divide --tp"
+        )
     fused: dict[str, list[tuple[str, int, Layer]]] = {}
     experts: dict[str, int] = {}
     for name, layer in checkpoint.layers.items():
@@ -51,11 +53,17 @@ def rank_of(checkpoint: Checkpoint, parallel: Parallel) -> Rank:
             count = experts.get(name.rpartition(".")[0])
             tensors.append(_fused(checkpoint, name, members, parallel, [-(-count // parallel.ep)] if count else []))
     config = checkpoint.config
-    small = sum(t.nbytes // norm_ways(t.name, t.numel, config, parallel.tp) for t in checkpoint.others if not checkpoint.is_mtp(t.name))
+    small = sum(
+        t.nbytes // norm_ways(t.name, t.numel, config, parallel.tp)
+        for t in checkpoint.others
+        if not checkpoint.is_mtp(t.name)
+    )
     return Rank(parallel.tp, parallel.ep, small + sum(tensor.bytes for tensor in tensors), tensors)
 
 
-def _fused(checkpoint: Checkpoint, name: str, members: list[tuple[str, int, Layer]], parallel: Parallel, stack: list[int]) -> RankTensor:
+def _fused(
+    checkpoint: Checkpoint, name: str, members: list[tuple[str, int, Layer]], parallel: Parallel, stack: list[int]
+) -> RankTensor:
     first = members[0][2]
     heights, cols = [], first.cols
     for module, rows, layer in members:
@@ -66,7 +74,11 @@ def _fused(checkpoint: Checkpoint, name: str, members: list[tuple[str, int, Laye
     size = math.prod(shape) * (4 if scheme and scheme.packing else first.element.bits) // 8
     if scheme:
         grids = [scheme.block.grid(height, cols) for height in heights]
-        scale_shape = [*stack, len(grids)] if scheme.block == PER_TENSOR else [*stack, sum(rows for rows, _ in grids), grids[0][1]]
+        scale_shape = (
+            [*stack, len(grids)]
+            if scheme.block == PER_TENSOR
+            else [*stack, sum(rows for rows, _ in grids), grids[0][1]]
+        )
         size += math.prod(scale_shape) * (1 if scheme.block.rows == 1 and scheme.block.cols <= 32 else 4)
     shown = name if len(members) > 1 or stack else members[0][0]
     return RankTensor(shown, format_of(first, checkpoint.dialect.name), shape, scale_shape, size)

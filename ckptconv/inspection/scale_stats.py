@@ -64,9 +64,14 @@ def scale_stats(reader: BandReader, layer: Layer, code_budget: int) -> ScaleStat
         outliers = int(counts[middle + OUTLIER_OCTAVES * _FINE_PER_OCTAVE + 1 :].sum())
         merge = _FINE_PER_OCTAVE // BINS_PER_OCTAVE
         first, last = int(used[0]) // merge, int(used[-1]) // merge + 1
-        start, histogram = first / BINS_PER_OCTAVE - 127, counts[first * merge : last * merge].reshape(-1, merge).sum(1).tolist()
+        start, histogram = (
+            first / BINS_PER_OCTAVE - 127,
+            counts[first * merge : last * merge].reshape(-1, merge).sum(1).tolist(),
+        )
     limits = (low, high) if low <= high else (None, None)
-    return ScaleStats(limits[0], median, limits[1], outliers, invalid, start, histogram, *_code_shares(reader, layer, code_budget))
+    return ScaleStats(
+        limits[0], median, limits[1], outliers, invalid, start, histogram, *_code_shares(reader, layer, code_budget)
+    )
 
 
 def _code_shares(reader: BandReader, layer: Layer, budget: int) -> tuple[float, float, int]:

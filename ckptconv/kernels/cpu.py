@@ -57,7 +57,7 @@ def add_row_sums(codes: HostArray, sums: HostArray) -> None:
 class Cpu:
     """See `Device`."""
 
-    band_elements = 256 * 1024  # stays in a core's cache between the read, the kernel and the write
+    band_elements = 1 << 20  # stays in cache from read to write, and is long enough to amortize the Python around it
 
     def __init__(self) -> None:
         self._slots = Slots(_aligned_bytes, BITS)

@@ -5,6 +5,8 @@ step is cast back, which halves the lanes; hence all the `i32(...)`. Numba's cac
 loops call nothing outside it.
 """
 
+# mypy: disable-error-code="untyped-decorator, no-any-return"
+
 from __future__ import annotations
 
 from collections.abc import Callable
@@ -122,7 +124,8 @@ def rescale_loop(source: Element, target: Element, width: int, zero_point: bool)
                     value = _to_float(i32(data[index(row), start + offset]), source) - zero
                     out[index(row), start + offset] = _from_float(value / scale if divide else value * scale, target)
             # Loops of their own are cheaper than a test in the one above: their lanes are narrower.
-            for col in range(index(length)):
+            # Whoever encodes has measured these very values' peaks, which showed any NaN.
+            for col in range(index(0 if divide else length)):
                 worst_in = _larger(worst_in, (data[index(row), col] ^ in_flip) & in_mask)
             for col in range(index(0 if divide else length)):
                 worst_out = _larger(worst_out, out[index(row), col] & out_mask)

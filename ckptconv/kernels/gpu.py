@@ -60,7 +60,9 @@ class Gpu:
         self._is_cuda = device.type == "cuda"
         self._fault = torch.zeros(1, dtype=torch.int32, device=device)
         self._slots = Slots(lambda size: torch.empty(size, dtype=torch.int8, device=device), TORCH_BITS, LARGEST_BAND)
-        self._pinned = Slots(lambda size: torch.empty(size, dtype=torch.int8, pin_memory=self._is_cuda).numpy(), BITS, LARGEST_BAND)
+        self._pinned = Slots(
+            lambda size: torch.empty(size, dtype=torch.int8, pin_memory=self._is_cuda).numpy(), BITS, LARGEST_BAND
+        )
 
     def _wait(self) -> None:
         if self._is_cuda:
@@ -144,7 +146,9 @@ class Gpu:
             return self._measure(values, source, scheme, out)
         scales = self.peaks(values, source, scheme.block)
         count = scales.numel()
-        launch(gpu_programs.choose_scales, -(-count // _FLAT_TILE), scales, count, WIDTH=_FLAT_TILE, **_scale_rule(scheme))
+        launch(
+            gpu_programs.choose_scales, -(-count // _FLAT_TILE), scales, count, WIDTH=_FLAT_TILE, **_scale_rule(scheme)
+        )
         self.encode(values, source, Grid(scales, scheme.block), out, scheme.element)
         return scales
 

@@ -113,7 +113,9 @@ def _corner(cols, height, width):
 
 
 @triton.jit
-def _elements(top, left, rows, cols, ROWS: tl.constexpr, SEGMENTS: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr):
+def _elements(
+    top, left, rows, cols, ROWS: tl.constexpr, SEGMENTS: tl.constexpr, WIDTH: tl.constexpr, STEP: tl.constexpr
+):
     """Where the tile's first row starts, its elements' offsets from there, and which of them exist."""
     down = tl.arange(0, ROWS)[:, None, None]
     # Eight columns a thread suit both the narrow and the wide side, so no data passes through shared memory.
@@ -126,7 +128,17 @@ def _elements(top, left, rows, cols, ROWS: tl.constexpr, SEGMENTS: tl.constexpr,
 
 
 @triton.jit
-def _scales(top, left, rows, cols, BLOCK_ROWS: tl.constexpr, BLOCK_COLS: tl.constexpr, SCALE_ROWS: tl.constexpr, SCALE_COLS: tl.constexpr, STEP: tl.constexpr):
+def _scales(
+    top,
+    left,
+    rows,
+    cols,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLS: tl.constexpr,
+    SCALE_ROWS: tl.constexpr,
+    SCALE_COLS: tl.constexpr,
+    STEP: tl.constexpr,
+):
     """The offsets of the tile's scales, and which of them exist."""
     row = top + tl.arange(0, SCALE_ROWS)[:, None, None]
     col = left + tl.arange(0, SCALE_COLS)[None, :, None] * STEP
@@ -251,7 +263,16 @@ def measure(
     keep: tl.constexpr = "evict_last" if out_ptr is not None else ""
     peak = tl.zeros((ROWS, SEGMENTS, WIDTH), tl.int32)
     for tile in tl.range(DOWN * ACROSS, loop_unroll_factor=1):
-        start, at, mask = _elements(top + tile // ACROSS * ROWS, left + tile % ACROSS * (SEGMENTS * STEP), rows, cols, ROWS, SEGMENTS, WIDTH, STEP)
+        start, at, mask = _elements(
+            top + tile // ACROSS * ROWS,
+            left + tile % ACROSS * (SEGMENTS * STEP),
+            rows,
+            cols,
+            ROWS,
+            SEGMENTS,
+            WIDTH,
+            STEP,
+        )
         stored = tl.load(data_ptr + start + at, mask, other=0, eviction_policy=keep)
         peak = tl.maximum(peak, _as_bits(_to_float(stored, IN_MANTISSA, IN_BIAS)) & PEAK_MASK)
     if SCALE_ROWS * SCALE_COLS == 1:
@@ -270,7 +291,16 @@ def measure(
         scale = _choose_scale(_as_float(peak), MAX_VALUE, DROPPED_BITS, SCALE_STEP)
         tl.store(grid_ptr + grid_at, scale, grid_mask)
         for tile in range(DOWN * ACROSS):
-            start, at, mask = _elements(top + tile // ACROSS * ROWS, left + tile % ACROSS * (SEGMENTS * STEP), rows, cols, ROWS, SEGMENTS, WIDTH, STEP)
+            start, at, mask = _elements(
+                top + tile // ACROSS * ROWS,
+                left + tile % ACROSS * (SEGMENTS * STEP),
+                rows,
+                cols,
+                ROWS,
+                SEGMENTS,
+                WIDTH,
+                STEP,
+            )
             stored = tl.load(data_ptr + start + at, mask, other=0, eviction_policy="evict_first")
             codes = _to_code(_to_float(stored, IN_MANTISSA, IN_BIAS), scale, MANTISSA, BIAS, FNUZ)
             tl.store(out_ptr + start + at, codes, mask, eviction_policy="evict_first")
@@ -288,7 +318,14 @@ def _from_nibble(nibble, FLOAT: tl.constexpr, FLIP: tl.constexpr):
 
 @triton.jit
 def unpack(
-    packed_ptr, out_ptr, count, cols, FLOAT: tl.constexpr, FLIP: tl.constexpr, ALONG_ROWS: tl.constexpr, WIDTH: tl.constexpr
+    packed_ptr,
+    out_ptr,
+    count,
+    cols,
+    FLOAT: tl.constexpr,
+    FLIP: tl.constexpr,
+    ALONG_ROWS: tl.constexpr,
+    WIDTH: tl.constexpr,
 ):
     start = tl.program_id(0).to(tl.int64) * WIDTH
     at = start + tl.arange(0, WIDTH)

@@ -55,7 +55,7 @@ class Device(Protocol):
         """`out = (codes - zero_point) * scale`, in float32, rounded once to the target."""
 
     def encode(self, values: DeviceArray, source: Element, grid: Grid, out: DeviceArray, target: Element) -> None:
-        """`out = values / scale`, in float32, rounded to nearest even and saturated."""
+        """`out = values / scale`, in float32, rounded to nearest even and saturated. Only `peaks` finds NaN."""
 
     def peaks(self, values: DeviceArray, source: Element, block: Block, *, positive: bool = False) -> DeviceArray:
         """Each block's largest magnitude, or its largest positive value, as float32."""

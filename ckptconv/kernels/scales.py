@@ -22,10 +22,10 @@ def _e4m3_values() -> HostArray:
 def widen(bits: HostArray, dtype: str) -> HostArray:
     """Stored scales, zero points or float weights as float32, exactly."""
     if dtype == "BF16":
-        return np.left_shift(bits, 16, dtype=np.int32).view(np.float32)  # type: ignore[no-any-return]
+        return np.left_shift(bits, 16, dtype=np.int32).view(np.float32)
     if dtype in EXPONENT_DTYPES:
         shifted = np.left_shift(bits.view(np.uint8), 23, dtype=np.int32)
-        return np.maximum(shifted, _SMALLEST_EXPONENT_SCALE).view(np.float32)  # type: ignore[no-any-return]
+        return np.maximum(shifted, _SMALLEST_EXPONENT_SCALE).view(np.float32)
     if dtype == E4M3.dtype:
         return _e4m3_values().take(bits.view(np.uint8))
     if dtype == "I64":  # Ascend keeps a float32's bits in the low half

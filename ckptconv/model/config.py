@@ -65,7 +65,9 @@ class ModelConfig:
 
     @property
     def dtype(self) -> Element | None:
-        spelled = [word(level.get(key)).removeprefix("torch.") for level in (self.text, self.raw) for key in _DTYPE_KEYS]
+        spelled = [
+            word(level.get(key)).removeprefix("torch.") for level in (self.text, self.raw) for key in _DTYPE_KEYS
+        ]
         return next((element for name in spelled for element in FLOATS.values() if element.name == name), None)
 
     @property

@@ -79,7 +79,11 @@ def _indexers(config: ModelConfig, layers: int) -> int:
 def _why_not_modelled(config: ModelConfig, attention: str, engine: str, dtype: str) -> str | None:
     text, types = config.text, config.text.get("layer_types")
     window = config.number("sliding_window")
-    slides = window and text.get("use_sliding_window") is not False and window < (config.number("max_position_embeddings") or window + 1)
+    slides = (
+        window
+        and text.get("use_sliding_window") is not False
+        and window < (config.number("max_position_embeddings") or window + 1)
+    )
     if config.family.unmodelled_cache:
         return config.family.unmodelled_cache
     if text.get("is_encoder_decoder"):
@@ -91,6 +95,8 @@ def _why_not_modelled(config: ModelConfig, attention: str, engine: str, dtype: s
         return "the config does not give its layers and heads"
     if attention == "DSA" and (config.number("index_head_dim") or 1) % _SCALE_GROUP:
         return f"index_head_dim is not a positive multiple of {_SCALE_GROUP}"
-    if engine in ("transformers", "vllm-ascend") and (dtype == "fp8" or attention in ("DSA", "MLA" * (engine == "transformers"))):
+    if engine in ("transformers", "vllm-ascend") and (
+        dtype == "fp8" or attention in ("DSA", "MLA" * (engine == "transformers"))
+    ):
         return f"{engine}'s {dtype} {attention} cache has a layout of its own"
     return None

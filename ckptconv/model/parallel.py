@@ -39,7 +39,7 @@ class Parallel(NamedTuple):
 
 
 class Split(NamedTuple):
-    """`parts` are the sizes, along `axis`, of the linears that the matrix fuses, each with how many ways it is split."""
+    """`parts` are the sizes along `axis` of the linears that it fuses, each with how many ways it is split."""
 
     axis: Literal["rows", "cols"]
     parts: tuple[tuple[int, int], ...]

@@ -33,7 +33,11 @@ def _failure(label: str, error: Exception) -> CkptconvError:
         cause, hint = "the repository is gated", _LOG_IN
     elif isinstance(error, errors.RevisionNotFoundError):
         cause, hint = "it has no such revision", "check what follows the @"
-    elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or _status(error) in (401, 403, 404):
+    elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or _status(error) in (
+        401,
+        403,
+        404,
+    ):
         cause, hint = "it does not exist, or is private", f"check the name; if it is private or gated, {_LOG_IN}"
     elif constants.HF_HUB_OFFLINE:
         cause, hint = "it is not in the hub cache, and HF_HUB_OFFLINE is set", "unset that, or `hf download` it first"
@@ -66,7 +70,9 @@ def _is_cut_off(error: Exception) -> bool:
 def open_repository(location: str) -> Folder:
     match = _LOCATION.fullmatch(location.removeprefix(HUB_PREFIX))
     if not match:
-        raise refusal("not-found", location, f"{location} is not a repository", f"write {HUB_PREFIX}org/name[@revision]")
+        raise refusal(
+            "not-found", location, f"{location} is not a repository", f"write {HUB_PREFIX}org/name[@revision]"
+        )
     repository, revision = match.groups()
     if constants.HF_HUB_OFFLINE:
         path = _retrying(location, lambda: _cached_snapshot(repository, revision), retries_statuses=False)
@@ -79,7 +85,9 @@ def open_repository(location: str) -> Folder:
         sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
         # With no hidden part, a name cannot climb out of the output either.
         names = sorted(name for name in sizes if all(part and part[0] != "." for part in name.split("/")))
-        return {name: HubFile(f"{HUB_PREFIX}{repository}/{name}", repository, commit, name, sizes[name]) for name in names}
+        return {
+            name: HubFile(f"{HUB_PREFIX}{repository}/{name}", repository, commit, name, sizes[name]) for name in names
+        }
 
     return Folder(location, _retrying(location, listing, retries_statuses=True))
 
@@ -118,8 +126,15 @@ class HubFile(NamedTuple):
 
         def request() -> None:
             nonlocal offset, rest
-            headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + len(rest) - 1}", "Accept-Encoding": "identity"}
-            options = {"base_wait_time": FIRST_WAIT_SECONDS, "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT, "follow_redirects": True}
+            headers = build_hf_headers() | {
+                "Range": f"bytes={offset}-{offset + len(rest) - 1}",
+                "Accept-Encoding": "identity",
+            }
+            options = {
+                "base_wait_time": FIRST_WAIT_SECONDS,
+                "timeout": constants.HF_HUB_DOWNLOAD_TIMEOUT,
+                "follow_redirects": True,
+            }
             # The library logs the text of what it retries, so it is left only the statuses, whose waits it knows.
             with http_stream_backoff("GET", url, headers=headers, retry_on_exceptions=(), **options) as response:  # type: ignore[arg-type]
                 hf_raise_for_status(response)
@@ -145,4 +160,6 @@ class HubFile(NamedTuple):
         elif offset <= 4 * CHUNK_BYTES and response.headers.get("Content-Length", str(self.size)) == str(self.size):
             return offset
         message = f"cannot read {self.label} in pieces: the server does not send the byte ranges asked for"
-        raise refusal("hub-error", self.label, message, f"run `hf download {self.repository}`; cached files are then used")
+        raise refusal(
+            "hub-error", self.label, message, f"run `hf download {self.repository}`; cached files are then used"
+        )

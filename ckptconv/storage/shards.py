@@ -27,7 +27,7 @@ class Shards(NamedTuple):
     files: list[str]
     faults: list[Fault]
     unreadable: set[str]  # tensors that the index lists and a reported fault hides
-    index: str | None = None
+    index_name: str | None = None
     metadata: Json | None = None  # the index's
 
 

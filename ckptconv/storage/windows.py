@@ -61,12 +61,22 @@ class Reader:
             return
         rest = memoryview(out).cast("B")
         while rest:
-            at = next((at for at, (f, first, data) in enumerate(self._ahead) if f == file and 0 <= offset - first < len(data)), None)
+            at = next(
+                (
+                    at
+                    for at, (f, first, data) in enumerate(self._ahead)
+                    if f == file and 0 <= offset - first < len(data)
+                ),
+                None,
+            )
             if at is None:
                 # To the tensor's end; past it only if it is small, as its neighbours, scales mostly, then are too.
                 size = min(tensor.offset + tensor.nbytes - offset, handle.read_ahead)
                 size = min(max(size, _SMALL_RUN * (tensor.nbytes < _SMALL_RUN)), file.size - offset)
-                while self._ahead and (len(self._ahead) > 8 or sum(len(run[2]) for run in self._ahead) + size > handle.read_ahead + 4 * _SMALL_RUN):
+                while self._ahead and (
+                    len(self._ahead) > 8
+                    or sum(len(run[2]) for run in self._ahead) + size > handle.read_ahead + 4 * _SMALL_RUN
+                ):
                     del self._ahead[0]
                 data = bytearray(size)
                 handle.read_into(offset, data)

@@ -26,7 +26,9 @@ from ckptconv.storage.windows import Reader
 from ckptconv.verification.passes import UNIT_BYTES, Unit
 
 _SAME_MODEL = "give --against the checkpoint that it was made from; if that is so, convert it again"
-_NOT_ROUNDED = f"{_SAME_MODEL}. GPTQ, AWQ and other tools' smoothing move weights on purpose: judge those with `ckptconv eval`"
+_NOT_ROUNDED = (
+    f"{_SAME_MODEL}. GPTQ, AWQ and other tools' smoothing move weights on purpose: judge those with `ckptconv eval`"
+)
 _BF16_SLACK = 2.0**-7  # tools that divide in BF16 round twice
 _OFFSET_STEPS = 1.25  # with a zero point, those roundings are of the code, which is large where the value is not
 _TINY = 2.0**-23  # tools floor their scales about here, which flushes smaller blocks to zero
@@ -53,13 +55,21 @@ def bound_of(layer: Layer, source: Layer, dialect: str) -> Bound:
         # A scale recovered from deq_scale is itself up to 0.6% off.
         return Bound(0.5 * 1.02, _BF16_SLACK * (1 if "scale" in layer.parts else 2), 4 / largest)
     clips = dialect == ModelSlim.name  # its MXFP8 rounds scales down, so up to 512 becomes 448
-    return Bound(element.min_value / 2 * 1.02, 2.0 ** -(element.mantissa_bits + 1 - clips) + _BF16_SLACK, 2**-5 / element.min_value)
+    return Bound(
+        element.min_value / 2 * 1.02,
+        2.0 ** -(element.mantissa_bits + 1 - clips) + _BF16_SLACK,
+        2**-5 / element.min_value,
+    )
 
 
-def comparison(checkpoint: Checkpoint, source: Checkpoint, *, reads_values: bool) -> tuple[list[Fault], dict[str, list[Unit]]]:
+def comparison(
+    checkpoint: Checkpoint, source: Checkpoint, *, reads_values: bool
+) -> tuple[list[Fault], dict[str, list[Unit]]]:
     """What the headers show, and the checks of the values, by the checkpoint's layer or tensor."""
     location = checkpoint.folder.location
-    if bool(checkpoint.rotation) != bool(source.rotation) or (reads_values and _has_unit_norms(checkpoint) and not _has_unit_norms(source)):
+    if bool(checkpoint.rotation) != bool(source.rotation) or (
+        reads_values and _has_unit_norms(checkpoint) and not _has_unit_norms(source)
+    ):
         message = f"one of {location} and its source is rotated (QuaRot), so their weights cannot be compared"
         return [Fault("not-comparable", location, message, "judge it with `ckptconv eval`")], {}
     if checkpoint.obstacles:
@@ -91,15 +101,22 @@ def comparison(checkpoint: Checkpoint, source: Checkpoint, *, reads_values: bool
         own = others.pop(tensor.name, None)
         if own is None:
             faults.append(_absent(checkpoint, tensor.name, tensor.name))
-        elif own.shape != tensor.shape or (own.dtype != tensor.dtype and not {own.dtype, tensor.dtype} <= FLOATS.keys()):
+        elif own.shape != tensor.shape or (
+            own.dtype != tensor.dtype and not {own.dtype, tensor.dtype} <= FLOATS.keys()
+        ):
             faults.append(_misshapen(tensor.name, (own.dtype, *own.shape), (tensor.dtype, *tensor.shape)))
         elif tensor.dtype == F32.dtype != own.dtype and source.dtype != F32 and not _is_linear_bias(source, tensor):
             message = f"{tensor.name} was F32 in a {source.dtype.name} model, and is narrowed to {own.dtype}"
             faults.append(Fault("value-mismatch", tensor.name, message, _SAME_MODEL))
         else:
             compare = partial(_compare_plain, own, tensor, factors.get(tensor.name, (None,))[0])
-            units[own.name] = [Unit("against", 2 * len(span), partial(compare, span)) for span in steps(range(own.nbytes), UNIT_BYTES)]
-    faults += [Fault("extra-tensor", name, f"{name} is not in the source", "check that it is meant to be there") for name in (*ours, *others)]
+            units[own.name] = [
+                Unit("against", 2 * len(span), partial(compare, span)) for span in steps(range(own.nbytes), UNIT_BYTES)
+            ]
+    faults += [
+        Fault("extra-tensor", name, f"{name} is not in the source", "check that it is meant to be there")
+        for name in (*ours, *others)
+    ]
     return faults, units if reads_values else {}
 
 
@@ -111,12 +128,19 @@ def _is_linear_bias(source: Checkpoint, tensor: Tensor) -> bool:
 
 def _absent(checkpoint: Checkpoint, name: str, tensor: str) -> Fault:
     if tensor in checkpoint.tensors or tensor in checkpoint.shards.unreadable:
-        return Fault("not-comparable", name, f"{name} cannot be read, so it was not compared", "fix the other findings on it first")
+        return Fault(
+            "not-comparable",
+            name,
+            f"{name} cannot be read, so it was not compared",
+            "fix the other findings on it first",
+        )
     return Fault("missing-tensor", name, f"{name} is in the source, but was dropped", _SAME_MODEL)
 
 
 def _misshapen(name: str, found: tuple[object, ...], wanted: tuple[object, ...]) -> Fault:
-    return Fault("shape-mismatch", name, f"{name} is {show_shape(found)}, but {show_shape(wanted)} in the source", _SAME_MODEL)
+    return Fault(
+        "shape-mismatch", name, f"{name} is {show_shape(found)}, but {show_shape(wanted)} in the source", _SAME_MODEL
+    )
 
 
 def _has_unit_norms(checkpoint: Checkpoint) -> bool:
@@ -135,14 +159,21 @@ def _smoothing(checkpoint: Checkpoint, source: Checkpoint) -> Factors:
     return factors
 
 
-def _compare_plain(found: Tensor, wanted: Tensor, factors: Tensor | None, span: range, reader: BandReader) -> Iterator[Fault]:
+def _compare_plain(
+    found: Tensor, wanted: Tensor, factors: Tensor | None, span: range, reader: BandReader
+) -> Iterator[Fault]:
     for chunk in steps(span, CHUNK_BYTES):
         ours, theirs = (reader.device.host_buffer(slot, (1, len(chunk)), INT8)[0] for slot in ("found", "wanted"))
         reader.files.read_flat(found, chunk.start, ours)
         read_plain(reader, wanted, found.dtype, chunk.start, theirs, factors)
         if not np.array_equal(ours, theirs):
             at = (chunk.start + int(np.flatnonzero(ours != theirs)[0])) // max(found.itemsize, 1)
-            yield Fault("value-mismatch", found.name, f"{found.name} differs from the source's, first at element {at}", _NOT_ROUNDED)
+            yield Fault(
+                "value-mismatch",
+                found.name,
+                f"{found.name} differs from the source's, first at element {at}",
+                _NOT_ROUNDED,
+            )
             return
 
 
@@ -162,19 +193,27 @@ def _linear_units(found: Piece, wanted: Piece, dialect: str) -> Iterator[Unit]:
         side = segment.matrix.block.rows if segment.matrix.block.rows < segment.matrix.rows else 1
         height = segment.rows if ours.transposed else max(UNIT_BYTES // max(row_bytes, 1) // side, 1) * side
         for span in steps(range(segment.rows), height):
-            yield Unit("against", len(span) * row_bytes, partial(_compare, found.name, segment, wanted, start, span, bound))
+            yield Unit(
+                "against", len(span) * row_bytes, partial(_compare, found.name, segment, wanted, start, span, bound)
+            )
         start += segment.rows
 
 
-def _compare(name: str, segment: Segment, wanted: Piece, start: int, span: range, bound: Bound, reader: BandReader) -> Iterator[Fault]:
+def _compare(
+    name: str, segment: Segment, wanted: Piece, start: int, span: range, bound: Bound, reader: BandReader
+) -> Iterator[Fault]:
     sources, matrix = segments_of([wanted], start, start + segment.rows), segment.matrix
     source = sources[0].matrix
-    is_flipped = segment.rows == matrix.rows == source.rows and all(m.weight.transposed and runs_along_rows(m) for m in (matrix, source))
+    is_flipped = segment.rows == matrix.rows == source.rows and all(
+        m.weight.transposed and runs_along_rows(m) for m in (matrix, source)
+    )
     if is_flipped and not wanted.is_smoothed:
         matrix, span = matrix.flipped(), range(matrix.cols)
         segment, sources = Segment(matrix, 0, matrix.rows), [Segment(source.flipped(), 0, matrix.rows)]
     block = matrix.block
-    whole = block if block.rows * min(block.cols, matrix.cols) <= LARGEST_BAND and segment.start % block.rows == 0 else None
+    whole = (
+        block if block.rows * min(block.cols, matrix.cols) <= LARGEST_BAND and segment.start % block.rows == 0 else None
+    )
     height, width = band_shape([matrix, *(s.matrix for s in sources)], whole, reader.device.band_elements)
     energy = np.zeros(2)
     for rows in steps(span, height):
@@ -189,7 +228,9 @@ def _compare(name: str, segment: Segment, wanted: Piece, start: int, span: range
             if grid.first_row or (whole is None and len(scales) > 1):  # the band starts inside a block
                 scales, inner = scales[(grid.first_row + np.arange(len(rows))) // block.rows], Block(1, block.cols)
             elif whole and matrix.scale and (width == matrix.cols or block.cols <= width):
-                scales = np.minimum(scales, reader.device.peaks(values, element, block) * np.float32(bound.headroom) + np.float32(_TINY))
+                scales = np.minimum(
+                    scales, reader.device.peaks(values, element, block) * np.float32(bound.headroom) + np.float32(_TINY)
+                )
             is_offset = grid.zero_points is not None and grid.zero_points.any()
             slack = Grid(scales * np.float32(_OFFSET_STEPS if is_offset else bound.of_scale), inner)
             misses = cpu.count_misses(found.view(np.float32), values, element, slack, bound.relative)
@@ -197,7 +238,15 @@ def _compare(name: str, segment: Segment, wanted: Piece, start: int, span: range
                 raise reader.non_finite(sources, rows, cols, F32)
             if misses:
                 corner = start + rows.start, cols.start
-                yield _mismatch(name, found.view(np.float32), widen(values, element.dtype), slack, bound, corner, is_flipped=matrix.cols != wanted.layer.cols)
+                yield _mismatch(
+                    name,
+                    found.view(np.float32),
+                    widen(values, element.dtype),
+                    slack,
+                    bound,
+                    corner,
+                    is_flipped=matrix.cols != wanted.layer.cols,
+                )
                 return
             if block == PER_TENSOR and matrix.scale:
                 energy += np.abs(found.view(np.float32)[0]).sum(), np.abs(widen(values[0], element.dtype)).sum()
@@ -205,7 +254,16 @@ def _compare(name: str, segment: Segment, wanted: Piece, start: int, span: range
         yield Fault("value-mismatch", name, f"{name} has lost most of the source's magnitude", _NOT_ROUNDED)
 
 
-def _mismatch(name: str, found: HostArray, wanted: HostArray, slack: Grid, bound: Bound, corner: tuple[int, int], *, is_flipped: bool) -> Fault:
+def _mismatch(
+    name: str,
+    found: HostArray,
+    wanted: HostArray,
+    slack: Grid,
+    bound: Bound,
+    corner: tuple[int, int],
+    *,
+    is_flipped: bool,
+) -> Fault:
     rows, cols = (np.arange(size) // side for size, side in zip(found.shape, slack.block, strict=True))
     allowed = slack.scales[rows][:, cols] + np.float32(bound.relative) * np.abs(wanted)
     at = np.unravel_index(np.argmax(np.abs(found - wanted) - allowed), found.shape)

@@ -81,7 +81,9 @@ def verify(
         if engine:
             checks.append("engine")
             faults += [("engine", fault) for fault in _check_engine(found, engine, parallel, card, kv_dtype)]
-            notes.append(f"Engine rules are as read from the source of {VERSIONS[engine]}; the engine itself was not run.")
+            notes.append(
+                f"Engine rules are as read from the source of {VERSIONS[engine]}; the engine itself was not run."
+            )
     faults += run_units([unit for own in units.values() for unit in own], threads, progress)
     if headers_only:
         notes.append("No values were read, so damage inside a tensor cannot show.")
@@ -95,7 +97,9 @@ def _alternating(first: list[Unit], second: list[Unit]) -> list[Unit]:
     return [unit for _, unit in sorted(placed, key=lambda item: item[0])]
 
 
-def _check_engine(checkpoint: Checkpoint, engine: str, parallel: Parallel, gpu: Gpu | None, kv_dtype: str) -> Iterator[Fault]:
+def _check_engine(
+    checkpoint: Checkpoint, engine: str, parallel: Parallel, gpu: Gpu | None, kv_dtype: str
+) -> Iterator[Fault]:
     # The experts of a layer are alike, or the structural checks say so.
     layers = [layer for name, layer in checkpoint.layers.items() if not ((expert := expert_of(name)) and expert.number)]
     yield from check_formats(checkpoint, layers, engine, gpu, kv_dtype)

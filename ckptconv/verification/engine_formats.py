@@ -33,15 +33,26 @@ def _way_out(checkpoint: Checkpoint, engine: str, gpu: Gpu | None) -> str:
     if engine == "vllm-ascend":
         target = "ascend-w8a8-dynamic"
     elif engine == "transformers":
-        target = "fp8-block --dialect compressed-tensors"
+        has_experts = any(expert_of(name) for name in checkpoint.layers)
+        target = "bf16" if has_experts else "fp8-block --dialect compressed-tensors"
     else:
         int8 = SUPPORT[engine].get("compressed-tensors/int8")
         fp8 = SUPPORT[engine]["fp8/fp8"]
-        target = "fp8-block" if level >= max(fp8.lowest, fp8.native) else "w8a8" if int8 and level >= int8.lowest else "fp16" if level < 80 else "bf16"
+        target = (
+            "fp8-block"
+            if level >= max(fp8.lowest, fp8.native)
+            else "w8a8"
+            if int8 and level >= int8.lowest
+            else "fp16"
+            if level < 80
+            else "bf16"
+        )
     return f"run `{convert_command(checkpoint, target)}`"
 
 
-def check_formats(checkpoint: Checkpoint, layers: list[Layer], engine: str, gpu: Gpu | None, kv_dtype: str) -> Iterator[Fault]:
+def check_formats(
+    checkpoint: Checkpoint, layers: list[Layer], engine: str, gpu: Gpu | None, kv_dtype: str
+) -> Iterator[Fault]:
     dialect, version, hint = checkpoint.dialect.name, VERSIONS[engine], _way_out(checkpoint, engine, gpu)
     seen: set[tuple[str, str | None]] = set()
     for layer in (layer for layer in layers if layer.scheme):
@@ -52,20 +63,36 @@ def check_formats(checkpoint: Checkpoint, layers: list[Layer], engine: str, gpu:
         seen.add((name, objection))
         what = f"{name} in the {dialect} dialect, as {layer.name} is"
         is_unchecked = kind.partition("/")[2] in UNCHECKED.get(engine, ()) and dialect != "modelslim"
-        if support is None and (is_unchecked or (engine, checkpoint.config.model_type) == ("vllm-ascend", "deepseek_v4")):
-            yield Fault("engine-fallback", layer.name, f"it is not known whether {version} loads {what}", "try it before you deploy")
+        if support is None and (
+            is_unchecked or (engine, checkpoint.config.model_type) == ("vllm-ascend", "deepseek_v4")
+        ):
+            yield Fault(
+                "engine-fallback",
+                layer.name,
+                f"it is not known whether {version} loads {what}",
+                "try it before you deploy",
+            )
         elif support is None or layer.element not in (E4M3, layer.element.is_integer and layer.element):
             yield Fault("engine-format", layer.name, f"{version} does not load {what}", hint)
         elif objection:
             yield Fault("engine-format", layer.name, f"{version} does not load {layer.name}: {objection}", hint)
         elif gpu and (gpu.level < support.lowest or (gpu.sm or 0) > support.highest_nvidia):
             needs = f"sm_{support.lowest} or later" if gpu.level < support.lowest else "a GPU before Blackwell"
-            yield Fault("engine-format", layer.name, f"{version} needs {needs} for {name}, which {gpu.name} is not", hint)
+            yield Fault(
+                "engine-format", layer.name, f"{version} needs {needs} for {name}, which {gpu.name} is not", hint
+            )
         elif gpu and gpu.level < support.native:
-            message = f"on {gpu.name}, {version} runs {name} with unquantized activations, so it saves memory but not time"
+            message = (
+                f"on {gpu.name}, {version} runs {name} with unquantized activations, so it saves memory but not time"
+            )
             yield Fault("engine-fallback", layer.name, message, hint)
         elif (engine, dialect) == ("tokenspeed", "compressed-tensors"):
-            yield Fault("engine-fallback", layer.name, f"{version} loads {name} only with a flag", "pass it --quantization w8a8_fp8")
+            yield Fault(
+                "engine-fallback",
+                layer.name,
+                f"{version} loads {name} only with a flag",
+                "pass it --quantization w8a8_fp8",
+            )
     if engine == "vllm-ascend" and any(len(layer.shape) == 3 and layer.scheme for layer in layers):
         yield Fault("engine-format", "experts", f"{version} does not load quantized, stacked experts", hint)
     if engine == "tokenspeed" and kv_dtype == "fp8" and is_sparse(checkpoint.config):
@@ -87,6 +114,9 @@ def _objection(checkpoint: Checkpoint, layer: Layer, engine: str) -> str | None:
         if len(layer.shape) == 3:
             return "when it dequantizes, it ignores the scales of stacked experts"
         return "it drops a scale named weight_scale" if scale_name.endswith("weight_scale") else None
+    if engine == "transformers" and is_expert and dialect == "compressed-tensors" and not scheme.packing:
+        is_read = not scheme.element.is_integer and scheme.block.cols == WHOLE
+        return None if is_read else "of 8-bit compressed-tensors experts it reads only per-channel or per-tensor FP8"
     if engine == "tokenspeed":
         if dialect == "compressed-tensors" and (is_expert or scheme.block != PER_ROW):
             return "of compressed-tensors it takes only dense, per-channel FP8"
@@ -94,10 +124,16 @@ def _objection(checkpoint: Checkpoint, layer: Layer, engine: str) -> str | None:
     if engine == "vllm-ascend":
         if layer.name.endswith("kv_b_proj"):
             return "it requires kv_b_proj unquantized"
-        if dialect == "compressed-tensors" and (scheme.block != PER_ROW or scheme.zero_point or "input_zero_point" in layer.parts):
+        if dialect == "compressed-tensors" and (
+            scheme.block != PER_ROW or scheme.zero_point or "input_zero_point" in layer.parts
+        ):
             return "it takes compressed-tensors only if symmetric and per channel"
         if is_expert and scheme.activations != "dynamic":
-            return "MIX experts load only up to v0.25.1rc1" if scheme.activations == "mix" else "its experts must be dynamic"
+            return (
+                "MIX experts load only up to v0.25.1rc1"
+                if scheme.activations == "mix"
+                else "its experts must be dynamic"
+            )
         return "W4A8 linears load only up to v0.25.1rc1" if scheme.packing and not is_expert else None
     is_asymmetric = scheme.zero_point and engine != "transformers"
     return "its 8-bit kernels take symmetric weights only" if is_asymmetric and scheme.activations != "float" else None

@@ -30,7 +30,12 @@ def check_splits(checkpoint: Checkpoint, layers: list[Layer], engine: str, paral
             if norm_ways(norm.name, norm.numel, config, parallel.tp) > 1:
                 message += f"; k_norm spans all heads, so it shards as they do, in {kv_heads} slices of {norm.numel // kv_heads}"
             break
-        yield Fault("kv-replicated", "num_key_value_heads", message, f"the cache for a token is no smaller than at --tp {kv_heads}")
+        yield Fault(
+            "kv-replicated",
+            "num_key_value_heads",
+            message,
+            f"the cache for a token is no smaller than at --tp {kv_heads}",
+        )
 
 
 def _nearest(checkpoint: Checkpoint, layers: list[Layer], engine: str, parallel: Parallel) -> str:
@@ -55,12 +60,18 @@ def _faults(checkpoint: Checkpoint, layers: list[Layer], engine: str, parallel: 
     is_vllm = engine.startswith("vllm")
     problems = {
         f"{heads} attention heads do not divide among {tp} ranks": heads and heads % tp,
-        f"{kv_heads} KV heads neither divide among {tp} ranks nor copy evenly": kv_heads and max(kv_heads, tp) % min(kv_heads, tp) and not config.number("kv_lora_rank"),
+        f"{kv_heads} KV heads neither divide among {tp} ranks nor copy evenly": kv_heads
+        and max(kv_heads, tp) % min(kv_heads, tp)
+        and not config.number("kv_lora_rank"),
         f"{tp} ranks do not form {ep} expert groups": not parallel.is_even,
         f"{experts} experts do not divide into {ep} groups": experts and experts % ep and not is_vllm,
-        f"experts cannot be both split {parallel.expert_tp} ways and grouped": ep > 1 and parallel.expert_tp > 1 and (is_vllm or engine == "tokenspeed"),
+        f"experts cannot be both split {parallel.expert_tp} ways and grouped": ep > 1
+        and parallel.expert_tp > 1
+        and (is_vllm or engine == "tokenspeed"),
     }
-    yield from (Fault("engine-parallel", "config.json", f"{version}: {text}", "") for text, found in problems.items() if found)
+    yield from (
+        Fault("engine-parallel", "config.json", f"{version}: {text}", "") for text, found in problems.items() if found
+    )
     for layer in layers:
         if verdict := _verdict(checkpoint, layer, engine, parallel):
             yield Fault(verdict[0], layer.name, f"{version}: {layer.name} {verdict[1]}", "")

@@ -22,14 +22,19 @@ class Unit(NamedTuple):
     run: Callable[[BandReader], Iterable[Fault]]
 
 
-def run_units(units: list[Unit], threads: int | None, progress: Callable[[int, int], None] | None) -> Iterator[tuple[str, Fault]]:
+def run_units(
+    units: list[Unit], threads: int | None, progress: Callable[[int, int], None] | None
+) -> Iterator[tuple[str, Fault]]:
     def run(reader: BandReader, batch: list[Unit]) -> tuple[int, list[tuple[str, Fault]]]:
         found = []
         for unit in batch:
             try:
                 found += [(unit.check, fault) for fault in unit.run(reader)]
             except CkptconvError as error:
-                faults = [fault._replace(code="value-mismatch") if fault.code == "overflow" else fault for fault in error.faults]
+                faults = [
+                    fault._replace(code="value-mismatch") if fault.code == "overflow" else fault
+                    for fault in error.faults
+                ]
                 if any(fault.code not in CODES for fault in faults):
                     raise  # an I/O error says nothing about the checkpoint
                 found += [(unit.check, fault) for fault in faults]

@@ -35,25 +35,47 @@ def check_structure(checkpoint: Checkpoint) -> Iterator[Fault]:
 def _files(checkpoint: Checkpoint) -> Iterator[Fault]:
     shards = checkpoint.shards
     if not checkpoint.config.exists:
-        yield Fault("no-config", "config.json", "there is no config.json, so no engine can load this", "copy it from the source")
-    if shards.index is None and not checkpoint.folder.only:
+        yield Fault(
+            "no-config", "config.json", "there is no config.json, so no engine can load this", "copy it from the source"
+        )
+    if shards.index_name is None and not checkpoint.folder.only:
         for name in missing_numbers(shards.files):
-            yield Fault("missing-shard", name, f"{name} is absent, though the other shards' names count it", "finish the download")
-    if shards.index and not shards.faults:
+            yield Fault(
+                "missing-shard",
+                name,
+                f"{name} is absent, though the other shards' names count it",
+                "finish the download",
+            )
+    if shards.index_name and not shards.faults:
         total = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
         claimed = (shards.metadata or {}).get("total_size", total)
         if shards.metadata is None or claimed != total:
-            found = "has no `metadata`, which transformers needs" if shards.metadata is None else f"claims {claimed!r:.30} bytes of {total:,}"
-            yield Fault("index-size", shards.index, f"{shards.index} {found}", f'set "metadata": {{"total_size": {total}}}')
+            found = (
+                "has no `metadata`, which transformers needs"
+                if shards.metadata is None
+                else f"claims {claimed!r:.30} bytes of {total:,}"
+            )
+            yield Fault(
+                "index-size",
+                shards.index_name,
+                f"{shards.index_name} {found}",
+                f'set "metadata": {{"total_size": {total}}}',
+            )
 
 
 def _claims(checkpoint: Checkpoint) -> Iterator[Fault]:
     dialect, is_declared = checkpoint.dialect, bool(checkpoint.dialect.settings)
     if is_declared != checkpoint.is_quantized and not (is_declared and checkpoint.faults):
         if is_declared:
-            message, hint = f"the config claims {dialect.name} quantization, but no tensor is quantized", "remove the stale quantization settings"
+            message, hint = (
+                f"the config claims {dialect.name} quantization, but no tensor is quantized",
+                "remove the stale quantization settings",
+            )
         else:
-            message, hint = "tensors are quantized, but config.json has no quantization_config", "restore the one that came with them"
+            message, hint = (
+                "tensors are quantized, but config.json has no quantization_config",
+                "restore the one that came with them",
+            )
         yield Fault("config-mismatch", "config.json", message, hint)
         return
     # compressed-tensors quantizes whatever it is not told to leave; other dialects' engines know better.
@@ -70,9 +92,19 @@ def _claims(checkpoint: Checkpoint) -> Iterator[Fault]:
                 continue
         code = "skip-list-optional" if kind == "tower" or checkpoint.is_mtp(name) else "skip-list"
         if actual == "float":
-            yield Fault(code, name, f"{name} is unquantized, but engines will expect {claimed}: no skip list names it", "add its full name to the config's skip list")
+            yield Fault(
+                code,
+                name,
+                f"{name} is unquantized, but engines will expect {claimed}: no skip list names it",
+                "add its full name to the config's skip list",
+            )
         elif claimed == "float":
-            yield Fault(code, name, f"{name} is {actual}, but the config says to leave it unquantized", "take it off the config's skip list")
+            yield Fault(
+                code,
+                name,
+                f"{name} is {actual}, but the config says to leave it unquantized",
+                "take it off the config's skip list",
+            )
         else:
             yield Fault("config-mismatch", name, f"{name} is {actual}, but the config says {claimed}", CONVERT_AGAIN)
 
@@ -85,8 +117,15 @@ def _groups(checkpoint: Checkpoint) -> Iterator[Fault]:
         kinds.setdefault(scheme_group(name), {}).setdefault(kind, layer)
     for group, members in kinds.items():
         if len(members) > 1:
-            found = " and ".join(f"{layer.name} is {format_of(layer, checkpoint.dialect.name)}" for layer in members.values())
-            yield Fault("mixed-group", group, f"engines load {group} as one, but {found}", f"{CONVERT_AGAIN}, with one format for the group")
+            found = " and ".join(
+                f"{layer.name} is {format_of(layer, checkpoint.dialect.name)}" for layer in members.values()
+            )
+            yield Fault(
+                "mixed-group",
+                group,
+                f"engines load {group} as one, but {found}",
+                f"{CONVERT_AGAIN}, with one format for the group",
+            )
 
 
 def _parts(checkpoint: Checkpoint, layer: Layer) -> Iterator[Fault]:
@@ -96,12 +135,24 @@ def _parts(checkpoint: Checkpoint, layer: Layer) -> Iterator[Fault]:
         needed = {"input_scale": layer.scheme.is_static and "input_scale" not in parts}
         needed["global scale"] = layer.scheme.scale_dtype == "F8_E4M3" and not layer.matrix(0).second_scale
         for part in (part for part, is_absent in needed.items() if is_absent):
-            yield Fault("missing-part", layer.name, f"{layer.name} has no {part}, which its scheme needs", CONVERT_AGAIN)
+            yield Fault(
+                "missing-part", layer.name, f"{layer.name} has no {part}, which its scheme needs", CONVERT_AGAIN
+            )
         return
     wanted = "F32" if checkpoint.dtype == BF16 or expert_of(layer.name) else "I64"
     if (deq_scale := parts.get("deq_scale")) and deq_scale.dtype != wanted:
         message = f"{deq_scale.name} is {deq_scale.dtype}, but a {checkpoint.dtype.name} model needs {wanted}"
-        yield Fault("deq-scale-dtype", deq_scale.name, message, "serve it in the dtype that it was made for, and set that in config.json")
+        yield Fault(
+            "deq-scale-dtype",
+            deq_scale.name,
+            message,
+            "serve it in the dtype that it was made for, and set that in config.json",
+        )
     if layer.scheme.activations in ("dynamic", "mix") and layer.scheme.scale_dtype == F16.dtype:
         name = parts["scale"].name
-        yield Fault("f16-scale", name, f"{name} is F16, which the NPU's matmul can reject", "convert it to its own format again, which writes F32")
+        yield Fault(
+            "f16-scale",
+            name,
+            f"{name} is F16, which the NPU's matmul can reject",
+            "convert it to its own format again, which writes F32",
+        )

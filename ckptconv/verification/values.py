@@ -32,7 +32,9 @@ def value_units(checkpoint: Checkpoint) -> dict[str, list[Unit]]:
     units: dict[str, list[Unit]] = {}
     floats = [(name, layer.weight) for name, layer in checkpoint.layers.items() if layer.scheme is None]
     for name, tensor in floats + [(t.name, t) for t in checkpoint.others if t.dtype in FLOATS and is_learned(t.name)]:
-        units[name] = [Unit("values", len(span), partial(_plain, tensor, span)) for span in steps(range(tensor.nbytes), UNIT_BYTES)]
+        units[name] = [
+            Unit("values", len(span), partial(_plain, tensor, span)) for span in steps(range(tensor.nbytes), UNIT_BYTES)
+        ]
     groups: dict[str, list[Layer]] = {}
     for name, layer in checkpoint.layers.items():
         if layer.scheme:
@@ -55,7 +57,9 @@ def value_units(checkpoint: Checkpoint) -> dict[str, list[Unit]]:
 
 def _plain(tensor: Tensor, span: range, reader: BandReader) -> list[Fault]:
     for chunk in steps(span, CHUNK_BYTES):
-        read_plain(reader, tensor, tensor.dtype, chunk.start, reader.device.host_buffer("out", (1, len(chunk)), INT8)[0])
+        read_plain(
+            reader, tensor, tensor.dtype, chunk.start, reader.device.host_buffer("out", (1, len(chunk)), INT8)[0]
+        )
     return []
 
 
@@ -63,7 +67,11 @@ def _positive(tensor: Tensor, reader: BandReader) -> list[Fault]:
     values = reader.floats(tensor)
     if not np.isfinite(values).all():
         return list(not_finite(tensor.name).faults)
-    return [] if (values > 0).all() else [Fault("bad-scale", tensor.name, f"{tensor.name} is zero or negative", CONVERT_AGAIN)]
+    return (
+        []
+        if (values > 0).all()
+        else [Fault("bad-scale", tensor.name, f"{tensor.name} is zero or negative", CONVERT_AGAIN)]
+    )
 
 
 def _quantized(checkpoint: Checkpoint, layer: Layer, index: int, span: range, reader: BandReader) -> Iterator[Fault]:
@@ -80,7 +88,11 @@ def _quantized(checkpoint: Checkpoint, layer: Layer, index: int, span: range, re
         for cols in steps(range(matrix.cols), width):
             grid = reader.grid(matrix, rows, cols)
             # Every 4-bit or int8 code is a number, so those are read only when their scales or sums call for it.
-            codes = reader.codes(matrix, rows, cols) if needs_sums or not (matrix.packing or matrix.element.is_integer) else None
+            codes = (
+                reader.codes(matrix, rows, cols)
+                if needs_sums or not (matrix.packing or matrix.element.is_integer)
+                else None
+            )
             if codes is not None and not all_finite(codes, matrix.element):
                 yield from not_finite(matrix.name).faults
             if needs_sums and codes is not None:
@@ -127,13 +139,22 @@ def _zero_points(layer: Layer, values: HostArray, *, is_ascend: bool) -> Iterato
             yield Fault("ignored-offset", name, f"{name} is not zero, but the NPU's kernel ignores it", CONVERT_AGAIN)
 
 
-def _ascend_static(checkpoint: Checkpoint, layer: Layer, rows: range, sums: HostArray, reader: BandReader) -> Iterator[Fault]:
+def _ascend_static(
+    checkpoint: Checkpoint, layer: Layer, rows: range, sums: HostArray, reader: BandReader
+) -> Iterator[Fault]:
     parts, own = layer.parts, (rows.start, len(rows))
     deq_scale, input_scale = reader.floats(parts["deq_scale"], *own), reader.floats(parts["input_scale"])
     with np.errstate(all="ignore"):
         if "scale" in parts:
             expected = input_scale * reader.floats(parts["scale"], *own)
-            if len(wrong := np.flatnonzero(~(np.abs(deq_scale - expected) <= np.abs(expected) * _BF16_STEP + _F16_STEP * (checkpoint.dtype.bias < 127)))):
+            if len(
+                wrong := np.flatnonzero(
+                    ~(
+                        np.abs(deq_scale - expected)
+                        <= np.abs(expected) * _BF16_STEP + _F16_STEP * (checkpoint.dtype.bias < 127)
+                    )
+                )
+            ):
                 name, at = parts["deq_scale"].name, wrong[0]
                 message = f"{name}[{rows.start + at}] is {deq_scale[at]:.4g}, but input_scale * weight_scale is {expected[at]:.4g}"
                 yield Fault("deq-scale", name, message, CONVERT_AGAIN)
@@ -141,7 +162,9 @@ def _ascend_static(checkpoint: Checkpoint, layer: Layer, rows: range, sums: Host
             return
         bias = checkpoint.tensors.get(f"{layer.name}.bias")
         has_bias = bias and bias.numel == layer.rows and bias.dtype in FLOATS
-        steps_of_bias = reader.floats(bias, *own).astype(np.float64) / deq_scale if bias and has_bias else np.zeros(len(rows))
+        steps_of_bias = (
+            reader.floats(bias, *own).astype(np.float64) / deq_scale if bias and has_bias else np.zeros(len(rows))
+        )
         from_offset = reader.floats(parts["input_zero_point"]).astype(np.float64) * sums
         expected, found = steps_of_bias - from_offset, reader.files.bits(parts["quant_bias"], *own)
         slack = 1 + np.abs(steps_of_bias) * _BF16_STEP + np.abs(from_offset) * 2.0**-22
@@ -155,7 +178,15 @@ def _shared(checkpoint: Checkpoint, group: str, members: list[Layer], reader: Ba
     """The scalars of linears that an engine fuses."""
 
     def differ(*parts: str) -> bool:
-        return len({tuple(reader.floats(t).tobytes() for part, t in sorted(layer.parts.items()) if part in parts) for layer in members}) > 1
+        return (
+            len(
+                {
+                    tuple(reader.floats(t).tobytes() for part, t in sorted(layer.parts.items()) if part in parts)
+                    for layer in members
+                }
+            )
+            > 1
+        )
 
     for layer in members:
         if "input_scale" in layer.parts:
