@@ -187,7 +187,7 @@ def conversions(work, repeats):
         processes, calls = [], []
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
-        held = torch.cuda.memory_reserved()
+        held = torch.cuda.memory_allocated()
         for device in ("cpu", "cuda"):
             runs = []
             for _ in range(repeats):
@@ -197,7 +197,7 @@ def conversions(work, repeats):
             processes.append(min(timing.timed(command, output=output) for _ in range(2)).seconds)
             calls.append(min(runs))
         least = timing.timed(timing.floor([sources[kind]], output, timing.shard_sizes(output)), output=output).seconds
-        row(f"{kind} to {target}", *processes, *calls, least, round((torch.cuda.max_memory_reserved() - held) / 1e6))
+        row(f"{kind} to {target}", *processes, *calls, least, round((torch.cuda.max_memory_allocated() - held) / 1e6))
 
     heading(
         "Loading the 4 GB FP8 checkpoint onto the GPU as BF16, seconds",

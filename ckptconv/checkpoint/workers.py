@@ -66,8 +66,8 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self.stopping.set()
         self._pool.shutdown(cancel_futures=True)
-        for reader in self._readers:
-            reader.close()
+        while self._readers:  # dropping them frees their buffers now, and not at some later collection
+            self._readers.pop().close()
 
 
 def batches(items: Iterable[Item], size: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:

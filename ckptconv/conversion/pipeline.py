@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,8 +21,9 @@ from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import DeviceArray, Grid, HostArray
 from ckptconv.kernels.scales import all_finite, choose_scales, is_power_of_two, narrow
 from ckptconv.schemes import F16, F32, INT8, PER_TENSOR, SMALLEST_SCALE, Element
-from ckptconv.storage.files import io_failure, write_at
+from ckptconv.storage.files import io_failure
 from ckptconv.storage.headers import Tensor
+from ckptconv.storage.scatter import ScatterWriter
 from ckptconv.storage.windows import Window
 
 Errors = dict[str, list[float]]  # for each layer, the sampled sums of squared errors and of squared weights
@@ -44,48 +45,31 @@ class ShardWriter:
     def run(self, reader: BandReader, task: list[Step]) -> Errors:
         errors: Errors = {}
         try:
-            output = _Output(self, os.open(self.path, os.O_WRONLY))
-            try:
+            with ScatterWriter(self.path) as file:
+                output = _Output(self, file)
                 for step in task:
                     if isinstance(step.job, TensorJob):
                         _copy(reader, output, step.job, step.span)
                     elif squares := _LayerStep(self, reader, output, step.job, step.matrix, step.span).run():
                         total = errors.setdefault(step.job.target.name, [0.0, 0.0])
                         total[:] = total[0] + squares[0], total[1] + squares[1]
-                output.start_write_back()
-            finally:
-                os.close(output.descriptor)
         except OSError as error:
             raise io_failure("write", self.path, error) from error
         return errors
 
 
-class _Output:
-    def __init__(self, shard: ShardWriter, descriptor: int) -> None:
-        self.descriptor = descriptor
-        self._shard = shard
-        self._unflushed: list[int] = []  # the range that large writes have covered
+class _Output(NamedTuple):
+    shard: ShardWriter
+    file: ScatterWriter
 
     def write(self, tensor: Tensor, start: int, data: HostArray) -> None:
-        if self._shard.stopping.is_set():
+        if self.shard.stopping.is_set():
             raise Interrupted
-        offset = self._shard.offsets[tensor.name] + start
-        write_at(self.descriptor, offset, data)
-        if self._unflushed and self._unflushed[1] == offset:
-            self._unflushed[1] += data.nbytes
-        elif data.nbytes > CHUNK_BYTES // 8:
-            self.start_write_back()
-            self._unflushed = [offset, offset + data.nbytes]
+        self.file.write(self.shard.offsets[tensor.name] + start, data)
 
     def write_window(self, window: Window, top: int, left: int, data: HostArray) -> None:
         for start, run in window.runs(top, left, data):
             self.write(window.tensor, start, run)
-
-    def start_write_back(self) -> None:
-        """Keeps the disk busy from the first task on, which makes the final flush nearly free."""
-        if self._unflushed and hasattr(os, "posix_fadvise"):
-            start, stop = self._unflushed
-            os.posix_fadvise(self.descriptor, start, stop - start, os.POSIX_FADV_DONTNEED)
 
 
 def _copy(reader: BandReader, output: _Output, job: TensorJob, span: range) -> None:

@@ -13,6 +13,7 @@ from ckptconv.storage.headers import Tensor
 
 _OPEN_FILES = 16
 _SMALL_RUN = 512 << 10
+_CHEAP_GAP = 32 << 10  # reading through this many unwanted bytes costs less than another system call
 
 
 class Window(NamedTuple):
@@ -90,8 +91,18 @@ class Reader:
                 self._ahead.append(run)
 
     def read(self, window: Window, top: int, left: int, out: NDArray[Any]) -> None:
-        for start, run in window.runs(top, left, out):
-            self._read(window.tensor, start, run)
+        pitch, gap = window.pitch, window.pitch - out.shape[1] * out.itemsize
+        if not 0 < gap <= _CHEAP_GAP:
+            for start, run in window.runs(top, left, out):
+                self._read(window.tensor, start, run)
+            return
+        height = max(_SMALL_RUN // pitch, 1)
+        span = np.empty((min(height, len(out)), pitch), np.int8)
+        for first in range(0, len(out), height):
+            rows = out[first : first + height].view(np.int8)
+            start = window.start + (top + first) * pitch + left * out.itemsize
+            self._read(window.tensor, start, span.reshape(-1)[: len(rows) * pitch - gap])
+            rows[:] = span[: len(rows), : pitch - gap]
 
     def read_flat(self, tensor: Tensor, start: int, out: NDArray[Any]) -> None:
         """Fill `out` from `start` bytes into the tensor."""
