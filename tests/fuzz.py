@@ -85,7 +85,10 @@ SEEDS = {
     ],
     "description": [dict.fromkeys(ENTRIES, "W8A8_MXFP8") | {"optional": {}, "metadata": {}, "group_size": 32}],
     "recipe": [
-        'version = 1\nto = "fp8-block"\nblock = [64, 64]\nexperts = "split"\nkeep = ["*.x"]\n[rules]\n"*.up_proj" = "fp8-block"\n'
+        (
+            'version = 1\nto = "fp8-block"\nblock = [64, 64]\nexperts = '
+            '"split"\nkeep = ["*.x"]\n[rules]\n"*.up_proj" = "fp8-block"\n'
+        )
     ],
 }
 

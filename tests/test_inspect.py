@@ -142,7 +142,10 @@ def test_the_page_shows_its_pictures_and_names_as_text(source, tmp_path):
     assert page.stat().st_size < 300_000
     if not (browser := shutil.which("chromium")):
         pytest.skip("chromium is not on the PATH")
-    flags = "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update --disable-sync"
+    flags = (
+        "--headless --disable-gpu --disable-quic --no-first-run "
+        "--disable-background-networking --disable-component-update --disable-sync"
+    )
     command = [
         browser,
         *flags.split(),

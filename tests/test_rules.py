@@ -115,7 +115,10 @@ def test_a_tied_head_is_not_invented_but_is_skipped(source, out):
     assert read_json(out)["quantization_config"]["ignore"] == ["lm_head"]
 
 
-RECIPE = 'to = "fp8-block"\ndialect = "compressed-tensors"\nblock = "64x64"\nkeep = ["*.1.*"]\n\n[rules]\n"*.down_proj" = "w8a8"\n'
+RECIPE = (
+    'to = "fp8-block"\ndialect = "compressed-tensors"\nblock = "64x64"\nkeep '
+    '= ["*.1.*"]\n\n[rules]\n"*.down_proj" = "w8a8"\n'
+)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,10 @@ def _transformers() -> Any:
 def _config(checkpoint: Checkpoint) -> Any:
     transformers, kind = _transformers(), checkpoint.config.model_type
     if kind not in transformers.CONFIG_MAPPING:
-        message = f"transformers {transformers.__version__} has no model_type {kind!r}, and a checkpoint's own code is never run"
+        message = (
+            f"transformers {transformers.__version__} has no model_type "
+            f"{kind!r}, and a checkpoint's own code is never run"
+        )
         raise refusal(
             "unsupported",
             CONFIG_NAME,

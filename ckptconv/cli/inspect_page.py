@@ -77,7 +77,10 @@ def page(result: Inspection) -> str:
             _table(("layer", "count", "format", "shape", "scale", "size"), layer_rows(result.layers)[:_MOST_ROWS]),
         ]
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-    head = f'<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" content="{policy}"><meta name="viewport" content="width=device-width">'
+    head = (
+        '<meta charset="utf-8"><meta http-equiv="Content-Security-Policy" '
+        f'content="{policy}"><meta name="viewport" content="width=device-width">'
+    )
     return (
         f'<!doctype html>\n<html lang="en">{head}<title>{title}</title><style>{_STYLE}</style>\n'
         + "\n".join(body)

@@ -27,7 +27,10 @@ def facts(result: Inspection) -> list[tuple[str, str]]:
         lines.append(
             (
                 "Size",
-                f"{show_size(result.bytes)}, {parameters} parameters, {count(result.tensors, 'tensor')}, {count(result.shards, 'shard')}",
+                (
+                    f"{show_size(result.bytes)}, {parameters} parameters, "
+                    f"{count(result.tensors, 'tensor')}, {count(result.shards, 'shard')}"
+                ),
             )
         )
         held = (f"{total.format}: {count(total.layers, 'layer')}, {show_size(total.bytes)}" for total in result.formats)
@@ -43,7 +46,10 @@ def facts(result: Inspection) -> list[tuple[str, str]]:
         lines.append(
             (
                 "KV cache",
-                f"{cache.bytes_per_token:,} bytes a token on each rank ({cache.attention}, {cache.dtype}, {cache.engine})",
+                (
+                    f"{cache.bytes_per_token:,} bytes a token on each rank "
+                    f"({cache.attention}, {cache.dtype}, {cache.engine})"
+                ),
             )
         )
     if cache.tokens is not None:

@@ -50,7 +50,10 @@ def show(result: Verification) -> None:
     if hidden := sum(seen.values()) - len(groups):
         say(f"... and {hidden:,} more like these; --json lists them all")
     totals = Counter(finding.severity for finding in result.findings)
-    summary = f"{result.checkpoint}: {count(totals['error'], 'error')}, {count(totals['warning'], 'warning')}. Checked: {', '.join(result.checks)}."
+    summary = (
+        f"{result.checkpoint}: {count(totals['error'], 'error')}, "
+        f"{count(totals['warning'], 'warning')}. Checked: {', '.join(result.checks)}."
+    )
     say(summary, *(("Passed", "bold green") if result.ok else ("Failed", "bold red")))
     for note in result.notes:
         say(note, "note:", "bold")

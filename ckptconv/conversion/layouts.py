@@ -47,7 +47,10 @@ def stacked(source: Checkpoint, parent: str, members: list[Layer]) -> Iterator[A
         layers = [found.get((number, projection)) for number in range(count) for projection in projections]
         whole = [layer for layer in layers if layer and f"{layer.name}.bias" not in source.tensors]
         if len(members) != 3 * count or len(whole) < len(layers) or len({layer.shape for layer in whole}) != 1:
-            message = f"{parent} cannot be stacked: that takes a gate, up and down of one size, with no bias, for every expert"
+            message = (
+                f"{parent} cannot be stacked: that takes a gate, up and "
+                "down of one size, with no bias, for every expert"
+            )
             raise refusal("bad-layout", parent, message, "leave --experts out")
         rows, cols = whole[0].shape
         name, transposed = f"{parent}.{leaf}", source.config.family.transposed_experts

@@ -120,7 +120,10 @@ class ModelSlim(Dialect):
             message = f"{subject} is applied at run time, and the weights are wrong without it"
             faults.append(Fault("unsupported", subject, message, _FROM_THE_ORIGINAL))
         if "rms_norm_eps" in self.config.text and (biases := [name for name in tensors if _NORM_BIAS.search(name)]):
-            message = f"{biases[0]} and {len(biases) - 1} more norm biases come from shifted smoothing; RMSNorm has no bias, and they do not fold away exactly"
+            message = (
+                f"{biases[0]} and {len(biases) - 1} more norm biases come from shifted "
+                "smoothing; RMSNorm has no bias, and they do not fold away exactly"
+            )
             faults.append(Fault("unsupported", biases[0], message, _FROM_THE_ORIGINAL))
         return faults
 

@@ -268,5 +268,8 @@ def _mismatch(
     allowed = slack.scales[rows][:, cols] + np.float32(bound.relative) * np.abs(wanted)
     at = np.unravel_index(np.argmax(np.abs(found - wanted) - allowed), found.shape)
     place = [corner[0] + int(at[0]), corner[1] + int(at[1])][:: -1 if is_flipped else 1]
-    message = f"{name}{place} is {found[at]:.4g}, but {wanted[at]:.4g} in the source; its format allows a difference of {allowed[at]:.2g}"
+    message = (
+        f"{name}{place} is {found[at]:.4g}, but {wanted[at]:.4g} in the source; "
+        f"its format allows a difference of {allowed[at]:.2g}"
+    )
     return Fault("value-mismatch", name, message, _NOT_ROUNDED)

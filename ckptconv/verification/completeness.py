@@ -167,7 +167,10 @@ def _shapes(checkpoint: Checkpoint, main: str) -> Iterator[Fault]:
         if is_short or (rows and layer.shape[-2] not in rows) or (cols and layer.cols not in cols):
             sides = [" or ".join(map(str, sorted(side))) or "any" for side in (rows, cols)]
             stack = f"{config.expert_count} experts of " * (len(layer.shape) == 3)
-            message = f"{layer.weight.name} is {show_shape(layer.shape)}, but the config makes it {stack}{sides[0]} by {sides[1]}"
+            message = (
+                f"{layer.weight.name} is {show_shape(layer.shape)}, but the "
+                f"config makes it {stack}{sides[0]} by {sides[1]}"
+            )
             yield Fault(
                 "shape-mismatch", layer.weight.name, message, "the config and the weights are from different models"
             )

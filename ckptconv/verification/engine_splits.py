@@ -25,7 +25,10 @@ def check_splits(checkpoint: Checkpoint, layers: list[Layer], engine: str, paral
     config = checkpoint.config
     kv_heads = config.kv_heads
     if kv_heads and kv_heads < parallel.tp and parallel.tp % kv_heads == 0 and not config.number("kv_lora_rank"):
-        message = f"{kv_heads} KV heads on {parallel.tp} ranks: each head, and its cache, is copied to {parallel.tp // kv_heads} of them"
+        message = (
+            f"{kv_heads} KV heads on {parallel.tp} ranks: each head, and its "
+            f"cache, is copied to {parallel.tp // kv_heads} of them"
+        )
         for norm in (t for t in checkpoint.others if t.name.endswith("k_norm.weight")):
             if norm_ways(norm.name, norm.numel, config, parallel.tp) > 1:
                 message += f"; k_norm spans all heads, so it shards as they do, in {kv_heads} slices of {norm.numel // kv_heads}"

@@ -156,7 +156,10 @@ def _ascend_static(
                 )
             ):
                 name, at = parts["deq_scale"].name, wrong[0]
-                message = f"{name}[{rows.start + at}] is {deq_scale[at]:.4g}, but input_scale * weight_scale is {expected[at]:.4g}"
+                message = (
+                    f"{name}[{rows.start + at}] is {deq_scale[at]:.4g}, but "
+                    f"input_scale * weight_scale is {expected[at]:.4g}"
+                )
                 yield Fault("deq-scale", name, message, CONVERT_AGAIN)
         if "quant_bias" not in parts or "input_zero_point" not in parts:
             return
