@@ -131,7 +131,7 @@ def reading(bench, sources):
 
 
 def growth(bench):
-    heading("Growth, FP8 to BF16", "source", "GB written", "s", "MB", "s for each GB")
+    heading("Growth, FP8 to w8a8", "source", "GB written", "s", "MB", "s for each GB")
     sources = {
         "the 4 GB benchmark": lambda folder: checkpoints.deepseek(folder, fp8=True),
         "ten times that": lambda folder: checkpoints.deepseek(
@@ -144,13 +144,15 @@ def growth(bench):
     for name, make in sources.items():
         source = make(bench.work / "grown")
         plan = json.loads(
-            subprocess.check_output(ckptconv("fp8-to-bf16", source, bench.work / "unused", "--dry-run", "--json"))
+            subprocess.check_output(
+                ckptconv("convert", source, bench.work / "unused", "--to", "w8a8", "--dry-run", "--json")
+            )
         )
         size = plan["bytes_written"] / 1e9
         if plan["bytes_written"] > plan["bytes_free"]:
             row(name, size, "no room", "", "")
         else:
-            found = timed(ckptconv("fp8-to-bf16", source, bench.output), output=bench.output)
+            found = timed(ckptconv("convert", source, bench.output, "--to", "w8a8"), output=bench.output)
             row(name, size, found.seconds, round(found.megabytes), found.seconds / size)
             shutil.rmtree(bench.output)
         shutil.rmtree(source)

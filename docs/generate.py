@@ -4,15 +4,14 @@ from pathlib import Path
 
 from typer.testing import CliRunner
 
-from ckptconv.cli.main import app
+from ckptconv.cli.main import COMMANDS, app
 from ckptconv.verification.findings import CODES
 
-COMMANDS = ("fp8-to-bf16", "convert", "inspect", "verify", "calibrate", "eval", "formats")
 INTRODUCTION = """# Commands
 
 Exit 0 means done or verified, 1 that `verify` or `eval` found a fault, and 2 that the command could not run. Results go
-to stdout, and progress and errors to stderr. With `--json`, stdout is one JSON object; on exit 2 it has `errors`, unless
-the command line itself did not parse. `ckptconv --install-completion` sets up shell completion.
+to stdout, and progress and errors to stderr. With `--json`, stdout is one JSON object; on exit 2 it has `errors`,
+unless the command line did not parse. `ckptconv --install-completion` sets up shell completion.
 """
 
 

@@ -201,3 +201,22 @@ def test_an_output_that_overlaps_an_input_is_always_refused(tmp_path):
 )
 def test_bad_options(source, out, options, words):
     refused(write(source, base()), out, *words, **options)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {f"{P}.weight_scale_2": torch.ones(1)},
+        {f"{P}.weight_zero_point": torch.ones(2, 2)},
+        {f"{L}.mlp.experts.w1": torch.ones(2, 8, 8, dtype=torch.int8), f"{L}.mlp.experts.w1_scale": torch.ones(2)},
+    ],
+)
+def test_quantization_that_is_not_understood_is_not_passed_on(source, out, extra):
+    refused(write(source, base() | extra, quantization=FP8), out, next(iter(extra)))
+
+
+def test_overwrite_spares_a_folder_of_other_things(source, out):
+    write(out / "another-model", base())
+    refused(write(source, base()), out, "will not delete", overwrite=True)
+    refused(source, out.with_name("x" * 300), "too long")
+    refused(source / "config.json", out, "give the folder")

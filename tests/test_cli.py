@@ -90,3 +90,16 @@ def test_a_missing_extra_says_how_to_install_it(source, out, monkeypatch, extra,
     monkeypatch.setitem(sys.modules, extra, None)
     arguments = ["fp8-to-bf16", source, out, *options] if options else ["calibrate", source, out, "--text", text]
     assert f"pip install '.[{extra}]'" in cli(*arguments, code=2).stderr
+
+
+def test_a_failure_to_run_never_looks_like_a_verdict(source, tmp_path):
+    cli("verify", write(source, base(), quantization=FP8), "--junit", report := tmp_path / "report.xml")
+    with open("/dev/full", "w") as full:
+        done = subprocess.run(
+            [sys.executable, "-m", "ckptconv", "verify", source], stdout=full, stderr=subprocess.PIPE, check=False
+        )
+    assert (done.returncode, b"Traceback" in done.stderr) == (2, False)
+    cli("verify", tmp_path / "mistyped", "--junit", report, code=2)
+    assert 'errors="1"' in report.read_text()
+    (source / "config.json").unlink()
+    assert "needs a config.json" in cli("verify", source, "--engine", "vllm", code=1).stdout

@@ -174,3 +174,30 @@ def test_fused_experts_are_each_ranks_slices(source, layout, size, tp, ep):
 def test_fused_experts_refuses(source, options, words):
     with pytest.raises(CkptconvError, match=words):
         fused_experts(write(source, build.as_fp8(split(384)), quantization=FP8), **{"layer": 0} | options)
+
+
+def test_like_writes_a_scale_that_a_whole_stack_shares(source, tmp_path, out):
+    reference = {GATE_UP: build.ones(2, 32, 32), DOWN: build.ones(2, 32, 16)}
+    reference |= {f"{name}_scale_inv": torch.tensor(0.5) for name in reference}
+    convert(write(source, reference, quantization={"quant_method": "fp8"}), tmp_path / "tuned", "bf16")
+    convert(tmp_path / "tuned", out, like=source)
+    assert_same_tensors(read(out), reference)
+
+
+def test_a_stack_under_an_unknown_name_is_left_whole(source, out):
+    stacks = {f"{E}.fc1.weight": random(2, 64, 96), f"{E}.fc2.weight": random(2, 48, 64)}
+    write(source, stacks | {f"{build.P}.weight": random(64, 64)}, {"hidden_size": 64})
+    for target in ("w8a8", "ascend-w8a8-dynamic"):
+        assert "fc1" in convert(source, out, target, overwrite=True).notes[0]
+        assert_same_tensors({name: read(out)[name] for name in stacks}, stacks)
+
+
+def test_one_output_has_one_expert_grid(source, out):
+    continuous = {GATE_UP: build.ones(2, 448, 128), f"{GATE_UP}_scale_inv": torch.arange(1.0, 9).view(2, 4, 1)}
+    write(
+        source,
+        continuous | {GATE_UP.replace(".0.", ".1."): random(2, 448, 128)},
+        quantization=FP8 | {"expert_grid": "continuous"},
+    )
+    convert(source, out, "fp8-block", experts="stacked", rules=["model.layers.1.*=fp8-block"])
+    assert verify(out, against=source).ok

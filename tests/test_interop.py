@@ -44,7 +44,6 @@ def test_transformers_runs_it(source, out, case):
     "options",
     [
         {"to": "fp8-block"},
-        {"to": "w8a8", "keep": ["*.experts.*"]},
         {"to": "w8a8", "rules": ["*.experts.*=fp8-channel"]},
         {"to": "bf16", "experts": "stacked"},
     ],
@@ -73,3 +72,20 @@ def test_compressed_tensors_decompresses_to_the_same_values(source, out, tmp_pat
         out, tmp_path / "theirs", converter=CompressedTensorsDequantizer(out, ignore=["re:.*(norm|embed_tokens)"])
     )
     assert_same_tensors(read(tmp_path / "theirs"), dict(iter_tensors(out)))
+
+
+@pytest.mark.parametrize(
+    ("kind", "saved", "loaded"), [("bert", "ForPreTraining", ""), ("t5", "ForSeq2SeqLM", "ForSeq2SeqLM")]
+)
+def test_models_that_are_not_llama_shaped(source, out, kind, saved, loaded):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, vocab_size=96, hidden_size=96, num_hidden_layers=1)
+    getattr(transformers, f"AutoModel{saved}").from_config(config).save_pretrained(source)
+    convert(source, out, "w8a8")
+    inputs = {"input_ids": TOKENS} | ({"decoder_input_ids": TOKENS} if kind == "t5" else {})
+    with torch.no_grad():
+        found, wanted = (
+            getattr(transformers, f"AutoModel{loaded}").from_pretrained(path)(**inputs) for path in (out, source)
+        )
+    key = "logits" if kind == "t5" else "pooler_output"
+    assert 0 < (found[key] - wanted[key]).norm() / wanted[key].norm() < 0.1

@@ -74,3 +74,10 @@ def test_a_stream_ends_by_naming_what_stayed_unpaired():
             )
         )
     assert [fault.subject for fault in caught.value.faults] == ["a.weight", "b.weight_scale_inv"]
+
+
+def test_a_stream_takes_transposed_experts_from_the_config():
+    name = f"{L}.mlp.experts.gate_up_proj"
+    pairs = {name: build.ones(1, 128, 448), f"{name}_scale_inv": torch.tensor([[[1.0, 2, 3, 4]]])}
+    found = dict(dequantize_stream(pairs.items(), config={"model_type": "qwen3_vl_moe"}, expert_grid="per-half"))
+    assert found[name][0, 0, [223, 224, 351, 352]].tolist() == [2, 3, 3, 4]

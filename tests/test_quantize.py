@@ -170,3 +170,55 @@ class TestLike:
             like=source,
         )
         refused(source, out, "not quantized", to=None, like=tmp_path / "a")
+
+
+@pytest.mark.parametrize("between", ["w8a8", "fp8-tensor", "mxfp8"])
+def test_chunked_qkv_is_chunked_whatever_it_came_from(source, tmp_path, out, between):
+    convert(write(source, {f"{L}.self_attn.qkv_proj.weight": random(448, 256)}, MIMO), tmp_path / "between", between)
+    convert(tmp_path / "between", out, "fp8-block")
+    assert ckptconv.verify(out, against=tmp_path / "between").findings == []
+
+
+def test_a_stale_input_scale_is_not_passed_on(source, tmp_path, out):
+    write(source, {W: random(256, 256), f"{P}.input_scale": torch.tensor(9.0)})
+    convert(source, out, "fp8-block")
+    assert f"{P}.input_scale" not in read(out)
+    convert(
+        source,
+        out,
+        like=write(tmp_path / "static", base(input_scale=torch.tensor(2.0)), quantization=FP8),
+        overwrite=True,
+    )
+    assert read(out)[f"{P}.input_scale"] == 2
+
+
+def test_like_narrows_no_f32_tensor_and_says_when_its_scales_do_not_suit(source, tmp_path, out):
+    wide = {
+        f"{L}.mlp.gate.e_score_correction_bias": 7 + torch.arange(8) / 1000,
+        f"{L}.mlp.gate.weight": random(8, 256, dtype=torch.float32),
+    }
+    convert(
+        write(source, {W: random(256, 256) * 30} | {name: t.bfloat16() for name, t in wide.items()}),
+        tmp_path / "reference",
+        "w8a8",
+    )
+    result = convert(write(source, {W: random(256, 256)} | wide), out, like=tmp_path / "reference")
+    assert_same_tensors({name: read(out)[name] for name in wide}, wide)
+    assert "far too large" in result.notes[-1]
+
+
+def test_an_fp8_input_scale_is_not_carried_over_to_int8(source, out):
+    groups = {
+        kind: {
+            "targets": [name],
+            "weights": {"type": kind, "strategy": "tensor"},
+            "input_activations": {"dynamic": False},
+        }
+        for kind, name in (("float", P), ("int", f"{L}.self_attn.o_proj"))
+    }
+    tensors = {W: build.ones(4, 4), f"{L}.self_attn.o_proj.weight": torch.ones(4, 4, dtype=torch.int8)}
+    tensors |= {
+        name.replace(".weight", f".{kind}_scale"): torch.ones(1) for name in tensors for kind in ("weight", "input")
+    }
+    write(source, tensors, quantization={"quant_method": "compressed-tensors", "config_groups": groups})
+    assert {layer.name: layer.format for layer in convert(source, out, "w8a8-static").layers}[P] == "w8a8"

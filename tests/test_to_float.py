@@ -265,3 +265,19 @@ def test_buffers_do_not_grow_with_the_tensors(source, out):
         tracemalloc.stop()
     assert peaks[2] < peaks[1] + 500_000
     assert peaks[3] < 10_000_000  # of 34 MB written
+
+
+def test_learned_scales_are_not_taken_for_a_kv_caches(source, out):
+    learned = {
+        f"{L}.mlp.output_scale": random(1),
+        f"{L}.self_attn.q_scale": random(1),
+        "model.layers.1.self_attn.k_scale": random(32),
+    }
+    assert_same_tensors(converted(write(source, base() | learned, quantization=FP8), out), {W: tiles()} | learned)
+
+
+def test_one_f32_matrix_does_not_make_an_f32_model(source, out):
+    wide = {f"{L}.self_attn.indexer.weights_proj.weight": torch.ones(2, 2), f"{L}.A_log": 7 + torch.arange(4) / 1000}
+    assert_same_tensors(
+        converted(write(source, base() | wide, {"dtype": "bfloat16"}, quantization=FP8), out), {W: tiles()} | wide
+    )

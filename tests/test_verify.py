@@ -269,7 +269,8 @@ def test_a_planted_fault_is_caught(sound, out, fault):
     name, code, plant, *place = (SEEN_ALONE | SEEN_AGAINST)[fault]
     chance = random.Random(fault)
     checkpoint, source = sound(name, *place[1:])
-    linear = f"model.layers.{chance.randrange(3)}.{place[0] if place else chance.choice(['mlp.down_proj', 'self_attn.o_proj'])}"
+    number, leaf = chance.randrange(3), place[0] if place else chance.choice(["mlp.down_proj", "self_attn.o_proj"])
+    linear = f"model.layers.{number}.{leaf}"
     plant(shutil.copytree(checkpoint, out), linear)
     for against in [source] if fault in SEEN_AGAINST else [None, source]:
         result = verify(out, against=against)

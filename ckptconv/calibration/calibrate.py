@@ -84,7 +84,7 @@ def calibrate(
 
 
 def _destination(output: Location, checkpoint: Checkpoint) -> Path:
-    path, root = Path(output).expanduser().resolve(), checkpoint.folder.root
+    path, root = Path(os.path.expanduser(output)).resolve(), checkpoint.folder.root
     if root and root.resolve() in path.parents:
         message = f"{output} lies inside the source, where engines would load it as weights"
         raise refusal("output-overlaps", output, message, "name a file outside it")

@@ -23,7 +23,7 @@ def read_text(path: Location, characters: int) -> str:
     """About that many characters from the start of the file, with records joined by blank lines."""
     label = os.fspath(path)
     try:
-        with Path(path).expanduser().open(encoding="utf-8-sig") as file:
+        with Path(os.path.expanduser(path)).open(encoding="utf-8-sig") as file:
             raw = file.read(limits.TEXT_CHARACTERS)
     except UnicodeDecodeError as error:
         raise _bad_text(label, f"is not UTF-8: {error.reason}") from None

@@ -58,7 +58,7 @@ class Checkpoint:
         """The model's float type. Where the config's is not that of any matrix, the matrices win."""
         sizes: Counter[Element] = Counter()
         for layer in self.layers.values():
-            if layer.scheme is None and self.role(layer.name).kind != "router":
+            if layer.scheme is None and self.role(layer.name).kind not in ("router", "sensitive"):
                 sizes[layer.element] += layer.weight.numel
         declared = self.config.dtype
         return declared or BF16 if declared in sizes or not sizes else sizes.most_common(1)[0][0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ckptconv.errors import CkptconvError, Fault, refusal, show_shape, unknown_name
@@ -16,9 +17,8 @@ from ckptconv.storage.windows import Reader
 
 EXPERT_GRIDS = ("per-half", "continuous")
 _STACK = re.compile(r"((?:.*\.)?experts\.(?:gate_up_proj|down_proj|gate_proj|up_proj))(?:_(\w+))?")
-_CACHE_SCALE = re.compile(
-    r"\.(?:(?:[qkv]|kv|prob|output)_(?:scale|zero_point)|kv_cache_(?:scale|offset)|fa_[qkv]\.\w+)$"
-)
+_CACHE_SCALE = re.compile(r"(?:[qkv]|kv|prob|output)_(?:scale|zero_point)")
+_ASCEND_CACHE_SCALE = re.compile(r"\.(?:kv_cache_|fa_[qkv]\.)(?:scale|offset)$")
 _PACKED_DTYPES = ("U8", "I32", "F4", "F6_E2M3", "F6_E3M2", "F8_E8M0")
 _FOREIGN_WEIGHTS = (".qweight", ".weight_packed", "_proj_blocks")
 _PART_DTYPES: dict[Part, tuple[str, ...]] = {
@@ -68,7 +68,7 @@ def pair(tensors: dict[str, Tensor], dialect: Dialect, expert_grid: str | None, 
             modules.setdefault(place[0], []).append((place[1], tensor))
         elif tensor.name.endswith(_FOREIGN_WEIGHTS):
             found.faults.extend(unsupported(tensor.name, "packed in a way that the config does not describe").faults)
-        elif is_quantized and dialect.settings and len(tensor.shape) < 4 and _CACHE_SCALE.search(tensor.name):
+        elif is_quantized and dialect.settings and _is_cache_scale(tensor, tensors, dialect):
             found.cache_scales.append(tensor)
         else:
             found.others.append(tensor)
@@ -85,7 +85,32 @@ def pair(tensors: dict[str, Tensor], dialect: Dialect, expert_grid: str | None, 
         found.others.extend(rest)
         if layer:
             found.layers[module] = layer
+    found.faults.extend(_unread_parts(found, tensors))
     return found
+
+
+def _is_cache_scale(tensor: Tensor, tensors: dict[str, Tensor], dialect: Dialect) -> bool:
+    """Some models learn a `q_scale` or an `output_scale`; a KV cache's have one value, or one for each head."""
+    if _ASCEND_CACHE_SCALE.search(tensor.name):
+        return True
+    module, _, suffix = tensor.name.rpartition(".")
+    if not (_CACHE_SCALE.fullmatch(suffix) and ("attn" in module or "attention" in module)):
+        return False
+    if suffix.startswith("output"):
+        return tensor.numel == 1 and module.endswith("_proj")
+    is_of_cache = suffix.startswith(("k", "v")) or f"{module}.k_scale" in tensors
+    return is_of_cache and tensor.numel in (1, dialect.config.heads, dialect.config.kv_heads)
+
+
+def _unread_parts(found: Pairing, tensors: dict[str, Tensor]) -> Iterator[Fault]:
+    """Tensors that clearly belong to some quantization, and that no layer took."""
+    for tensor in found.others:
+        module, _, suffix = tensor.name.rpartition(".")
+        layer = found.layers.get(module)
+        if layer and layer.scheme and suffix.startswith("weight_") and not suffix.endswith(("_g_idx", "_second")):
+            yield from unsupported(tensor.name, "a part that the config's quantization method does not have").faults
+        elif tensor.dtype in ("I8", "U8") and any(f"{tensor.name}_scale{end}" in tensors for end in ("", "s", "_inv")):
+            yield from unsupported(tensor.name, "quantized under a name that is not known").faults
 
 
 class LayerBuilder:
@@ -155,9 +180,7 @@ class LayerBuilder:
         return Layer(module, parts, shape, scheme, chunks=self._qkv_chunks(module, shape))
 
     def _qkv_chunks(self, module: str, shape: tuple[int, ...]) -> int:
-        if not module.endswith("qkv_proj") or word(self._config.text.get("attention_projection_layout")) != "fused_qkv":
-            return 1
-        chunks = self._config.kv_heads or 1
+        chunks = self._config.qkv_chunks(module)
         if shape[-2] % chunks:
             raise unsupported(module, f"{shape[-2]} rows that do not split into {chunks} chunks of Q, K and V")
         return chunks
@@ -183,7 +206,7 @@ class LayerBuilder:
         assert layer.scheme
         block, scale = layer.scheme.block, layer.parts.get("scale") or layer.parts["deq_scale"]
         options = [layer]
-        if layer.name.endswith(GATE_UP) and len(layer.shape) == 3 and layer.shape[1] % 2 == 0:
+        if layer.is_gate_up_stack and layer.shape[1] % 2 == 0:
             if block == PER_TENSOR or layer.shape[1] // 2 % block.rows:
                 options.append(layer._replace(chunks=2))
         elif block.rows == 1 or block == PER_TENSOR:

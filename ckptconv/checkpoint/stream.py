@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 
 from ckptconv.checkpoint.pairing import LayerBuilder, is_ordinary_scale, part_of
 from ckptconv.checkpoint.tensor_math import DeviceName, decode_layer
 from ckptconv.checkpoint.torch_types import describe, float_element
-from ckptconv.errors import CkptconvError, Fault, raise_if_any
+from ckptconv.errors import CkptconvError, Fault, raise_if_any, refusal
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Part
 from ckptconv.model.config import ModelConfig
@@ -25,6 +26,7 @@ def dequantize_stream(
     *,
     dtype: torch.dtype = torch.bfloat16,
     device: DeviceName = None,
+    config: Mapping[str, Any] | None = None,
     expert_grid: str | None = None,
 ) -> Iterator[Pair]:
     """Wrap an iterator of `(name, tensor)`: each FP8 weight comes out as `dtype`, once its scale has arrived too.
@@ -32,9 +34,17 @@ def dequantize_stream(
     Weight and scale may come in either order. Scales, activation scales included, are used up; everything else passes
     through. `block` is the config's `weight_block_size`, by default 128x128. With `device`, the 8-bit codes move there
     and are expanded there. At the end, raises `CkptconvError` naming whatever stayed unpaired.
+
+    `config`, the contents of config.json, gives the block too, and tells of transposed experts and chunked qkv.
     """
-    settings = {"quant_method": "fp8", "weight_block_size": block and list(block)}
-    dialect = Fp8(ModelConfig({"quantization_config": settings}), Folder("", {}))
+    model = dict(config or {})
+    settings = ModelConfig(model).quantization | {"quant_method": "fp8"}
+    if block:
+        settings["weight_block_size"] = list(block) if isinstance(block, tuple) else block
+    if expert_grid == "per-half" and config is None:
+        message = "per-half grids need the model's config, which tells which axis holds the halves"
+        raise refusal("bad-option", "expert_grid", message, "pass `config=`, the contents of config.json")
+    dialect = Fp8(ModelConfig(model | {"quantization_config": settings}), Folder("", {}))
     return _stream(pairs, LayerBuilder(dialect, expert_grid, {}), float_element(dtype), device)
 
 

@@ -33,7 +33,7 @@ class _Runner:
 
     def __init__(self, device: DeviceName, tensor: torch.Tensor) -> None:
         asked = tensor.device if device is None else device
-        self.is_cpu = str(asked) in ("cpu", "auto")
+        self.is_cpu = str(asked).strip().lower() in ("cpu", "auto")
         self.device = (
             tensor.device if device is None and tensor.is_cuda else devices.torch_device(devices.resolve(asked))
         )
@@ -91,6 +91,9 @@ def decode_layer(
 ) -> torch.Tensor:
     """Dequantize tensors that are known to fit the layer."""
     assert layer.scheme
+    if layer.transposed:
+        scale = scale.mT if scale.ndim == codes.ndim else scale
+        return decode_layer(layer._replace(transposed=False), codes.mT, scale, None, target, device).mT.contiguous()
     runner, scheme, block = _Runner(device, codes), layer.scheme, layer.scheme.block
     out = empty(layer.shape, TORCH_DTYPES[target.dtype], runner.device)
     count = 1 if scale.numel() == 1 else _matrices(layer, block)
@@ -145,7 +148,11 @@ def dequantize(
     """
     weight, stored = describe("codes", codes), describe("scale", scale)
     _check_matrix("codes", codes)
-    shape = config_block({"block": list(block)}, "block") if block else evident_block(weight, stored) or DEFAULT_BLOCK
+    shape = (
+        config_block({"block": list(block) if isinstance(block, tuple) else block}, "block")
+        if block
+        else evident_block(weight, stored) or DEFAULT_BLOCK
+    )
     assert shape
     layer = Layer("codes", {"weight": weight, "scale": stored}, weight.shape, Scheme(code_element(weight), shape))
     if not (scale.is_floating_point() or stored.dtype in EXPONENT_DTYPES):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import os
 import signal
 import sys
 import threading
@@ -37,6 +39,26 @@ def reporting(*, as_json: bool = False, resumes: bool = False) -> Iterator[None]
     except KeyboardInterrupt:
         say("Interrupted." + " The same command carries on from here." * resumes, stderr=True)
         raise typer.Exit(INTERRUPTED) from None
+
+
+def guarded(command: Callable[..., None]) -> Callable[..., None]:
+    """A closed pipe or a full disk under stdout must not exit 1, which means a fault in the checkpoint."""
+
+    @functools.wraps(command)
+    def run(**options: object) -> None:
+        try:
+            try:
+                command(**options)
+            finally:
+                sys.stdout.flush()
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # else the flush at exit fails again
+            if isinstance(error, BrokenPipeError):
+                raise typer.Exit(128 + signal.SIGPIPE) from None
+            say(str(error), "error:", "bold red", stderr=True)
+            raise typer.Exit(COULD_NOT_RUN) from None
+
+    return run
 
 
 def _varied(error: CkptconvError) -> list[Fault]:

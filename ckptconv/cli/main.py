@@ -4,12 +4,14 @@ import gc
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
 from ckptconv import __version__
 from ckptconv.cli import calibrate, convert, inspect, verify
+from ckptconv.cli.boundary import guarded
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -17,13 +19,17 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("fp8-to-bf16")(convert.fp8_to_bf16)
-app.command()(convert.convert)
-app.command()(inspect.inspect)
-app.command()(verify.verify)
-app.command()(calibrate.calibrate)
-app.command("eval")(calibrate.evaluate)
-app.command()(convert.formats)
+COMMANDS: dict[str, Callable[..., None]] = {
+    "fp8-to-bf16": convert.fp8_to_bf16,
+    "convert": convert.convert,
+    "inspect": inspect.inspect,
+    "verify": verify.verify,
+    "calibrate": calibrate.calibrate,
+    "eval": calibrate.evaluate,
+    "formats": convert.formats,
+}
+for _name, _command in COMMANDS.items():
+    app.command(_name)(guarded(_command))
 
 
 def _show_version(asked: bool) -> None:

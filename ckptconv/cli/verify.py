@@ -39,6 +39,7 @@ def verify(
 
         if junit:
             check_report_path(junit)
+            write_report(junit, verify_view.UNFINISHED)  # so that an older, passing report cannot stand
         with progress_bar("Verifying") as progress:
             result = verify(
                 checkpoint,

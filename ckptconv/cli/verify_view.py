@@ -16,6 +16,10 @@ from ckptconv.verification.findings import SEVERITIES, Finding
 
 _STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
 _SHOWN_OF_A_CODE = 12
+UNFINISHED = """<testsuites><testsuite name="ckptconv verify" tests="1" failures="0" errors="1">
+<testcase classname="ckptconv" name="verify"><error message="the check did not finish; see its log"/></testcase>
+</testsuite></testsuites>
+"""
 
 
 def _folded(findings: list[Finding]) -> list[tuple[str, Finding, str]]:
@@ -78,6 +82,7 @@ def junit(result: Verification) -> str:
             )
             detail.text = f"{finding.severity}: {plain(message)}\nhint: {plain(finding.hint)}"
     suite.attrib |= {"tests": str(len(suite)), "failures": str(len(suite.findall("testcase/failure"))), "errors": "0"}
+    SubElement(suite, "system-out").text = "\n".join(result.notes)
     indent(root)
     return tostring(root, encoding="unicode", xml_declaration=True) + "\n"
 

@@ -26,6 +26,8 @@ from ckptconv.storage.shards import missing_numbers
 from ckptconv.storage.staging import Staging
 from ckptconv.units import parse_size, show_size
 
+_SUSPECT_ERROR = 0.08  # above what any 8-bit format loses with scales of its own
+_LONGEST_NAME = 230  # leaves the work folder's name within the usual 255
 _BYTES_PER_NAME = 400  # in a header, the index and a description
 
 
@@ -100,6 +102,11 @@ def convert(
     if not checkpoint.folder.only and (absent := missing_numbers(checkpoint.shards.files)):
         plan.notes.append(f"The source is only part of a model: it lacks {examples(absent, 2)}.")
 
+    if checkpoint.folder.linked:
+        plan.notes.append(f"Not copied (links to folders): {examples(list(checkpoint.folder.linked))}.")
+    if dry_run and overwrite and destination.is_dir() and any(destination.iterdir()):
+        plan.notes.append(f"All that is now in {output} would be replaced.")
+
     staging = Staging(destination, overwrite=overwrite)
     tensors = sum(len(job.outputs) for shard in plan.shards for job in shard.jobs)
     needed = plan.data_bytes + sum(file.size for file in plan.side_files.values())
@@ -114,6 +121,13 @@ def convert(
             check_installed()
             runner = functools.partial(run_on_ray, address=ray, device=resolved, threads=threads)
         done, resumed = execute(plan, staging, runner, progress)
+    formats = summarize_formats(plan, done)
+    for summary in formats:
+        if reference and summary.worst_error and summary.worst_error > _SUSPECT_ERROR:
+            plan.notes.append(
+                f"{summary.worst_layer} is {summary.worst_error:.0%} off: the reference's scales "
+                "are far too large for it. If this is no fine-tune of it, use --to."
+            )
     return Conversion(
         source=os.fspath(source),
         output=os.fspath(output),
@@ -127,7 +141,7 @@ def convert(
         bytes_free=free,
         bytes_resumed=resumed,
         seconds=time.perf_counter() - started,
-        formats=summarize_formats(plan, done),
+        formats=formats,
         layers=plan.outcomes,
         notes=plan.notes,
     )
@@ -139,7 +153,9 @@ def _destination(output: Location, checkpoints: list[Checkpoint], other_inputs: 
     if not text or text.startswith(HUB_PREFIX):
         raise refusal("bad-option", text, f"cannot write to {text!r}", "name a local folder for the output")
     destination = Path(os.path.realpath(os.path.expanduser(text)))
-    inputs = [Path(path).expanduser().resolve() for path in other_inputs]
+    if len(os.fsencode(destination.name)) > _LONGEST_NAME:
+        raise refusal("bad-option", text, f"the name of {text} is too long", f"keep it to {_LONGEST_NAME} bytes")
+    inputs = [Path(os.path.expanduser(path)).resolve() for path in other_inputs]
     for checkpoint in checkpoints:
         root = checkpoint.folder.root
         inputs += [*real_paths(checkpoint), root.resolve()] if root else []

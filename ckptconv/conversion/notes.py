@@ -14,7 +14,7 @@ from ckptconv.model.roles import pattern_of
 
 def examples(names: list[str], most: int = 3) -> str:
     patterns = list(dict.fromkeys(map(pattern_of, names) if len(names) > most else names))
-    return ", ".join(patterns[:most]) + (", ..." if len(patterns) > most else "")
+    return ", ".join(patterns[:most]) + (" and more" if len(patterns) > most else "")
 
 
 def notes_on(source: Checkpoint, draft: Draft, quantized: list[Layer]) -> list[str]:
@@ -24,19 +24,23 @@ def notes_on(source: Checkpoint, draft: Draft, quantized: list[Layer]) -> list[s
             "The weights are rotated (QuaRot). The output is an equivalent model, not the original weights: "
             "do not mix it with unrotated adapters or draft models."
         )
+    if not source.config.exists:
+        notes.append("The source has no config.json, so the output needs one before anything can load it.")
+    if draft.outcomes and not source.is_quantized and all(o.format == o.source_format for o in draft.outcomes):
+        notes.append(f"The source is not quantized, and is already {draft.outcomes[0].format}.")
     if source.dialect.settings and not source.is_quantized:
         notes.append("The source's config claims a quantization, but none of its tensors is quantized.")
     if unknown := [outcome.name for outcome in draft.outcomes if "not known" in outcome.reason]:
         notes.append(f"Left unquantized, as they are not known to be linear layers: {examples(unknown)}.")
     written = {tensor.name for job in draft.jobs for tensor in job.outputs} if source.cache_scales else set()
-    if quantized and (dropped := [tensor.name for tensor in source.cache_scales if tensor.name not in written]):
+    if dropped := [tensor.name for tensor in source.cache_scales if tensor.name not in written]:
         notes.append(
-            f"KV-cache scales are not carried over, so serve with an unquantized cache: {examples(dropped, 2)}."
+            f"KV-cache scales are not carried over, so engines will use their defaults: {examples(dropped, 2)}."
         )
     if draft.dialect == Fp8.name and (ragged := [layer.name for layer in quantized if is_ragged(layer)]):
         notes.append(
-            f"{len(ragged)} layers have ragged edge blocks ({examples(ragged, 1)}). Engines read them right, but "
-            "transformers misreads them under `quant_method: fp8`; for it, pass --dialect compressed-tensors."
+            f"{len(ragged)} layers have ragged edge blocks ({examples(ragged, 1)}). transformers misreads them; "
+            "for it, use a --block that divides them, or fp8-channel. `ckptconv verify --engine` checks other engines."
         )
     if draft.dialect == Fp8.name and any(len(layer.shape) == 3 for layer in quantized):
         notes.append(
@@ -69,6 +73,6 @@ def _dynamic_notes(draft: Draft) -> list[str]:
     for reason, names in reasons.items():
         folded = [label for label, _ in fold(names, str, lambda _: None)]
         notes.append(
-            f"{len(names)} layers are dynamic, because {reason}: {', '.join(folded[:7])}{', ...' * (len(folded) > 7)}."
+            f"{len(names)} layers are dynamic, because {reason}: {', '.join(folded[:7])}{' and more' * (len(folded) > 7)}."
         )
     return notes

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import pickle
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Literal, NamedTuple
 
 from ckptconv.checkpoint.workers import batches
+from ckptconv.errors import refusal
 from ckptconv.formats.dialect import InputScale
 from ckptconv.formats.layer import Layer, Piece
 from ckptconv.storage.files import File
@@ -132,6 +134,14 @@ def cut_into_shards(draft: Draft, side_files: dict[str, File], max_shard_size: i
     shards = [Shard(name, jobs, {"format": "pt"}) for name, jobs in zip(names, runs or [[]], strict=True)]
     total = sum(size for _, size in sized)
     weight_map = {tensor.name: shard.name for shard in shards for tensor in shard.tensors}
+    if len(weight_map) < sum(len(job.outputs) for job in draft.jobs):
+        twice = Counter(tensor.name for shard in shards for tensor in shard.tensors).most_common(1)[0][0]
+        raise refusal(
+            "duplicate-tensor",
+            twice,
+            f"the source already has a tensor named {twice}, which the conversion must write",
+            "remove the stale one",
+        )
     index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
     documents = {stem + INDEX_SUFFIX: index} | draft.documents
     files = {

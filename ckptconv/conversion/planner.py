@@ -20,13 +20,14 @@ from ckptconv.formats.layer import Layer, Piece
 from ckptconv.formats.modelslim import MTP_ROTATION, ModelSlim
 from ckptconv.kernels.scales import widen
 from ckptconv.model.config import CONFIG_NAME
-from ckptconv.model.groups import GATE_UP, expert_of, fused_name
+from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.schemes import F32, FLOATS, PER_TENSOR, Element, Scheme
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Reader
 
 FLOAT_NAMES = {element: name for name, element in FLOAT_FORMATS.items()}
 _HEAD = "lm_head"
+_INPUT_SUFFIXES = ("input_scale", "input_zero_point", "input_offset", "activation_scale")
 
 
 def float_job(arranged: Arranged, element: Element) -> Job:
@@ -44,6 +45,13 @@ def cast_dtype(tensor: Tensor, source: Element, target: Element) -> str:
     """Only tensors of the model's own dtype follow it. The router's bias is F32 in every model, to break its ties."""
     follows = tensor.dtype == source.dtype and not (source == F32 and tensor.name.endswith("e_score_correction_bias"))
     return target.dtype if follows else tensor.dtype
+
+
+def without_stale_input_scales(others: list[Tensor], quantized: list[Layer]) -> list[Tensor]:
+    """Other tools' dequantizers leave these behind. Beside new codes, an engine would take them for the layer's own."""
+    names = {layer.name for layer in quantized}
+    places = ((tensor, *tensor.name.rpartition(".")[::2]) for tensor in others)
+    return [tensor for tensor, module, suffix in places if not (module in names and suffix in _INPUT_SUFFIXES)]
 
 
 def in_source_order(jobs: Iterable[Job]) -> list[Job]:
@@ -65,7 +73,10 @@ class Planner:
         max_static_error: float = DEFAULT_MAX_STATIC_ERROR,
         expert_grid: str | None = None,
     ) -> None:
-        self._source, self._recipe, self._expert_grid = source, recipe, expert_grid
+        self._source, self._recipe = source, recipe
+        # The config can record only one grid for stacked experts, so all of the output's have the same.
+        grids = {layer.expert_grid for layer in source.layers.values()}
+        self._halves = 1 if (expert_grid or "continuous" * ("continuous" in grids)) == "continuous" else 2
         self._writer = writer = choose_writer(recipe)
         self._dtype = FLOAT_FORMATS.get(recipe.to or "", source.dtype)
         self._factors: Factors = calibration.factors if calibration and smooth else {}
@@ -111,7 +122,8 @@ class Planner:
                     unquantized += _skip_names(arranged)
         quantized = [job.target for job in jobs if isinstance(job, LayerJob) and job.target.scheme]
         biased = {f"{layer.name}.bias" for layer in quantized} if writer and writer.bias_dtype else set()
-        jobs += [self._tensor_job(tensor, is_quantized_bias=tensor.name in biased) for tensor in source.others]
+        others = without_stale_input_scales(source.others, quantized)
+        jobs += [self._tensor_job(tensor, is_quantized_bias=tensor.name in biased) for tensor in others]
         jobs = in_source_order(_share_scales(jobs) + self._tied_head())
 
         draft = Draft(jobs, [self._outcome(name, decision) for name, decision in decisions.items()])
@@ -119,6 +131,8 @@ class Planner:
         if writer:
             heads = (_HEAD, *source.config.family.tied_heads)
             skipped = sorted({*unquantized, *heads} - {layer.name for layer in quantized})
+            if source.config.family.is_encoder:  # often loaded with no head, and then without the first word
+                skipped = sorted({*skipped, *(n.removeprefix(f"{source.config.model_type}.") for n in skipped)})
             tensors = [tensor for job in jobs for tensor in job.outputs]
             quantization, draft.documents = writer.describe(
                 Output(source.config, source.dialect, quantized, skipped, tensors)
@@ -148,7 +162,7 @@ class Planner:
         to_stack: dict[str, list[Layer]] = {}
         for name, layer in source.layers.items():
             is_stack, is_quantized = len(layer.shape) == 3, decisions[name].format in FORMATS
-            expert = expert_of(name) if is_stack or asked else None
+            expert = expert_of(name) if layer.is_known_stack or (asked and not is_stack) else None
             can_stack = writer is None or not is_quantized or writer.stacks_experts
             if expert and asked == "stacked" and not can_stack:
                 assert writer
@@ -177,11 +191,11 @@ class Planner:
         assert self._writer
         layer, pieces, _ = arranged
         scheme, origin = self._schemes[name], pieces[0].layer
-        if layer.chunks > 1 and (scheme.block == PER_TENSOR or layer.matrix_rows % scheme.block.rows == 0):
-            layer = layer._replace(chunks=1)
-        if layer.name.endswith(GATE_UP) and len(layer.shape) == 3 and layer.shape[1] // 2 % scheme.block.rows:
-            inherited = origin.chunks if origin.scheme and origin.shape == layer.shape else 2
-            layer = layer._replace(chunks={"per-half": 2, "continuous": 1}.get(self._expert_grid or "", inherited))
+        chunks = self._halves if layer.is_gate_up_stack else self._source.config.qkv_chunks(layer.name)
+        if scheme.block == PER_TENSOR or layer.shape[-2] // chunks % scheme.block.rows == 0:
+            chunks = 1  # the grid is the same without them
+        if chunks != layer.chunks:
+            layer = layer._replace(chunks=chunks)
         is_copy = _has_codes_for(layer, scheme, pieces)
         if is_copy:
             dtypes = {self._writer.scale_dtype(scheme, piece.layer.scheme or scheme) for piece in pieces}

@@ -91,7 +91,7 @@ def _bad_recipe(label: str, cause: str, hint: str) -> CkptconvError:
 def read_recipe(path: Location) -> Recipe:
     label = os.fspath(path)
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with Path(os.path.expanduser(path)).open("rb") as file:
             raw = file.read(limits.RECIPE_BYTES + 1)
     except OSError as error:
         raise io_failure("read", label, error) from error

@@ -51,7 +51,7 @@ def decide(source: Checkpoint, recipe: Recipe, writer: Writer | None) -> dict[st
     """A decision for each of the source's layers."""
     decider = _Decider(source, recipe, writer)
     decisions = {name: decider.decide(layer) for name, layer in source.layers.items()}
-    faults = decider.faults + decider.idle_rules()
+    faults = list({pattern_of(fault.subject): fault for fault in decider.faults}.values()) + decider.idle_rules()
     if writer:
         faults += _keep_groups_whole(decisions)
     raise_if_any(faults)
@@ -59,6 +59,8 @@ def decide(source: Checkpoint, recipe: Recipe, writer: Writer | None) -> dict[st
         reasons = {d.reason: name for name, d in reversed(decisions.items()) if source.role(name).kind != "embedding"}
         why = "; ".join(f"{name}: {reason}" for reason, name in list(reasons.items())[-3:]) or "it has no matrices"
         hint = "a layer that you know to be an nn.Linear can be named: --rule '*.NAME=FORMAT'"
+        if source.config.family.conv1d:
+            hint = "this architecture can only be converted between float types"
         raise refusal("nothing-to-do", source.folder.location, f"nothing would be quantized ({why})", hint)
     return decisions
 
@@ -110,7 +112,7 @@ class _Decider:
             if word in layer.name.split("."):
                 return reason, word
         kind, word = self._source.role(layer.name)
-        if len(layer.shape) > 2 and not expert_of(layer.name):
+        if len(layer.shape) > 2 and not layer.is_known_stack:
             return "a stack of experts in a layout that is not known", word
         # What the source's own quantizer took for a linear is one.
         return (
@@ -127,11 +129,12 @@ class _Decider:
             return f"it is {WHY_UNQUANTIZED[kind]}"
         if kind == "head" and self._source.config.ties_head:
             return "it is tied to the embedding"
-        if len(layer.shape) > 2 and (len(layer.shape) > 3 or not expert_of(layer.name)):
+        if len(layer.shape) > 2 and not layer.is_known_stack:
             return "it is a stack of experts in a layout that is not known"
         if f"{layer.name}_bias" in self._source.tensors:
             return "engines load experts with stacked biases, as gpt-oss has, only as MXFP4 or floats"
-        return self._writer.objection(layer, self._schemes[name])
+        chunks = self._source.config.qkv_chunks(layer.name)
+        return self._writer.objection(layer._replace(chunks=chunks) if chunks > 1 else layer, self._schemes[name])
 
     def _rule(self, layer: Layer, linear: str, guard: tuple[str, str] | None) -> Rule | None:
         winner = None

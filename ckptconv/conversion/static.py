@@ -75,9 +75,9 @@ class StaticInputs:
         dynamic = FORMATS[decision.format].dynamic
         if self._calibration is None:
             if layer.scheme and scheme.element in self._static_elements:
-                if layer.scheme.is_static and "input_scale" in layer.parts:
+                if layer.scheme.is_static and layer.scheme.element == scheme.element and "input_scale" in layer.parts:
                     return decision, self._carry_over(layer)
-                return Decision(dynamic, "the source has no static scale"), None
+                return Decision(dynamic, "the source has no static scale of this type"), None
             raise self._needs_calibration(decision.format)
         quantizer = quantizer_name(scheme.element, asymmetric=self._writer.asymmetric_inputs)
         found: InputRange | None = (

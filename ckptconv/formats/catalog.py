@@ -85,6 +85,13 @@ def format_name(typed: str) -> str:
     name = typed.strip().lower().replace("_", "-")
     name = {element.name: short for short, element in FLOAT_FORMATS.items()}.get(name, name)
     if name not in FORMATS and name not in FLOAT_FORMATS:
+        if name in ("int8", "fp8"):
+            raise refusal(
+                "bad-option",
+                typed,
+                f"{typed!r} is not one format",
+                f"did you mean {'w8a8' if name == 'int8' else 'fp8-block'}? `ckptconv formats` lists all",
+            )
         raise unknown_name("format", typed, [*FLOAT_FORMATS, *FORMATS])
     return name
 

@@ -26,6 +26,7 @@ from ckptconv.schemes import (
     MX_BLOCK,
     PER_ROW,
     PER_TENSOR,
+    WHOLE,
     Activations,
     Block,
     Element,
@@ -169,10 +170,10 @@ class CompressedTensorsWriter(Writer):
         if _is_mx(scheme) and layer.cols % MX_BLOCK.cols:
             return f"its {layer.cols} columns are not a multiple of {MX_BLOCK.cols}"
         if (
-            scheme.block.cols < layer.cols
-            and scheme.block.rows > 1
-            and layer.chunks > 1
+            layer.chunks > 1
+            and 1 < scheme.block.rows < WHOLE
             and layer.matrix_rows % scheme.block.rows
+            and len(layer.shape) == 2
         ):
             return "compressed-tensors cannot describe a grid that restarts in each chunk; --dialect fp8 can"
         if layer.name.endswith("indexer.wk") and (scheme.element.is_integer or scheme.block.rows == 1):

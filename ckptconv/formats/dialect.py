@@ -125,7 +125,7 @@ def config_block(settings: Json, key: str) -> Block | None:
         and len(sides) == 2
         and all(type(side) in (int, float) and 0 < side <= _LARGEST_BLOCK_SIDE and side % 1 == 0 for side in sides)
     ):
-        raise refusal("bad-config", key, f"`{key}` in config.json is {sides!r:.60}", "write it like [128, 128]")
+        raise refusal("bad-config", key, f"`{key}` is {sides!r:.60}", "write it like [128, 128]")
     return Block(int(sides[0]), int(sides[1]))
 
 

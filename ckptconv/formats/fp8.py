@@ -20,7 +20,7 @@ from ckptconv.formats.dialect import (
 )
 from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.model.config import ModelConfig, names, word
-from ckptconv.model.groups import GATE_UP, expert_of
+from ckptconv.model.groups import expert_of
 from ckptconv.schemes import DEFAULT_BLOCK, E4M3, EXPONENT_DTYPES, FP4, MX_BLOCK, PER_TENSOR, Element, Scheme
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
@@ -155,7 +155,6 @@ class Fp8Writer(Writer):
         }
         if scheme.power_of_two:
             settings["scale_fmt"] = "ue8m0"
-        for layer in output.layers:
-            if layer.name.endswith(GATE_UP) and len(layer.shape) == 3 and layer.shape[1] // 2 % scheme.block.rows:
-                settings["expert_grid"] = "per-half" if layer.chunks == 2 else "continuous"
+        if grid := next(filter(None, (layer.expert_grid for layer in output.layers)), None):
+            settings["expert_grid"] = grid
         return settings | dict.fromkeys(SKIP_KEYS, skipped), {}

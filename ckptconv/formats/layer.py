@@ -90,6 +90,29 @@ class Layer(NamedTuple):
     def matrix_rows(self) -> int:
         return self.shape[-2] // self.chunks
 
+    @property
+    def is_known_stack(self) -> bool:
+        """Whether it stacks experts under a name that tells which projections they are."""
+        expert = expert_of(self.name) if len(self.shape) == 3 else None
+        return bool(expert and expert.number is None and (expert.projection or expert.leaf == GATE_UP))
+
+    @property
+    def is_gate_up_stack(self) -> bool:
+        return len(self.shape) == 3 and self.name.endswith(GATE_UP)
+
+    @property
+    def expert_grid(self) -> str | None:
+        """Whether its scales restart at the up half, where that makes a difference."""
+        if not (self.scheme and self.is_gate_up_stack) or self.scheme.block == PER_TENSOR:
+            return None
+        return (
+            None
+            if self.shape[1] // 2 % self.scheme.block.rows == 0
+            else "per-half"
+            if self.chunks == 2
+            else "continuous"
+        )
+
     def oriented(self, rows: int, cols: int) -> tuple[int, ...]:
         """The stored shape of a tensor that has `rows` x `cols` for each expert."""
         return (*self.shape[:-2], *((cols, rows) if self.transposed else (rows, cols)))
@@ -144,8 +167,8 @@ class Layer(NamedTuple):
 
     def linears(self) -> list[Piece]:
         """Its linears under their per-expert names, in row order."""
-        expert = expert_of(self.name) if len(self.shape) == 3 else None
-        if expert is None or expert.number is not None:
+        expert = expert_of(self.name) if self.is_known_stack else None
+        if expert is None:
             return [self.whole()]
         leaves = expert_leaves(expert.parent)
         own = (

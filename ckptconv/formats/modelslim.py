@@ -150,7 +150,7 @@ class ModelSlim(Dialect):
                 message = f"{self._file} lists {name}, which no shard holds"
                 faults.append(Fault("missing-tensor", name, message, "convert it again from its source"))
         loader_faults = {
-            "config.json has a quantization_config, which vLLM would use in place of the description": self.config.quantization,
+            "config.json has a quantization_config, which vLLM would use instead": self.config.quantization,
             "model.safetensors.index.json is a leftover that hides the shards from vLLM": self._has_foreign_index
             and any(tensor.file and self.shard_stems[1] in tensor.file.label for tensor in tensors.values()),
             f"the description is named {self._file}, and vllm-ascend looks only for {DESCRIPTION}": self._file

@@ -24,6 +24,7 @@ from ckptconv.units import parse_size
 
 _CODE_BUDGET = 1 << 30  # codes read in all: a sample of a large model, and every code of a small one
 _FEWEST_CODES, _MOST_CODES = 1 << 14, 1 << 21  # of one layer
+_LEAST_MEMORY = 100_000
 _WORST_GRIDS = 6
 _CLAIM_KEYS = (
     "quant_method",
@@ -97,6 +98,8 @@ def inspect(
     """
     parallel, room = Parallel.checked(tp, ep), None if memory is None else parse_size(memory)
     setting = engine_name(engine or "vllm"), kv_dtype_name(kv_dtype), tp
+    if room is not None and room < _LEAST_MEMORY:
+        raise refusal("bad-option", "--memory", f"--memory {memory} is {room:,} bytes", "give a unit, like 80GB")
     folder = open_folder(source)
     has_weights = any(name.endswith((SUFFIX, INDEX_SUFFIX, *PICKLES)) for name in folder.files)
     if (folder.only or "").endswith(".json") or (CONFIG_NAME in folder.files and not has_weights and not folder.only):

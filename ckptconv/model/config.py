@@ -104,6 +104,11 @@ class ModelConfig:
     def expert_size(self) -> int | None:
         return self.number("moe_intermediate_size", "intermediate_size") if self.expert_count else None
 
+    def qkv_chunks(self, module: str) -> int:
+        """MiMo stores a fused qkv as one chunk for each KV head, and its scale grid restarts in each."""
+        is_chunked = module.endswith("qkv_proj") and word(self.text.get("attention_projection_layout")) == "fused_qkv"
+        return (self.kv_heads or 1) if is_chunked else 1
+
     @cached_property
     def quantization(self) -> Json:
         found = (section(level, key) for level in (self.raw, self.text) for key in _QUANTIZATION_KEYS)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 class Family(NamedTuple):
     linears: tuple[str, ...] = ()  # module names that are plain linears here, beyond the common ones
     conv1d: bool = False  # its "linears" are stored [in, out], which no quantized loader reads
-    tied_heads: tuple[str, ...] = ()  # linears that the model has and its checkpoint leaves out
+    tied_heads: tuple[str, ...] = ()  # linears that the model may have and its checkpoint leaves out
     transposed_experts: bool = False  # stacked experts are [E, in, out]
     is_encoder: bool = False
     declares_expert_dtype: bool = False
@@ -18,7 +18,7 @@ class Family(NamedTuple):
 _TRANSPOSED = Family(transposed_experts=True)
 _BERT = Family(
     linears=("query", "key", "value", "dense"),
-    tied_heads=("cls.predictions.decoder", "lm_head.decoder"),
+    tied_heads=("cls.predictions.decoder", "lm_head.decoder", "pooler.dense", "classifier", "qa_outputs"),
     is_encoder=True,
     unmodelled_cache="an encoder keeps none",
 )
@@ -36,5 +36,6 @@ FAMILIES = {
     "qwen3_vl_moe_text": _TRANSPOSED,
     "roberta": _BERT,
     "starcoder2": Family(linears=("c_proj", "c_fc")),
+    "t5": Family(linears=("q", "k", "v", "o", "wi", "wi_0", "wi_1")),
     "whisper": Family(tied_heads=("proj_out",)),
 }

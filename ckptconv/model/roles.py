@@ -22,7 +22,7 @@ _PATTERNS: dict[Kind, str] = {
     "tower": r"(visual|vision\w*|\w+_tower|\w*projector|audio_\w+|mlp1|merger|vpm|resampler|embed_(?:vision|audio))",
     "head": r"(lm_head|head|embed_out|proj_out|output_layer|score|classifier|pooler|cls|qa_outputs|^output$)",
     "router": r"(gate$|gate(?=\.wg)|router|shared_expert_gate)",
-    "sensitive": r"(eh_proj|weights_proj|compressor|in_proj_a|in_proj_b|in_proj_ba|mtp\.fc|DenseReluDense)",
+    "sensitive": r"(eh_proj|weights_proj|compressor|in_proj_a|in_proj_b|in_proj_ba|mtp\.fc|DenseReluDense\.wo)",
 }
 _COMPILED = {kind: re.compile(rf"(?:^|\.){pattern}(?:\.|$)") for kind, pattern in _PATTERNS.items()}
 INDEX = re.compile(r"(?<=\.)([0-9]{1,9})(?=\.|$)")

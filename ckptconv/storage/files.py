@@ -43,6 +43,7 @@ class Folder(NamedTuple):
     files: dict[str, File]  # by relative path, with forward slashes
     only: str | None = None  # the one file that the user named, if not the folder
     root: Path | None = None  # None on the hub
+    linked: tuple[str, ...] = ()  # links to folders, which are not followed
 
 
 class LocalFile(NamedTuple):
@@ -119,14 +120,15 @@ def open_folder(location: Location) -> Folder:
         from ckptconv.storage.hub import open_repository
 
         return open_repository(text)
-    path = Path(text).expanduser()
+    path = Path(os.path.expanduser(text))
     try:
         if text and path.is_file():
             names = {path.name, "config.json", "params.json", "hf_quant_config.json", "quant_model_description.json"}
             found = {name: path.with_name(name) for name in names if path.with_name(name).is_file()}
             return Folder(text, {name: LocalFile.at(file) for name, file in found.items()}, path.name, path.parent)
         if text and path.is_dir():
-            return Folder(text, dict(sorted(_walk(path))), None, path)
+            linked = tuple(entry.name for entry in path.iterdir() if entry.is_symlink() and entry.is_dir())
+            return Folder(text, dict(sorted(_walk(path))), None, path, linked)
     except OSError as error:
         raise io_failure("read", error.filename or text, error) from error
     hint = f"give a checkpoint's folder, a .safetensors file, or {HUB_PREFIX}org/name for a model on the hub"

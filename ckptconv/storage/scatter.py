@@ -27,6 +27,8 @@ class ScatterWriter:
             return
         run = self._runs.pop(offset, None) or bytearray()
         run += data
+        if offset + len(data) in self._runs:  # a scale that several matrices share is written by each
+            self._flush(offset + len(data))
         self._runs[offset + len(data)] = run
         if len(run) >= _RUN_BYTES:
             self._flush(offset + len(data))

@@ -78,7 +78,7 @@ def missing_numbers(files: list[str]) -> list[str]:
 
 def _candidates(folder: Folder, suffix: str, stems: tuple[str, ...]) -> list[str]:
     if folder.only:
-        return [] if folder.only.endswith(PICKLES) else [folder.only]
+        return [] if folder.only.endswith((*PICKLES, ".json")) else [folder.only]
     names = [name for name in folder.files if name.endswith(suffix) and "/" not in name]
     own = [name for name in names if name.startswith(stems)]
     if own and (suffix == INDEX_SUFFIX or stems != ("model",)):
@@ -92,7 +92,9 @@ def _no_weights(folder: Folder) -> CkptconvError:
         hint = "if you trust it, load it with transformers and `save_pretrained` it, which writes safetensors"
         return refusal("pickle", pickles[0], message, hint)
     hint = "give the folder that holds config.json and the shards; in a hub cache that is snapshots/<commit>"
-    return refusal("no-weights", folder.location, f"{folder.location} holds no {SUFFIX} file", hint)
+    return refusal(
+        "no-weights", folder.location, f"{folder.location} {'is' if folder.only else 'holds'} no {SUFFIX} file", hint
+    )
 
 
 def _read_index(file: File) -> tuple[dict[str, str], Json | None]:

@@ -79,6 +79,11 @@ class Staging:
         if not self._overwrite and any(path.name != "lost+found" for path in self._present()):
             hint = "name a new folder, or pass --overwrite to replace this one"
             raise refusal("output-exists", self.output, f"{self.output} is not empty", hint)
+        present = [path for path in self._present() if path.name != "lost+found"]
+        is_checkpoint = self.is_publishing or any(path.suffix in (".safetensors", ".bin") for path in present)
+        if not is_checkpoint and any(path.is_dir() for path in present):  # such as the folder of all one's models
+            message = f"{self.output} holds folders and no checkpoint, so --overwrite will not delete it"
+            raise refusal("output-exists", self.output, message, "name a folder inside it, or remove it yourself")
 
     def free_bytes(self) -> int:
         """The room on the output's disk, counting what an earlier try already holds."""

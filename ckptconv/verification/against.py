@@ -25,7 +25,7 @@ from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Reader
 from ckptconv.verification.passes import UNIT_BYTES, Unit
 
-_SAME_MODEL = "give --against the checkpoint that it was made from; if that is so, convert it again"
+_SAME_MODEL = "CKPT is the conversion, and --against what it was made from; if so, convert it again"
 _NOT_ROUNDED = (
     f"{_SAME_MODEL}. GPTQ, AWQ and other tools' smoothing move weights on purpose: judge those with `ckptconv eval`"
 )

@@ -34,7 +34,7 @@ def _way_out(checkpoint: Checkpoint, engine: str, gpu: Gpu | None) -> str:
         target = "ascend-w8a8-dynamic"
     elif engine == "transformers":
         has_experts = any(expert_of(name) for name in checkpoint.layers)
-        target = "bf16" if has_experts else "fp8-block --dialect compressed-tensors"
+        target = "bf16" if has_experts else "fp8-channel"
     else:
         int8 = SUPPORT[engine].get("compressed-tensors/int8")
         fp8 = SUPPORT[engine]["fp8/fp8"]
@@ -54,6 +54,14 @@ def check_formats(
     checkpoint: Checkpoint, layers: list[Layer], engine: str, gpu: Gpu | None, kv_dtype: str
 ) -> Iterator[Fault]:
     dialect, version, hint = checkpoint.dialect.name, VERSIONS[engine], _way_out(checkpoint, engine, gpu)
+    if not checkpoint.config.exists or (checkpoint.is_quantized and not checkpoint.dialect.settings):
+        yield Fault(
+            "engine-format",
+            "config.json",
+            f"{version} needs a config.json that describes the tensors",
+            "restore the one that came with them",
+        )
+        return
     seen: set[tuple[str, str | None]] = set()
     for layer in (layer for layer in layers if layer.scheme):
         kind, name = kind_of_layer(layer, dialect), format_of(layer, dialect)
@@ -103,6 +111,11 @@ def check_formats(
             yield Fault("kv-dtype", "kv_cache", f"{message}, which {gpu.name} is not", "use --kv-dtype bf16")
 
 
+def _has_float_experts(checkpoint: Checkpoint) -> bool:
+    first = next((layer for name, layer in checkpoint.layers.items() if expert_of(name)), None)
+    return first is not None and first.scheme is None
+
+
 def _objection(checkpoint: Checkpoint, layer: Layer, engine: str) -> str | None:
     """A rule that holds for some layers of a kind that the engine loads."""
     scheme, dialect, is_expert = layer.scheme, checkpoint.dialect.name, expert_of(layer.name) is not None
@@ -114,6 +127,13 @@ def _objection(checkpoint: Checkpoint, layer: Layer, engine: str) -> str | None:
         if len(layer.shape) == 3:
             return "when it dequantizes, it ignores the scales of stacked experts"
         return "it drops a scale named weight_scale" if scale_name.endswith("weight_scale") else None
+    if engine == "transformers" and dialect == "compressed-tensors" and not scheme.packing:
+        if scheme.activations != "float" and scheme.block.cols < layer.cols and layer.cols % scheme.block.cols:
+            return "it cannot quantize inputs in groups that do not divide the columns"
+        if not is_expert and _has_float_experts(checkpoint):
+            return (
+                "it does not load unquantized experts under compressed-tensors" if scheme.element.is_integer else None
+            )
     if engine == "transformers" and is_expert and dialect == "compressed-tensors" and not scheme.packing:
         is_read = not scheme.element.is_integer and scheme.block.cols == WHOLE
         return None if is_read else "of 8-bit compressed-tensors experts it reads only per-channel or per-tensor FP8"

@@ -31,7 +31,7 @@ def check_splits(checkpoint: Checkpoint, layers: list[Layer], engine: str, paral
         )
         for norm in (t for t in checkpoint.others if t.name.endswith("k_norm.weight")):
             if norm_ways(norm.name, norm.numel, config, parallel.tp) > 1:
-                message += f"; k_norm spans all heads, so it shards as they do, in {kv_heads} slices of {norm.numel // kv_heads}"
+                message += f"; k_norm spans them, and shards likewise, in {kv_heads} slices of {norm.numel // kv_heads}"
             break
         yield Fault(
             "kv-replicated",
