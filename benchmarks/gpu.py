@@ -1,5 +1,6 @@
 """`make bench-gpu`: the Triton kernels beside a copy, torch and a plain Triton kernel; then whole conversions."""
 
+import gc
 import shutil
 import tempfile
 import time
@@ -185,13 +186,14 @@ def conversions(work, repeats):
     )
     for kind, target in (("fp8", "bf16"), ("bf16", "fp8-block"), ("fp8", "w8a8")):
         processes, calls = [], []
-        torch.cuda.empty_cache()
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         held = torch.cuda.memory_allocated()
         for device in ("cpu", "cuda"):
             runs = []
             for _ in range(repeats):
                 shutil.rmtree(output, ignore_errors=True)
+                gc.collect()
                 runs.append(ckptconv.convert(sources[kind], output, target, device=device).seconds)
             command = timing.ckptconv("convert", sources[kind], output, "--to", target, "--device", device)
             processes.append(min(timing.timed(command, output=output) for _ in range(2)).seconds)

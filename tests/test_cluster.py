@@ -85,7 +85,7 @@ def test_a_node_that_cannot_see_the_paths_stops_the_run_before_it_starts(source,
     with pytest.raises(CkptconvError, match=r"node 127\.0\.0\.1 .* cannot see /proc/self"):
         convert(private, out, ray=address, **OPTIONS)
     os.close(handle)
-    assert not out.exists()
+    assert not list(out.parent.glob("*out*"))
 
 
 def test_bad_data_on_a_worker_is_named(source, out, address):

@@ -165,3 +165,15 @@ def test_offsets_past_two_billion_elements():
         expected = ckptconv.quantize(weight[-128:].cpu(), name)
         assert_same_bits(codes[-128:], expected[0])
         assert_same_bits(ckptconv.dequantize(codes, scale)[-128:], ckptconv.dequantize(*expected))
+
+
+@needs_gpu
+def test_calibrate_and_eval_agree_with_the_cpu(source, tmp_path, out):
+    pytest.importorskip("transformers")
+    text = build.with_tokenizer(write(source, *build.model(experts=2, size=128)))
+    assert ckptconv.calibrate(source, tmp_path / "calibration", text, device="cuda").smoothed == 4
+    ckptconv.convert(source, out, "ascend-w8a8-mix", calibration=tmp_path / "calibration")
+    on_gpu, on_cpu = (ckptconv.evaluate(out, source, text, device=device) for device in ("cuda", "cpu"))
+    assert on_gpu.source_perplexity == pytest.approx(on_cpu.source_perplexity, rel=1e-4)
+    assert on_gpu.kl == pytest.approx(on_cpu.kl, rel=0.3)
+    assert on_gpu.kl < 0.002

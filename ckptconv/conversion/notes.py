@@ -72,7 +72,6 @@ def _dynamic_notes(draft: Draft) -> list[str]:
     notes = []
     for reason, names in reasons.items():
         folded = [label for label, _ in fold(names, str, lambda _: None)]
-        notes.append(
-            f"{len(names)} layers are dynamic, because {reason}: {', '.join(folded[:7])}{' and more' * (len(folded) > 7)}."
-        )
+        shown = ", ".join(folded[:7]) + " and more" * (len(folded) > 7)
+        notes.append(f"{len(names)} layers are dynamic, because {reason}: {shown}.")
     return notes

@@ -110,7 +110,8 @@ class Staging:
 
     def release(self) -> None:
         if self._lock is not None:
-            if not self._journal.exists():
+            # A journal of one line has no finished task, so nothing is worth keeping.
+            if not (self.is_publishing or (self._journal.exists() and self._journal.read_bytes().count(b"\n") > 1)):
                 self.discard()
             os.close(self._lock)
             self._lock = None
