@@ -1,5 +1,9 @@
 """The kernels against torch, bit for bit, on both devices."""
 
+import os
+import subprocess
+import sys
+
 import oracle
 import pytest
 import torch
@@ -172,3 +176,16 @@ def test_a_scale_that_does_not_fit_is_refused():
         match=r"scale is 4x4, but a 256x256 weight in 128x128 blocks needs 2x2\nhint: these scales fit 64x64",
     ):
         dequantize(torch.zeros(256, 256).to(E4M3), torch.ones(4, 4))
+
+
+def test_a_cpu_that_cannot_convert_float16_gives_the_same_bits(tmp_path):
+    variables = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    chosen = "cpu and not convert and (every_finite_code or round_once or overflow_starts or (each_format and dtype1))"
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen],
+        env=variables,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert done.returncode == 0, done.stdout

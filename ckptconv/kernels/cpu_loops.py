@@ -13,8 +13,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+from llvmlite.ir import FloatType, HalfType, IntType
+from numba import boolean
 from numba import float32 as f32
 from numba import int8 as i8
+from numba import int16 as i16
 from numba import int32 as i32
 from numba import uint64 as index  # unsigned, so that indexing has no wraparound branch
 from numba.extending import intrinsic
@@ -56,6 +59,27 @@ def _smaller(_: Any, a: Any, b: Any) -> Any:
     return a(a, a), lambda _, builder, __, args: builder.select(builder.icmp_signed("<", *args), *args)
 
 
+@intrinsic
+def _has_float16(_: Any) -> Any:
+    """Whether the CPU converts float16 itself. Without that, LLVM would call a library that Numba does not link."""
+
+    def generate(context: Any, *_: Any) -> Any:
+        triple, _name, features = context.codegen().magic_tuple()
+        return context.get_constant(boolean, "+f16c" in features or triple.startswith(("aarch64", "arm64")))
+
+    return boolean(), generate
+
+
+@intrinsic
+def _from_float16(_: Any, bits: Any) -> Any:
+    return f32(i16), lambda _, builder, __, args: builder.fpext(builder.bitcast(args[0], HalfType()), FloatType())
+
+
+@intrinsic
+def _to_float16(_: Any, value: Any) -> Any:
+    return i16(f32), lambda _, builder, __, args: builder.bitcast(builder.fptrunc(args[0], HalfType()), IntType(16))
+
+
 @_inlined
 def _to_float(bits: Any, element: Element) -> Any:
     if element.mantissa_bits == 0:
@@ -63,6 +87,10 @@ def _to_float(bits: Any, element: Element) -> Any:
     if element.bias == 127:
         return _as_float(bits << (32 - element.bits))
     magnitude = bits & ((1 << (element.bits - 1)) - 1)
+    if _has_float16() and element.bias <= 15:  # then the code fits inside a float16, subnormals and all
+        shift = 10 - element.mantissa_bits
+        half = i16(bits << shift) & (-0x8000 | ((1 << (element.bits - 1)) - 1) << shift)
+        return _from_float16(half) * f32(1 << (15 - element.bias))
     normal = _as_float((magnitude << (23 - element.mantissa_bits)) + ((127 - element.bias) << 23))
     # A subnormal read as a normal has a leading 1 too many. This takes it out, is larger for any true normal,
     # and meets no float32 denormal, which some CPUs are slow at.
@@ -82,6 +110,8 @@ def _from_float(value: Any, element: Element) -> Any:
         # Adding 1.5 * 2^23 leaves the rounded integer in the low bits. Past 2^22 the bits still order as the value.
         shifted = _as_bits(value + f32(12582912))
         return i32(_smaller(_larger(shifted, 0x4B400000 - 128), 0x4B400000 + 127) - 0x4B400000)
+    if _has_float16() and element.bits == 16:
+        return i32(_to_float16(value))
     dropped = 23 - element.mantissa_bits
     last_code = element.max_code + (element.bits > 8)
     magnitude = _smaller(i32(bits & ~_SIGN), (last_code << dropped) + ((127 - element.bias) << 23))
