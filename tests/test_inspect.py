@@ -36,6 +36,7 @@ GLM = V32 | {"num_hidden_layers": 78, "index_topk_freq": 4, "index_skip_topk_off
     [
         (QWEN, {}, 262_144),
         (QWEN, {"kv_dtype": "fp8"}, 131_072),
+        (QWEN | {"num_key_value_heads": 8.0, "head_dim": "128"}, {}, 262_144),
         (QWEN, {"tp": 8}, 32_768),
         (QWEN, {"tp": 16}, 32_768),
         ({"text_config": QWEN | {"num_hidden_layers": 48, "num_key_value_heads": 4}}, {"tp": 8}, 24_576),

@@ -36,7 +36,7 @@ def converted(source, out, to="bf16", **options):
     [
         ("weight_scale_inv", FP8),
         ("weight_scale_inv", None),
-        ("weight_scale_inv", {"quant_method": " FP8", "weight_block_size": [128.0, 128]}),
+        ("weight_scale_inv", {"quant_method": " FP8", "weight_block_size": [128.0, "128"]}),
         ("scale", FP8),
         ("weight_scale", FP8),
         ("weight_scale", compressed(type="float", strategy="block", block_structure=[128, 128])),

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 from ckptconv.errors import CkptconvError, Fault, refusal, show_shape
 from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.kernels.interface import HostArray
-from ckptconv.model.config import ModelConfig
+from ckptconv.model.config import ModelConfig, whole_number
 from ckptconv.schemes import CODES, PER_ROW, PER_TENSOR, Block, Element, Scheme
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
@@ -116,17 +116,13 @@ def code_element(weight: Tensor) -> Element:
 
 def config_block(settings: Json, key: str) -> Block | None:
     sides = settings.get(key)
-    if isinstance(sides, str) and all(side.isdecimal() and len(side) < 9 for side in sides.split("x")):
-        sides = [int(side) for side in sides.split("x")]
     if sides is None:
         return None
-    if not (
-        isinstance(sides, list)
-        and len(sides) == 2
-        and all(type(side) in (int, float) and 0 < side <= _LARGEST_BLOCK_SIDE and side % 1 == 0 for side in sides)
-    ):
+    listed = sides.split("x") if isinstance(sides, str) else sides if isinstance(sides, list) else []
+    found = [whole_number(side) or 0 for side in listed]
+    if len(found) != 2 or not all(0 < side <= _LARGEST_BLOCK_SIDE for side in found):
         raise refusal("bad-config", key, f"`{key}` is {sides!r:.60}", "write it like [128, 128]")
-    return Block(int(sides[0]), int(sides[1]))
+    return Block(*found)
 
 
 def evident_block(weight: Tensor, scale: Tensor) -> Block | None:

@@ -102,7 +102,9 @@ def inspect(
         raise refusal("bad-option", "--memory", f"--memory {memory} is {room:,} bytes", "give a unit, like 80GB")
     folder = open_folder(source)
     has_weights = any(name.endswith((SUFFIX, INDEX_SUFFIX, *PICKLES)) for name in folder.files)
-    if (folder.only or "").endswith(".json") or (CONFIG_NAME in folder.files and not has_weights and not folder.only):
+    if (folder.only or "").lower().endswith(".json") or (
+        CONFIG_NAME in folder.files and not has_weights and not folder.only
+    ):
         config = ModelConfig.read(folder, folder.only or CONFIG_NAME)
         result = Inspection(
             folder.location, config.model_type or None, _claims(config.quantization), kv_cache(config, *setting)

@@ -25,6 +25,15 @@ def word(value: object) -> str:
     return value.strip().lower() if isinstance(value, str) else ""
 
 
+def whole_number(value: object) -> int | None:
+    """A positive whole number, also if it was saved as 128.0 or "128"."""
+    if isinstance(value, str) and value.strip().isdecimal() and len(value) < 12:
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return None
+    return int(value) if 0 < value < _LARGEST_NUMBER and value % 1 == 0 else None
+
+
 def section(parent: Json, key: str) -> Json:
     value = parent.get(key)
     if value is not None and not isinstance(value, dict):
@@ -52,8 +61,7 @@ class ModelConfig:
 
     def number(self, *keys: str) -> int | None:
         """The first of these settings of the language model that is a positive whole number."""
-        values = (self.text.get(key) for key in keys)
-        return next((value for value in values if type(value) is int and 0 < value < _LARGEST_NUMBER), None)
+        return next(filter(None, (whole_number(self.text.get(key)) for key in keys)), None)
 
     @property
     def model_type(self) -> str:
