@@ -7,7 +7,13 @@ from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.conversion import layouts
 from ckptconv.conversion.notes import examples, notes_on
 from ckptconv.conversion.plan import Draft, Job, LayerJob, Outcome, TensorJob
-from ckptconv.conversion.planner import cast_dtype, float_job, in_source_order, without_stale_input_scales
+from ckptconv.conversion.planner import (
+    cast_dtype,
+    float_element,
+    float_job,
+    in_source_order,
+    without_stale_input_scales,
+)
 from ckptconv.errors import Fault, raise_if_any, refusal, show_shape
 from ckptconv.formats.catalog import format_of
 from ckptconv.formats.layer import Layer, Piece
@@ -33,7 +39,7 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
             faults.append(fault)
         else:
             name = format_of(layer, reference.dialect.name)
-            draft.jobs += _jobs(layer, pieces, name, _float_element(pieces[0].layer, source, layer.element))
+            draft.jobs += _jobs(layer, pieces, name, source.dtype)
             origin = format_of(pieces[0].layer, source.dialect.name)
             draft.outcomes.append(Outcome(layer.name, origin, name, "as in the reference"))
     for layer in {piece.layer.name: piece.layer for piece in unused.values()}.values():
@@ -41,7 +47,7 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
             faults.append(
                 Fault("like-mismatch", layer.name, f"{layer.name} is not in {reference.folder.location}", _SAME_MODEL)
             )
-        draft.jobs.append(float_job(layouts.as_it_is(layer), _float_element(layer, source, reference.dtype)))
+        draft.jobs.append(float_job(layouts.as_it_is(layer), float_element(layer, source.dtype, reference.dtype)))
     raise_if_any(faults)
 
     quantized = [job.target for job in draft.jobs if isinstance(job, LayerJob) and job.target.scheme]
@@ -55,7 +61,7 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
         )
         draft.jobs.append(TensorJob(Tensor(tensor.name, dtype, tensor.shape), tensor))
     taken = {tensor.name for tensor in source.others}
-    draft.jobs += [_copy(tensor) for tensor in reference.cache_scales if tensor.name not in taken]
+    draft.jobs += [TensorJob.unchanged(tensor) for tensor in reference.cache_scales if tensor.name not in taken]
     draft.jobs = in_source_order(draft.jobs)
 
     config = source.config if source.config.exists else reference.config
@@ -74,15 +80,6 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
             "Static input scales are the reference's. If tuning moved the activations, calibrate afresh."
         )
     return draft
-
-
-def _float_element(layer: Layer, source: Checkpoint, wanted: Element) -> Element:
-    """The reference's type, unless the source set this layer apart from its model's, as it may an F32 router."""
-    return (
-        wanted
-        if layer.scheme or wanted not in FLOATS.values()
-        else FLOATS[cast_dtype(layer.weight, source.dtype, wanted)]
-    )
 
 
 def _check_writable(reference: Checkpoint) -> None:
@@ -114,19 +111,15 @@ def _misfit(layer: Layer, wanted: list[Piece], pieces: tuple[Piece, ...]) -> Fau
     return Fault("like-mismatch", layer.name, message, _SAME_MODEL)
 
 
-def _copy(tensor: Tensor) -> TensorJob:
-    return TensorJob(Tensor(*tensor[:3]), tensor)
-
-
-def _jobs(layer: Layer, pieces: tuple[Piece, ...], name: str, if_float: Element) -> list[Job]:
+def _jobs(layer: Layer, pieces: tuple[Piece, ...], name: str, source_dtype: Element) -> list[Job]:
     origin = pieces[0].layer
     shape = layer.shape if len(layer.shape) > 2 else (pieces[0].rows, origin.cols)
     if origin.shape == shape:
         pieces = (origin.whole(),)
     if layer.scheme is None:
         arranged = layouts.Arranged(layer._replace(shape=shape, chunks=1), pieces, layer.weight.name)
-        return [float_job(arranged, if_float)]
+        return [float_job(arranged, float_element(origin, source_dtype, layer.element))]
     target = layer._replace(parts={part: Tensor(*layer.parts[part][:3]) for part in ("weight", "scale")})
-    copies = [_copy(tensor) for part, tensor in layer.parts.items() if part not in target.parts]
+    copies = [TensorJob.unchanged(tensor) for part, tensor in layer.parts.items() if part not in target.parts]
     shared = pieces if layer.parts["scale"].numel == 1 else ()
     return [LayerJob(target, pieces, "encode", name, shared, prior=layer), *copies]

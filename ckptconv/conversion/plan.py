@@ -47,6 +47,10 @@ class TensorJob(NamedTuple):
     source: Tensor
     factors: Tensor | None = None
 
+    @classmethod
+    def unchanged(cls, tensor: Tensor) -> TensorJob:
+        return cls(Tensor(*tensor[:3]), tensor)
+
     @property
     def outputs(self) -> list[Tensor]:
         return [self.target]

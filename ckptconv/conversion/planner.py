@@ -47,6 +47,11 @@ def cast_dtype(tensor: Tensor, source: Element, target: Element) -> str:
     return target.dtype if follows else tensor.dtype
 
 
+def float_element(layer: Layer, source: Element, target: Element) -> Element:
+    """The type of a layer written unquantized: the target, unless its model set it apart, as it may an F32 router."""
+    return target if layer.scheme else FLOATS[cast_dtype(layer.weight, source, target)]
+
+
 def without_stale_input_scales(others: list[Tensor], quantized: list[Layer]) -> list[Tensor]:
     """Other tools' dequantizers leave these behind. Beside new codes, an engine would take them for the layer's own."""
     names = {layer.name for layer in quantized}
@@ -76,7 +81,8 @@ class Planner:
         self._source, self._recipe = source, recipe
         # The config can record only one grid for stacked experts, so all of the output's have the same.
         grids = {layer.expert_grid for layer in source.layers.values()}
-        self._halves = 1 if (expert_grid or "continuous" * ("continuous" in grids)) == "continuous" else 2
+        is_continuous = expert_grid == "continuous" if expert_grid else "continuous" in grids
+        self._halves = 1 if is_continuous else 2
         self._writer = writer = choose_writer(recipe)
         self._dtype = FLOAT_FORMATS.get(recipe.to or "", source.dtype)
         self._factors: Factors = calibration.factors if calibration and smooth else {}
@@ -142,15 +148,13 @@ class Planner:
             draft.documents[CONFIG_NAME] = source.config.rewritten(self._dtype, quantization)
         if self._factors:
             factors = dict.fromkeys(tensor for pair in self._factors.values() for tensor in pair if tensor)
-            copies: list[Job] = [TensorJob(Tensor(*tensor[:3]), tensor) for tensor in factors]
+            copies: list[Job] = [TensorJob.unchanged(tensor) for tensor in factors]
             draft.extra_shards.append(Shard(SMOOTHING_RECORD, copies, record_metadata(self._factors)))
         draft.notes = notes_on(source, draft, quantized)
         return draft
 
     def _float_element(self, layer: Layer, name: str | None) -> Element:
-        if name or layer.scheme:
-            return FLOAT_FORMATS.get(name or "", self._dtype)
-        return FLOATS[cast_dtype(layer.weight, self._source.dtype, self._dtype)]
+        return FLOAT_FORMATS[name] if name else float_element(layer, self._source.dtype, self._dtype)
 
     def _outcome(self, name: str, decision: Decision) -> Outcome:
         layer = self._source.layers[name]

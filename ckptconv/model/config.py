@@ -108,10 +108,6 @@ class ModelConfig:
     def expert_count(self) -> int | None:
         return self.number("n_routed_experts", "num_experts", "num_local_experts")
 
-    @property
-    def expert_size(self) -> int | None:
-        return self.number("moe_intermediate_size", "intermediate_size") if self.expert_count else None
-
     def qkv_chunks(self, module: str) -> int:
         """MiMo stores a fused qkv as one chunk for each KV head, and its scale grid restarts in each."""
         is_chunked = module.endswith("qkv_proj") and word(self.text.get("attention_projection_layout")) == "fused_qkv"
