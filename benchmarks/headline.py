@@ -138,7 +138,7 @@ def start_up(bench):
             first = timed(
                 ckptconv("convert", bench.tiny[True], output, "--to", target),
                 output=output,
-                environment={"NUMBA_CACHE_DIR": cache},
+                environment={"XDG_CACHE_HOME": cache},
             )
         row(f"first run, no kernel cache, --to {target}", first.seconds, round(first.megabytes))
 

@@ -1,5 +1,6 @@
 """Timing whole processes."""
 
+import mmap
 import os
 import shutil
 import subprocess
@@ -45,12 +46,22 @@ def set_cache(folders, *, cold):
                     pass
 
 
+def touch_free_memory(size):
+    """A VM may hand idle pages back to its host. Whichever run met them next would pay for faulting them in."""
+    size = min(size, os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE * 3 // 4)
+    with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
+        memory.madvise(mmap.MADV_HUGEPAGE)
+        memory[:: mmap.PAGESIZE] = bytes(-(-size // mmap.PAGESIZE))
+
+
 def timed(command, *, output=None, sources=(), cold=False, environment=None):
     """Wall time until the output is on disk, and peak resident memory."""
     if output:
         shutil.rmtree(output, ignore_errors=True)
     set_cache(sources, cold=cold)
     os.sync()
+    if output and sources:
+        touch_free_memory(min(5 * sum(shard_sizes(sources[0])), 12 << 30))  # more than the run writes
     with tempfile.NamedTemporaryFile("r") as result:
         variables = os.environ | {"PYTHONPATH": str(ROOT)} | (environment or {})
         done = subprocess.run(

@@ -179,7 +179,7 @@ def test_a_scale_that_does_not_fit_is_refused():
 
 
 def test_a_cpu_that_cannot_convert_float16_gives_the_same_bits(tmp_path):
-    variables = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+    variables = os.environ | {"NUMBA_CPU_NAME": "generic", "XDG_CACHE_HOME": str(tmp_path)}
     chosen = "cpu and not convert and (every_finite_code or round_once or overflow_starts or (each_format and dtype1))"
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen],

@@ -17,9 +17,8 @@ from ckptconv.formats.catalog import FORMATS, format_name
 from ckptconv.formats.dialect import code_element, config_block, evident_block, unsupported
 from ckptconv.formats.layer import Layer
 from ckptconv.kernels import devices
-from ckptconv.kernels.cpu import Cpu
+from ckptconv.kernels.cpu import Cpu, choose_scales
 from ckptconv.kernels.interface import Device, DeviceArray, Grid
-from ckptconv.kernels.scales import choose_scales
 from ckptconv.schemes import DEFAULT_BLOCK, EXPONENT_DTYPES, PER_TENSOR, WHOLE, Block, Element, Scheme
 from ckptconv.units import parse_block
 

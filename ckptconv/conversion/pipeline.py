@@ -19,7 +19,7 @@ from ckptconv.errors import refusal
 from ckptconv.formats.dialect import Writer
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import DeviceArray, Grid, HostArray
-from ckptconv.kernels.scales import all_finite, choose_scales, is_power_of_two, narrow
+from ckptconv.kernels.scales import all_finite, is_power_of_two, narrow
 from ckptconv.schemes import F16, F32, INT8, PER_TENSOR, SMALLEST_SCALE, Element
 from ckptconv.storage.files import io_failure
 from ckptconv.storage.headers import Tensor
@@ -112,7 +112,7 @@ class _LayerStep:
                     self._reader.decode(self._segments, rows, cols, out, target.element)
                     self._write_weights(rows, cols, self._finished(out, rows, cols, target.element))
             return None
-        sample = ErrorSample(self._device, target.rows, target.block, target.element)
+        sample = ErrorSample(self._device, target)
         # Per-row tensors are written once for the step: a write for each band would cost more than its math.
         row_scales, row_sums = [], np.zeros(len(self._rows), np.int32)
         for rows in steps(self._rows, self._height):
@@ -131,7 +131,7 @@ class _LayerStep:
         if row_scales:
             self._write_per_row(row_scales[0] if target.block == PER_TENSOR else np.concatenate(row_scales), row_sums)
         self._write_input_scale()
-        return sample.squares() if mode == "encode" else None
+        return tuple(sample.squares.tolist()) if mode == "encode" else None
 
     def _finished(self, out: DeviceArray, rows: range, cols: range, element: Element) -> HostArray:
         result = self._device.download(out, "out")
@@ -166,7 +166,7 @@ class _LayerStep:
             if job.prior:
                 scales = reuse_scales(peaks, self._prior_scales(rows, cols), scheme)
             else:
-                scales = choose_scales(np.maximum(peaks[0], self._peak_for_bias(rows)), scheme)
+                scales = cpu.choose_scales(np.maximum(peaks[0], self._peak_for_bias(rows)), scheme)
             # A reused scale may be zero, over a block of zeros.
             divisors = device.upload(np.where(peaks[0] > 0, scales, np.maximum(scales, np.float32(SMALLEST_SCALE))))
             device.encode(values, element, Grid(divisors, target.block), out, target.element)

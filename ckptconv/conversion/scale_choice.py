@@ -9,8 +9,8 @@ import numpy as np
 
 from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, segments_of, steps
 from ckptconv.formats.layer import Piece
+from ckptconv.kernels.cpu import choose_scales
 from ckptconv.kernels.interface import DeviceArray, HostArray
-from ckptconv.kernels.scales import choose_scales
 from ckptconv.schemes import F32, PER_ROW, PER_TENSOR, Block, Element, Scheme
 
 

@@ -15,7 +15,8 @@ from ckptconv.formats.calibration_file import Calibration, Factors, InputRange, 
 from ckptconv.formats.catalog import FORMATS
 from ckptconv.formats.dialect import InputScale, Writer
 from ckptconv.formats.layer import Layer
-from ckptconv.kernels.scales import choose_scales, widen
+from ckptconv.kernels.cpu import choose_scales
+from ckptconv.kernels.scales import widen
 from ckptconv.model.groups import expert_of, input_group
 from ckptconv.schemes import Scheme
 from ckptconv.storage.files import LocalFile, Location, io_failure

@@ -2,33 +2,15 @@
 
 from __future__ import annotations
 
-import functools
-import threading
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
+from ckptconv.kernels.cpu_cache import run
 from ckptconv.kernels.interface import BITS, Grid, HostArray, Slots
-from ckptconv.kernels.scales import all_finite, choose_scales
-from ckptconv.schemes import F32, Block, Element, Packing, Scheme
+from ckptconv.schemes import Block, Element, Packing, Scheme
 
 # Loops for these widths are compiled apart: with a constant trip count they have no set-up cost per block.
 _UNROLLED_WIDTHS = (16, 32, 128)
 _CACHE_LINE = 64
-_loading = threading.Lock()
-
-
-@functools.cache
-def _build(factory: str, *variant: object) -> Callable[..., Any]:
-    from ckptconv.kernels import cpu_loops  # Numba takes 0.2 s to import, which plain copies need not wait for
-
-    return getattr(cpu_loops, factory)(*variant)  # type: ignore[no-any-return]
-
-
-def _loop(factory: str, *variant: object) -> Callable[..., Any]:
-    with _loading:
-        return _build(factory, *variant)
 
 
 def _width(block: Block) -> int:
@@ -41,17 +23,32 @@ def _aligned_bytes(size: int) -> HostArray:
     return padded[start : start + size]
 
 
+def choose_scales(peaks: HostArray, scheme: Scheme) -> HostArray:
+    """The smallest storable scales that clip nothing; 1 for an all-zero block."""
+    scales = np.array(peaks, np.float32, order="C")
+    run(("scales_loop", scheme.element, *scheme.scale_rounding), scales.reshape(1, -1))
+    return scales
+
+
 def transpose(data: HostArray, out: HostArray) -> None:
-    _loop("transpose_loop")(data, out)
+    run(("transpose_loop",), data, out)
 
 
 def count_misses(found: HostArray, wanted: HostArray, element: Element, slack: Grid, relative: float) -> int:
     """How many float32 values are further from the wanted ones than `slack + relative * |wanted|`."""
-    return int(_loop("misses_loop", element)(found, wanted, slack.scales, *slack.block, np.float32(relative)))
+    share = np.array([[relative]], np.float32)
+    return run(("misses_loop", element), found, wanted, slack.scales, share, *slack.block)
 
 
 def add_row_sums(codes: HostArray, sums: HostArray) -> None:
-    _loop("row_sums_loop")(codes, sums)
+    run(("row_sums_loop",), codes, sums[None])
+
+
+def add_squares(
+    values: HostArray, source: Element, codes: HostArray, target: Element, grid: Grid, rows: range, sums: HostArray
+) -> None:
+    """Add up the squared errors and the squared weights of some `rows` of `codes`, whose sources are `values`."""
+    run(("squares_loop", source, target), values, codes, grid.scales, sums[None], *grid.block, rows.start, rows.step)
 
 
 class Cpu:
@@ -75,29 +72,29 @@ class Cpu:
         return array
 
     def unpack(self, packed: HostArray, packing: Packing, out: HostArray) -> None:
-        _loop("unpack_loop", packing)(packed, out)
+        run(("unpack_loop", packing), packed, out)
 
     def multiply(self, values: HostArray, factors: HostArray) -> None:
         floats = values.view(np.float32)
         floats *= factors
 
     def decode(self, codes: HostArray, source: Element, grid: Grid, out: HostArray, target: Element) -> None:
-        loop = _loop("rescale_loop", source, target, _width(grid.block), grid.zero_points is not None)
-        zeros = grid.scales if grid.zero_points is None else grid.zero_points
-        self._finite &= loop(codes, grid.scales, zeros, out, *grid.block, grid.first_row)
-        # A NaN product can round to a finite BF16 bit pattern, so the loop's own test would miss it.
-        self._finite &= all_finite(grid.scales.view(np.int32), F32)
+        scales, block, first_row, zeros = grid
+        variant = "decode_loop", source, target, _width(block), zeros is not None
+        self._finite &= bool(run(variant, codes, scales, scales if zeros is None else zeros, out, *block, first_row))
 
-    encode = decode  # the loop divides when the target is a code
+    def encode(self, values: HostArray, source: Element, grid: Grid, out: HostArray, target: Element) -> None:
+        run(("encode_loop", source, target, _width(grid.block)), values, grid.scales, out, *grid.block, grid.first_row)
 
     def peaks(self, values: HostArray, source: Element, block: Block, *, positive: bool = False) -> HostArray:
-        peaks = np.zeros(block.grid(*values.shape), np.int32)
-        self._finite &= _loop("peaks_loop", source, _width(block), positive)(values, peaks, *block)
-        return peaks.view(np.float32)
+        peaks = np.empty(block.grid(*values.shape), np.float32)
+        self._finite &= bool(run(("peaks_loop", source, _width(block), positive), values, peaks, *block))
+        return peaks
 
     def quantize(self, values: HostArray, source: Element, scheme: Scheme, out: HostArray) -> HostArray:
-        scales = choose_scales(self.peaks(values, source, scheme.block), scheme)
-        self.encode(values, source, Grid(scales, scheme.block), out, scheme.element)
+        scales = np.empty(scheme.block.grid(*values.shape), np.float32)
+        variant = "quantize_loop", source, scheme.element, _width(scheme.block), *scheme.scale_rounding
+        self._finite &= bool(run(variant, values, scales, out, *scheme.block))
         return scales
 
     def stayed_finite(self) -> bool:

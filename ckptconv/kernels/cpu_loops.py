@@ -1,9 +1,4 @@
-"""The CPU's inner loops, compiled by Numba for one element type and block width each.
-
-They are branch-free bit operations that LLVM vectorizes for the host. Numba widens integers to 64 bits unless each
-step is cast back, which halves the lanes; hence all the `i32(...)`. Numba's cache is keyed on this file alone, so the
-loops call nothing outside it.
-"""
+"""The CPU's loops. Each factory makes one for given element types and block width; a width of 0 means any."""
 
 # mypy: disable-error-code="untyped-decorator, no-any-return"
 
@@ -12,241 +7,274 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numba
-from llvmlite.ir import FloatType, HalfType, IntType
-from numba import boolean
+import numpy as np
 from numba import float32 as f32
+from numba import float64 as f64
 from numba import int8 as i8
-from numba import int16 as i16
 from numba import int32 as i32
 from numba import uint64 as index  # unsigned, so that indexing has no wraparound branch
-from numba.extending import intrinsic
 
-from ckptconv.kernels.interface import BITS, HostArray
-from ckptconv.schemes import Element, Packing
+from ckptconv.kernels.cpu_elements import (
+    accumulate,
+    as_bits,
+    as_float,
+    finite_test,
+    from_float,
+    from_nibble,
+    inlined,
+    larger,
+    smaller,
+    to_float,
+)
+from ckptconv.kernels.interface import HostArray
+from ckptconv.schemes import F32, SMALLEST_SCALE, Element, Packing
 
 Loop = Callable[..., Any]
-_SIGN = -0x80000000
 _TRANSPOSE_TILE = 16
-
-_inlined = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
-
-
-def _compiled(function: Loop, *variant: object) -> Loop:
-    # Cached variants that share a name can resolve to each other's machine code when loaded into one process.
-    function.__qualname__ = "_".join(map(str, (function.__name__, *variant)))
-    return numba.njit(nogil=True, cache=True, error_model="numpy", no_cfunc_wrapper=True, _nrt=False)(function)
+_MAGNITUDE = 0x7FFFFFFF
+_FINITE = F32.max_code
 
 
-@intrinsic
-def _as_float(_: Any, bits: Any) -> Any:
-    return f32(i32), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(f32))
-
-
-@intrinsic
-def _as_bits(_: Any, value: Any) -> Any:
-    return i32(f32), lambda context, builder, _, args: builder.bitcast(args[0], context.get_value_type(i32))
-
-
-@intrinsic
-def _larger(_: Any, a: Any, b: Any) -> Any:
-    """`max` in the type of `a`, without the cost of compiling the builtin."""
-    return a(a, a), lambda _, builder, __, args: builder.select(builder.icmp_signed(">", *args), *args)
-
-
-@intrinsic
-def _smaller(_: Any, a: Any, b: Any) -> Any:
-    return a(a, a), lambda _, builder, __, args: builder.select(builder.icmp_signed("<", *args), *args)
-
-
-@intrinsic
-def _has_float16(_: Any) -> Any:
-    """Whether the CPU converts float16 itself. Without that, LLVM would call a library that Numba does not link."""
-
-    def generate(context: Any, *_: Any) -> Any:
-        triple, _name, features = context.codegen().magic_tuple()
-        return context.get_constant(boolean, "+f16c" in features or triple.startswith(("aarch64", "arm64")))
-
-    return boolean(), generate
-
-
-@intrinsic
-def _from_float16(_: Any, bits: Any) -> Any:
-    return f32(i16), lambda _, builder, __, args: builder.fpext(builder.bitcast(args[0], HalfType()), FloatType())
-
-
-@intrinsic
-def _to_float16(_: Any, value: Any) -> Any:
-    return i16(f32), lambda _, builder, __, args: builder.bitcast(builder.fptrunc(args[0], HalfType()), IntType(16))
-
-
-@_inlined
-def _to_float(bits: Any, element: Element) -> Any:
-    if element.mantissa_bits == 0:
-        return f32(bits)
-    if element.bias == 127:
-        return _as_float(bits << (32 - element.bits))
-    magnitude = bits & ((1 << (element.bits - 1)) - 1)
-    if _has_float16() and element.bias <= 15:  # then the code fits inside a float16, subnormals and all
-        shift = 10 - element.mantissa_bits
-        half = i16(bits << shift) & (-0x8000 | ((1 << (element.bits - 1)) - 1) << shift)
-        return _from_float16(half) * f32(1 << (15 - element.bias))
-    normal = _as_float((magnitude << (23 - element.mantissa_bits)) + ((127 - element.bias) << 23))
-    # A subnormal read as a normal has a leading 1 too many. This takes it out, is larger for any true normal,
-    # and meets no float32 denormal, which some CPUs are slow at.
-    subnormal = normal - _as_float((128 - element.bias) << 23) + normal
-    return _as_float(_smaller(_as_bits(normal), _as_bits(subnormal)) | (bits & _SIGN))
-
-
-@_inlined
-def _from_float(value: Any, element: Element) -> Any:
-    """Round to nearest even. 8-bit types saturate; wider ones overflow to infinity."""
-    bits = _as_bits(value)
-    if element.bits == 32:
-        return bits
-    if element.bias == 127:
-        return i32(i32(bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
-    if element.mantissa_bits == 0:
-        # Adding 1.5 * 2^23 leaves the rounded integer in the low bits. Past 2^22 the bits still order as the value.
-        shifted = _as_bits(value + f32(12582912))
-        return i32(_smaller(_larger(shifted, 0x4B400000 - 128), 0x4B400000 + 127) - 0x4B400000)
-    if _has_float16() and element.bits == 16:
-        return i32(_to_float16(value))
-    dropped = 23 - element.mantissa_bits
-    last_code = element.max_code + (element.bits > 8)
-    magnitude = _smaller(i32(bits & ~_SIGN), (last_code << dropped) + ((127 - element.bias) << 23))
-    smallest_normal = (128 - element.bias) << 23
-    exponent = _larger(i32(magnitude & 0x7F800000), smallest_normal)
-    # The last bit of `anchor` is worth one step of the target, so the addition rounds and counts the steps.
-    anchor = i32(exponent + (dropped << 23))
-    steps = _as_bits(_as_float(magnitude) + _as_float(anchor)) - anchor
-    code = i32(steps + (i32(exponent - smallest_normal) >> dropped))
-    if element.fnuz and code == 0:
-        return code
-    return i32(code | ((bits >> (32 - element.bits)) & -(1 << (element.bits - 1))))
-
-
-def _finite_test(element: Element) -> tuple[Any, Any, int]:
-    """`(bits ^ flip) & mask <= limit` holds for exactly the finite codes."""
-    kind = BITS[element.itemsize].type
-    top = (1 << (element.bits - 1)) - 1
-    return (kind(-1), kind(-1), top - 1) if element.fnuz else (kind(0), kind(top), element.max_code)
-
-
-def rescale_loop(source: Element, target: Element, width: int, zero_point: bool) -> Loop:
-    """Multiply by the scales if the target is a float type, else divide. `width` 0 takes the width at run time."""
+def _rescale_row(source: Element, target: Element, width: int, zero_point: bool) -> Loop:
+    """Multiply a row by its scales if the target is a float type, else divide."""
     divide = target.bits == 8
-    in_flip, in_mask, in_limit = _finite_test(source)
-    out_flip, out_mask, out_limit = _finite_test(target)
 
-    def rescale(
+    @inlined
+    def convert(bits: Any, zero: Any, scale: Any) -> Any:
+        value = to_float(i32(bits), source) - zero
+        return from_float(value / scale if divide else value * scale, target)
+
+    @inlined
+    def rescale_row(
+        data: HostArray, scales: HostArray, zeros: HostArray, out: HostArray, row: int, grid_row: int, cols: int
+    ) -> None:
+        step, length = index(width or cols), index(data.shape[1])
+        for grid_col in range(index(scales.shape[1])):
+            scale, start = scales[index(grid_row), grid_col], grid_col * step
+            zero = zeros[index(grid_row), grid_col] if zero_point else f32(0)
+            for offset in range(smaller(step, length - start)):
+                out[index(row), start + offset] = convert(data[index(row), start + offset], zero, scale)
+
+    return rescale_row
+
+
+def decode_loop(source: Element, target: Element, width: int, zero_point: bool) -> Loop:
+    rescale_row = _rescale_row(source, target, width, zero_point)
+    in_flip, in_mask, in_limit = finite_test(source)
+    _, out_mask, out_limit = finite_test(target)
+    zero = out_mask * 0
+    # No code overflows under a scale up to this. A zero point can add anything.
+    safe_scale = -1.0 if zero_point else target.max_value / (source.max_value + source.is_integer)
+
+    @inlined
+    def decode(
         data: HostArray, scales: HostArray, zeros: HostArray, out: HostArray, rows: int, cols: int, first_row: int
     ) -> Any:
         height, length = data.shape
-        step = index(width or cols)
-        worst_in, worst_out = in_flip, out_flip
-        for row in range(height):
-            grid_row = (first_row + row) // rows
+        largest_scale, worst_in, worst_out = i32(0), in_flip, zero
+        for grid_row in range(index(scales.shape[0])):
             for grid_col in range(index(scales.shape[1])):
-                scale, start = scales[index(grid_row), grid_col], grid_col * step
-                zero = zeros[index(grid_row), grid_col] if zero_point else f32(0)
-                for offset in range(_smaller(step, index(length) - start)):
-                    value = _to_float(i32(data[index(row), start + offset]), source) - zero
-                    out[index(row), start + offset] = _from_float(value / scale if divide else value * scale, target)
+                largest_scale = larger(largest_scale, as_bits(scales[grid_row, grid_col]) & _MAGNITUDE)
+        may_overflow = as_float(largest_scale) > safe_scale
+        for row in range(height):
+            rescale_row(data, scales, zeros, out, row, (first_row + row) // rows, cols)
             # Loops of their own are cheaper than a test in the one above: their lanes are narrower.
-            # Whoever encodes has measured these very values' peaks, which showed any NaN.
-            for col in range(index(0 if divide else length)):
-                worst_in = _larger(worst_in, (data[index(row), col] ^ in_flip) & in_mask)
-            for col in range(index(0 if divide else length)):
-                worst_out = _larger(worst_out, out[index(row), col] & out_mask)
-        return worst_in <= in_limit and worst_out <= out_limit
+            for col in range(index(length)):
+                worst_in = larger(worst_in, (data[index(row), col] ^ in_flip) & in_mask)
+            for col in range(index(length if may_overflow else 0)):
+                worst_out = larger(worst_out, out[index(row), col] & out_mask)
+        return worst_in <= in_limit and worst_out <= out_limit and largest_scale <= _FINITE
 
-    return _compiled(rescale, source.dtype, target.dtype, width, zero_point)
+    return decode
+
+
+def encode_loop(source: Element, target: Element, width: int) -> Loop:
+    rescale_row = _rescale_row(source, target, width, False)
+
+    @inlined
+    def encode(values: HostArray, scales: HostArray, out: HostArray, rows: int, cols: int, first_row: int) -> int:
+        for row in range(values.shape[0]):
+            rescale_row(values, scales, scales, out, row, (first_row + row) // rows, cols)
+        return 0
+
+    return encode
+
+
+def _measure_strip(source: Element, width: int, positive: bool) -> Loop:
+    """Write the peaks of one row of blocks, and say whether they are finite."""
+    _, magnitude_mask, limit = finite_test(source)
+    zero, mask = magnitude_mask * 0, magnitude_mask | -int(positive)
+
+    @inlined
+    def measure_strip(values: HostArray, peaks: HostArray, grid_row: int, rows: int, cols: int) -> Any:
+        step, length, at, top = index(width or cols), index(values.shape[1]), index(grid_row), grid_row * rows
+        # Floats of one sign order as their bits do, so until the end `peaks` holds the source's bits.
+        for grid_col in range(index(peaks.shape[1])):
+            peaks[at, grid_col] = 0
+        for row in range(top, top + smaller(rows, values.shape[0] - top)):
+            for grid_col in range(index(peaks.shape[1])):
+                peak, start = zero, grid_col * step
+                for offset in range(smaller(step, length - start)):
+                    peak = larger(peak, values[index(row), start + offset] & mask)
+                peaks[at, grid_col] = as_float(larger(as_bits(peaks[at, grid_col]), peak))
+        worst = i32(0)
+        for grid_col in range(index(peaks.shape[1])):
+            bits = as_bits(peaks[at, grid_col])
+            worst, peaks[at, grid_col] = larger(worst, bits), to_float(bits, source)
+        return worst <= limit
+
+    return measure_strip
 
 
 def peaks_loop(source: Element, width: int, positive: bool) -> Loop:
-    """Floats of one sign order as their bits do, so the maximum is taken on integers."""
-    _, magnitude_mask, limit = _finite_test(source)
-    zero, mask = magnitude_mask * 0, magnitude_mask | -int(positive)
+    measure_strip = _measure_strip(source, width, positive)
 
+    @inlined
     def peaks(values: HostArray, out: HostArray, rows: int, cols: int) -> Any:
-        height, length = values.shape
-        step = index(width or cols)
-        for row in range(height):
-            grid_row = index(row // rows)
-            for grid_col in range(index(out.shape[1])):
-                peak, start = zero, grid_col * step
-                for offset in range(_smaller(step, index(length) - start)):
-                    peak = _larger(peak, values[index(row), start + offset] & mask)
-                out[grid_row, grid_col] = _larger(out[grid_row, grid_col], peak)
-        worst = i32(0)
-        for grid_row in range(index(out.shape[0])):
-            for grid_col in range(index(out.shape[1])):
-                worst = _larger(worst, out[grid_row, grid_col])
-                out[grid_row, grid_col] = _as_bits(_to_float(out[grid_row, grid_col], source))
-        return worst <= limit
+        finite = True
+        for grid_row in range(out.shape[0]):
+            finite &= measure_strip(values, out, grid_row, rows, cols)
+        return finite
 
-    return _compiled(peaks, source.dtype, width, positive)
+    return peaks
 
 
-@_inlined
-def _from_nibble(nibble: Any, is_integer: bool, flip: int) -> Any:
-    if is_integer:
-        return i8((nibble ^ flip) - 8)
-    magnitude = i8(nibble & 7)
-    # e2m1 to e4m3: the exponents differ by 6, and e2m1's one subnormal, 0.5, is a normal number.
-    return i8(_smaller(i8((magnitude << 2) + 0x30), i8(_smaller(magnitude, 2) * 0x30)) | (nibble & 8) << 4)
+def _choose_row(target: Element, dropped_bits: int, step: float) -> Loop:
+    """Turn a row of peaks into the smallest storable scales that clip nothing; 1 for an all-zero block."""
+    max_value, dropped = f32(target.max_value), (1 << dropped_bits) - 1
+
+    @inlined
+    def choose_row(peaks: HostArray, grid_row: int) -> None:
+        for grid_col in range(index(peaks.shape[1])):
+            peak = peaks[index(grid_row), grid_col]
+            scale = as_float(larger(as_bits(peak / max_value), as_bits(f32(SMALLEST_SCALE))))
+            if step:
+                scale = f32(np.ceil(f64(scale) / step) * step)
+            peaks[index(grid_row), grid_col] = as_float((as_bits(scale) + dropped) & ~dropped) if peak else f32(1)
+
+    return choose_row
+
+
+def scales_loop(target: Element, dropped_bits: int, step: float) -> Loop:
+    choose_row = _choose_row(target, dropped_bits, step)
+
+    @inlined
+    def scales(peaks: HostArray) -> int:
+        for grid_row in range(peaks.shape[0]):
+            choose_row(peaks, grid_row)
+        return 0
+
+    return scales
+
+
+def quantize_loop(source: Element, target: Element, width: int, dropped_bits: int, step: float) -> Loop:
+    """A row of blocks at a time, so that it is encoded while still in the nearest cache."""
+    measure_strip = _measure_strip(source, width, False)
+    choose_row = _choose_row(target, dropped_bits, step)
+    rescale_row = _rescale_row(source, target, width, False)
+
+    @inlined
+    def quantize(values: HostArray, scales: HostArray, out: HostArray, rows: int, cols: int) -> Any:
+        finite = True
+        for grid_row in range(scales.shape[0]):
+            finite &= measure_strip(values, scales, grid_row, rows, cols)
+            choose_row(scales, grid_row)
+            top = grid_row * rows
+            for row in range(top, top + smaller(rows, values.shape[0] - top)):
+                rescale_row(values, scales, scales, out, row, grid_row, cols)
+        return finite
+
+    return quantize
+
+
+def squares_loop(source: Element, target: Element) -> Loop:
+    """`values` holds the start of every `stride`th row of `codes`, from `first` on."""
+
+    @inlined
+    def squares(
+        values: HostArray,
+        codes: HostArray,
+        scales: HostArray,
+        sums: HostArray,
+        rows: int,
+        cols: int,
+        first: int,
+        stride: int,
+    ) -> int:
+        of_errors, of_values, step = 0.0, 0.0, index(cols)
+        for sampled in range(values.shape[0]):
+            row, start, length = first + sampled * stride, index(0), index(values.shape[1])
+            while start < length:
+                scale = scales[index(row // rows), start // step]
+                for offset in range(smaller(step, length - start)):
+                    value = to_float(i32(values[index(sampled), start + offset]), source)
+                    error = f64(to_float(i32(codes[index(row), start + offset]), target) * scale - value)
+                    of_errors = accumulate(of_errors, error * error)
+                    of_values = accumulate(of_values, f64(value) * f64(value))
+                start += step
+        sums[0, 0] += of_errors
+        sums[0, 1] += of_values
+        return 0
+
+    return squares
 
 
 def unpack_loop(packing: Packing) -> Loop:
     is_integer, flip, along_rows = packing.element.is_integer, 8 * packing.twos_complement, packing.along_rows
 
-    def unpack(packed: HostArray, out: HostArray) -> None:
+    @inlined
+    def unpack(packed: HostArray, out: HostArray) -> int:
         for row in range(index(packed.shape[0])):
             for col in range(index(packed.shape[1])):
-                low = _from_nibble(i8(packed[row, col] & 15), is_integer, flip)
-                high = _from_nibble(i8((packed[row, col] >> 4) & 15), is_integer, flip)
+                low = from_nibble(i8(packed[row, col] & 15), is_integer, flip)
+                high = from_nibble(i8((packed[row, col] >> 4) & 15), is_integer, flip)
                 if along_rows:
                     out[row + row, col], out[row + row + index(1), col] = low, high
                 else:
                     out[row, col + col], out[row, col + col + index(1)] = low, high
+        return 0
 
-    return _compiled(unpack, packing.name, flip, along_rows)
+    return unpack
 
 
 def misses_loop(source: Element) -> Loop:
-    def misses(found: HostArray, wanted: HostArray, slack: HostArray, rows: int, cols: int, relative: Any) -> Any:
+    @inlined
+    def misses(found: HostArray, wanted: HostArray, slack: HostArray, shares: HostArray, rows: int, cols: int) -> Any:
         height, length = found.shape
-        count, step = i32(0), index(cols)
+        count, step, relative = i32(0), index(cols), shares[0, 0]
         for row in range(height):
             for grid_col in range(index(slack.shape[1])):
                 absolute, start = slack[index(row // rows), grid_col], grid_col * step
-                for offset in range(_smaller(step, index(length) - start)):
-                    value = _to_float(i32(wanted[index(row), start + offset]), source)
+                for offset in range(smaller(step, index(length) - start)):
+                    value = to_float(i32(wanted[index(row), start + offset]), source)
                     distance = abs(found[index(row), start + offset] - value)
                     count = i32(count + (not distance <= absolute + relative * abs(value)))
         return count
 
-    return _compiled(misses, source.dtype)
+    return misses
 
 
 def row_sums_loop() -> Loop:
-    def row_sums(codes: HostArray, sums: HostArray) -> None:
+    @inlined
+    def row_sums(codes: HostArray, sums: HostArray) -> int:
         for row in range(index(codes.shape[0])):
             total = i32(0)
             for col in range(index(codes.shape[1])):
                 total = i32(total + codes[row, col])
-            sums[row] += total
+            sums[0, row] += total
+        return 0
 
-    return _compiled(row_sums)
+    return row_sums
 
 
 def transpose_loop() -> Loop:
-    def transpose(data: HostArray, out: HostArray) -> None:
+    @inlined
+    def transpose(data: HostArray, out: HostArray) -> int:
         height, length = data.shape
         for top in range(0, height, _TRANSPOSE_TILE):
             for col in range(index(length)):
-                for row in range(index(top), index(_smaller(top + _TRANSPOSE_TILE, height))):
+                for row in range(index(top), index(smaller(top + _TRANSPOSE_TILE, height))):
                     out[col, row] = data[row, col]
+        return 0
 
-    return _compiled(transpose)
+    return transpose

@@ -7,7 +7,7 @@ import functools
 import numpy as np
 
 from ckptconv.kernels.interface import BITS, HostArray
-from ckptconv.schemes import E4M3, EXPONENT_DTYPES, SMALLEST_SCALE, Element, Scheme
+from ckptconv.schemes import E4M3, EXPONENT_DTYPES, Element
 
 _NATIVE = {"F32": np.float32, "F16": np.float16, "I8": np.int8, "I32": np.int32}
 _SMALLEST_EXPONENT_SCALE = 0x00400000  # 2^-127 is a float32 denormal
@@ -44,21 +44,6 @@ def narrow(scales: HostArray, dtype: str) -> HostArray:
     with np.errstate(over="ignore"):
         stored: HostArray = scales.astype(_NATIVE[dtype])
     return stored.view(BITS[stored.itemsize])
-
-
-def choose_scales(peaks: HostArray, scheme: Scheme) -> HostArray:
-    """The smallest storable scale that clips nothing; 1 for an all-zero block."""
-    dropped_bits, step = scheme.scale_rounding
-    dropped = (1 << dropped_bits) - 1
-    with np.errstate(invalid="ignore"):  # NaN is reported by whoever measured the peaks
-        scales: HostArray = np.maximum(peaks / np.float32(scheme.element.max_value), np.float32(SMALLEST_SCALE))
-    if step:
-        scales = (np.ceil(scales.astype(np.float64) / step) * step).astype(np.float32)
-    bits = scales.view(np.int32)
-    bits += dropped
-    bits &= ~dropped
-    scales[peaks == 0] = 1
-    return scales
 
 
 def is_power_of_two(scales: HostArray) -> HostArray:

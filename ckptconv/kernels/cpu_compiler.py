@@ -1,0 +1,50 @@
+"""From a Numba loop to an object file whose one function takes its arguments as 64-bit words."""
+
+# mypy: disable-error-code="untyped-decorator"
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding
+from numba.extending import intrinsic
+
+from ckptconv.kernels import cpu_loops
+
+
+def compile_loop(variant: tuple[object, ...], kinds: str, name: str) -> bytes:
+    """`kinds` has a NumPy type character for each array, which takes three words, and a dot for each integer."""
+    loop = getattr(cpu_loops, str(variant[0]))(*variant[1:])
+    types = [numba.int64 if kind == "." else numba.from_dtype(np.dtype(kind))[:, ::1] for kind in kinds]
+
+    @intrinsic
+    def unpacked(_: Any, words: Any) -> Any:
+        return numba.types.Tuple(types)(words), _unpack
+
+    # Without its runtime (`_nrt`), and with no exception to raise, the code needs nothing from Numba to run.
+    signature = numba.int64(numba.types.CPointer(numba.int64))
+    entry = numba.cfunc(signature, error_model="numpy", _nrt=False)(lambda words: loop(*unpacked(words)))
+    module = binding.parse_assembly(entry.inspect_llvm())
+    module.get_function(entry.native_name).name = name
+    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), opt=3, reloc="pic", codemodel="small"
+    )
+    return machine.emit_object(module)  # type: ignore[no-any-return]
+
+
+def _unpack(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    words = (builder.load(builder.gep(args[0], [context.get_constant(numba.intp, at)])) for at in itertools.count())
+
+    def matrix(kind: Any) -> Any:
+        address, rows, cols = itertools.islice(words, 3)
+        array, itemsize = context.make_array(kind)(context, builder), cols.type(kind.dtype.bitwidth // 8)
+        data = builder.inttoptr(address, array.data.type)
+        strides = [builder.mul(cols, itemsize), itemsize]
+        context.populate_array(array, data=data, shape=[rows, cols], strides=strides, itemsize=itemsize, meminfo=None)
+        return array._getvalue()
+
+    values = [next(words) if kind == numba.int64 else matrix(kind) for kind in signature.return_type]
+    return context.make_tuple(builder, signature.return_type, values)
