@@ -36,7 +36,7 @@ def main(sources, output=None, *sizes):
         if is_write:
             os.posix_fadvise(file, start, size, os.POSIX_FADV_DONTNEED)
 
-    with ThreadPoolExecutor(min(max(len(os.sched_getaffinity(0)), 4), 8)) as pool:
+    with ThreadPoolExecutor(min(max(len(os.sched_getaffinity(0)), 2), 8)) as pool:
         list(pool.map(move, tasks))
     for file, _ in outputs:
         os.fsync(file)

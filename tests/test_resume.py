@@ -57,7 +57,7 @@ def assert_finishes(source, out, clean):
 @pytest.mark.parametrize(("call", "code"), [("pwrite", errno.ENOSPC), ("preadv", errno.EIO)])
 def test_an_io_error_keeps_what_was_written(source, out, clean, monkeypatch, call, code):
     with monkeypatch.context() as patch:
-        fail_after(patch, call, 70, OSError(code, os.strerror(code)))
+        fail_after(patch, call, 40, OSError(code, os.strerror(code)))
         with pytest.raises(CkptconvError, match=os.strerror(code)):
             convert(source, out, "fp8-block", threads=1, **OPTIONS)
     assert not out.exists()

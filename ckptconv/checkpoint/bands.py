@@ -17,7 +17,7 @@ from ckptconv.schemes import F32, INT8, PER_TENSOR, WHOLE, Block, Element
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Reader, Window
 
-_ONE = np.ones((1, 1), np.float32)
+UNIT_GRID = Grid(np.ones((1, 1), np.float32), PER_TENSOR)
 
 
 class Segment(NamedTuple):
@@ -69,6 +69,11 @@ def band_shape(matrices: Sequence[Matrix], whole: Block | None, budget: int) -> 
     return max(min(budget, LARGEST_BAND) // width // row_step, 1) * row_step, width
 
 
+def tiles(rows: range, cols: int, shape: tuple[int, int]) -> Iterator[tuple[range, range]]:
+    """The rows and columns of each band of that shape."""
+    return ((band, across) for band in steps(rows, shape[0]) for across in steps(range(cols), shape[1]))
+
+
 def overlaps(segments: Sequence[Segment], rows: range) -> Iterator[tuple[Segment, range, slice]]:
     """Each segment that holds some of `rows`: which rows of its matrix, and where they go in the band."""
     top = 0
@@ -96,9 +101,8 @@ class BandReader:
         """A rectangle's bits, in host memory, `[out, in]` whichever way it is stored."""
         out = self.device.host_buffer("in", (len(rows), len(cols)), element)
         if window.transposed:
-            as_stored = self.device.host_buffer("transposed", (len(cols), len(rows)), element)
-            self.files.read(window, cols.start, rows.start, as_stored)
-            cpu.transpose(as_stored, out)
+            for first, strip in self.files.strips(window, cols.start, rows.start, out.shape[::-1], out.dtype):
+                cpu.transpose(strip, out, first)
         else:
             self.files.read(window, rows.start, cols.start, out)
         return out
@@ -117,7 +121,7 @@ class BandReader:
         """The scales of a rectangle, on the host; those of a float matrix are 1."""
         block = matrix.block
         if matrix.scale is None:
-            return Grid(_ONE, block)
+            return UNIT_GRID
         span = grid_span(rows, block.rows), grid_span(cols, block.cols)
         scales = self.small(matrix.scale, *span)
         if matrix.second_scale:
@@ -144,7 +148,7 @@ class BandReader:
         device = self.device
         if target != F32 and any(segment.is_smoothed for segment in segments):
             values, element = self.values(segments, rows, cols)
-            device.decode(values, element, Grid(device.upload(_ONE), PER_TENSOR), out, target)
+            device.decode(values, element, Grid(device.upload(UNIT_GRID.scales), PER_TENSOR), out, target)
             return
         for segment, own_rows, place in overlaps(segments, rows):
             matrix = segment.matrix

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from ckptconv.checkpoint.bands import BandReader, not_finite, overflow
+from ckptconv.checkpoint.bands import UNIT_GRID, BandReader, not_finite, overflow
 from ckptconv.kernels.cpu import Cpu
-from ckptconv.kernels.interface import BITS, Grid, HostArray
+from ckptconv.kernels.interface import BITS, HostArray
 from ckptconv.kernels.scales import all_finite, narrow, widen
 from ckptconv.model.roles import is_learned
-from ckptconv.schemes import FLOATS, INT8, PER_TENSOR
+from ckptconv.schemes import FLOATS, INT8
 from ckptconv.storage.headers import Tensor
 
 CHUNK_BYTES = 512 << 10
-_ONE = Grid(np.ones((1, 1), np.float32), PER_TENSOR)
 _SMALL = 16384  # NumPy casts this few elements sooner than a kernel loads
 
 
@@ -35,7 +34,7 @@ def read_plain(
     reader.files.read_flat(source, first * element.itemsize, bits)
     if factors is None and source.numel > _SMALL:
         cpu = Cpu()
-        cpu.decode(bits, element, _ONE, result[None], target)
+        cpu.decode(bits, element, UNIT_GRID, result[None], target)
         if cpu.stayed_finite():
             return
     if is_learned(source.name) and not all_finite(bits, element):

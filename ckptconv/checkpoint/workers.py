@@ -16,23 +16,25 @@ from ckptconv.kernels import devices
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-# Two threads leave a disk idle while they compute; more than eight add memory and no speed.
-_FEWEST_THREADS, _MOST_THREADS = 4, 8
+# A second thread computes while the first waits for the disk; more than eight add memory and no speed.
+_FEWEST_THREADS, _MOST_THREADS = 2, 8
+_WAITING_THREADS = 4
 
 
 def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def thread_count(requested: int | None) -> int:
+def thread_count(requested: int | None, *, mostly_waits: bool = False) -> int:
+    """Threads beyond the cores get in each other's way, unless reads are slow to start: remote, or scattered."""
     if requested is not None and requested < 1:
         raise refusal("bad-option", requested, f"cannot run on {requested} threads", "ask for 1 or more")
-    return requested or min(max(core_count(), _FEWEST_THREADS), _MOST_THREADS)
+    return requested or min(max(core_count(), _WAITING_THREADS if mostly_waits else _FEWEST_THREADS), _MOST_THREADS)
 
 
 class Workers:
     def __init__(self, device: str = "cpu", threads: int | None = None, *, sequential: bool = True) -> None:
-        self.count = thread_count(threads)
+        self.count = thread_count(threads, mostly_waits=not sequential)
         self.stopping = threading.Event()
         self._device, self._sequential = device, sequential
         self._pool = ThreadPoolExecutor(self.count, "ckptconv")

@@ -114,7 +114,8 @@ def convert(
     done: list[Done] = []
     resumed = 0
     if not dry_run:
-        runner: Runner = functools.partial(run_locally, device=resolved, threads=threads)
+        count = thread_count(threads, mostly_waits=checkpoint.folder.is_remote)
+        runner: Runner = functools.partial(run_locally, device=resolved, threads=count)
         if ray:
             from ckptconv.conversion.cluster import check_installed, run_on_ray
 

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from ckptconv.checkpoint.bands import BandReader, band_shape, steps
+from ckptconv.checkpoint.bands import BandReader, band_shape, steps, tiles
 from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint, without_collection
 from ckptconv.checkpoint.plain import read_plain
 from ckptconv.checkpoint.torch_types import TORCH_BITS, TORCH_DTYPES, empty, float_element
-from ckptconv.checkpoint.workers import Workers
+from ckptconv.checkpoint.workers import Workers, thread_count
 from ckptconv.conversion.plan import Job, LayerJob, Shard, TensorJob
 from ckptconv.conversion.planner import FLOAT_NAMES, Planner
 from ckptconv.conversion.recipe import Recipe
@@ -43,7 +43,8 @@ def iter_tensors(
     """
     resolved = devices.resolve(device)
     checkpoint = open_checkpoint(path, expert_grid)
-    return load(float_jobs(checkpoint, float_element(dtype) if dtype else checkpoint.dtype), resolved, threads)
+    jobs = float_jobs(checkpoint, float_element(dtype) if dtype else checkpoint.dtype)
+    return load(jobs, resolved, thread_count(threads, mostly_waits=checkpoint.folder.is_remote))
 
 
 def float_jobs(checkpoint: Checkpoint, element: Element, experts: str | None = None) -> list[Job]:
@@ -106,17 +107,13 @@ def _decode(reader: BandReader, job: LayerJob, step: Step, out: torch.Tensor) ->
     matrix = out.as_strided(
         (target.rows, target.cols), (1, pitch) if window.transposed else (pitch, 1), window.start // element.itemsize
     )
-    height, width = band_shape([segment.matrix for segment in segments], None, device.band_elements)
-    for rows in steps(step.span, height):
-        for cols in steps(range(target.cols), width):
-            place = matrix[rows.start : rows.stop, cols.start : cols.stop]
-            band = (
-                place
-                if place.is_contiguous()
-                else torch.as_tensor(device.buffer("out", (len(rows), len(cols)), element))
-            )
-            reader.decode(segments, rows, cols, band.numpy() if isinstance(device, Cpu) else band, element)
-            if band is not place:
-                place.copy_(band)
-            if not device.stayed_finite():
-                raise reader.non_finite(segments, rows, cols, element)
+    shape = band_shape([segment.matrix for segment in segments], None, device.band_elements)
+    for rows, cols in tiles(step.span, target.cols, shape):
+        band = place = matrix[rows.start : rows.stop, cols.start : cols.stop]
+        if not place.is_contiguous():
+            band = torch.as_tensor(device.buffer("out", (len(rows), len(cols)), element))
+        reader.decode(segments, rows, cols, band.numpy() if isinstance(device, Cpu) else band, element)
+        if band is not place:
+            place.copy_(band)
+        if not device.stayed_finite():
+            raise reader.non_finite(segments, rows, cols, element)

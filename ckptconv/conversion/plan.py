@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-import pickle
+import itertools
+import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Literal, NamedTuple
 
 from ckptconv.checkpoint.workers import batches
@@ -113,9 +113,9 @@ class Plan(NamedTuple):
     def fingerprint(self, version: str) -> str:
         """Covers each job and the size and time, or commit, of each file that it reads."""
         digest = hashlib.sha256()
-        pickler = pickle.Pickler(SimpleNamespace(write=digest.update), protocol=5)
-        pickler.fast = True  # no memo, so the bytes follow the values and not which objects are shared
-        pickler.dump((version, self.shards, self.side_files, self.documents))
+        jobs = ((shard.name, shard.metadata, run) for shard in self.shards for run in batches(shard.jobs, len, 4096))
+        for value in itertools.chain([version, self.side_files, self.documents], jobs):
+            digest.update(json.dumps(value, check_circular=False).encode())
         return digest.hexdigest()
 
 

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, segments_of, steps
+from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, grid_span, segments_of, tiles
 from ckptconv.formats.layer import Piece
 from ckptconv.kernels.cpu import choose_scales
 from ckptconv.kernels.interface import DeviceArray, HostArray
-from ckptconv.schemes import F32, PER_ROW, PER_TENSOR, Block, Element, Scheme
+from ckptconv.schemes import F32, PER_TENSOR, Block, Element, Scheme
 
 
 def band_peaks(reader: BandReader, values: DeviceArray, element: Element, block: Block, *, signed: bool) -> HostArray:
@@ -21,23 +21,25 @@ def band_peaks(reader: BandReader, values: DeviceArray, element: Element, block:
     return np.stack([device.download(device.peaks(values, element, block, positive=side)) for side in sides])
 
 
-def peaks_across(
-    reader: BandReader, segments: Sequence[Segment], rows: range, block: Block, *, signed: bool
+def strip_peaks(
+    reader: BandReader, segments: Sequence[Segment], bands: Iterable[tuple[range, range]], block: Block, *, signed: bool
 ) -> HostArray:
-    """The peaks of `rows` under a block that spans every column: one in all, or one for each of its rows."""
+    """`band_peaks` over bands that together make one row of blocks."""
+    peaks = np.zeros((1 + signed, *block.grid(1, segments[0].matrix.cols)), np.float32)
+    for rows, cols in bands:
+        span = grid_span(cols, block.cols)
+        own = peaks[..., span.start : span.stop]
+        np.maximum(own, band_peaks(reader, *reader.values(segments, rows, cols), block, signed=signed), out=own)
+        if not reader.device.stayed_finite():
+            raise reader.non_finite(segments, rows, cols, F32)
+    return peaks
+
+
+def _tensor_peaks(reader: BandReader, segments: Sequence[Segment], *, signed: bool) -> HostArray:
     matrices = [segment.matrix for segment in segments]
-    height, width = band_shape(matrices, None, reader.device.band_elements)
-    found = []
-    for band in steps(rows, height):
-        peaks = []
-        for cols in steps(range(matrices[0].cols), width):
-            inner = PER_TENSOR if block == PER_TENSOR else PER_ROW
-            peaks.append(band_peaks(reader, *reader.values(segments, band, cols), inner, signed=signed))
-            if not reader.device.stayed_finite():
-                raise reader.non_finite(segments, band, cols, F32)
-        found.append(np.maximum.reduce(peaks))
-    together: HostArray = np.concatenate(found, axis=1)
-    return np.maximum.reduceat(together, range(0, together.shape[1], block.rows), axis=1)
+    rows = range(sum(segment.rows for segment in segments))
+    bands = tiles(rows, matrices[0].cols, band_shape(matrices, None, reader.device.band_elements))
+    return strip_peaks(reader, segments, bands, PER_TENSOR, signed=signed)
 
 
 class SharedPeaks:
@@ -50,9 +52,7 @@ class SharedPeaks:
     def of(self, reader: BandReader, key: object, groups: Iterable[Sequence[Segment]], *, signed: bool) -> HostArray:
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._peaks:
-                spans = [(group, range(sum(segment.rows for segment in group))) for group in groups]
-                peaks = [peaks_across(reader, *span, PER_TENSOR, signed=signed) for span in spans]
-                self._peaks[key] = np.maximum.reduce(peaks)
+                self._peaks[key] = np.maximum.reduce([_tensor_peaks(reader, group, signed=signed) for group in groups])
             return self._peaks[key]
 
     def of_pieces(self, reader: BandReader, pieces: Sequence[Piece], *, signed: bool) -> HostArray:

@@ -64,4 +64,5 @@ def summarize_formats(plan: Plan, done: list[Done]) -> list[FormatSummary]:
 
 
 def _relative(error: float, size: float) -> float:
-    return math.sqrt(error / size) if size else 0.0
+    # The last digits follow the order of the sums, which differs between devices.
+    return round(math.sqrt(error / size), 8) if size else 0.0

@@ -30,8 +30,9 @@ def choose_scales(peaks: HostArray, scheme: Scheme) -> HostArray:
     return scales
 
 
-def transpose(data: HostArray, out: HostArray) -> None:
-    run(("transpose_loop",), data, out)
+def transpose(data: HostArray, out: HostArray, first: int = 0) -> None:
+    """`out[i, first + j] = data[j, i]`, for each row of `out`."""
+    run(("transpose_loop", data.itemsize), data, out, first)
 
 
 def count_misses(found: HostArray, wanted: HostArray, element: Element, slack: Grid, relative: float) -> int:

@@ -20,7 +20,7 @@ from typing import Any
 from ckptconv.kernels.interface import HostArray
 from ckptconv.storage.staging import write_whole
 
-_SOURCES = ("cpu_compiler.py", "cpu_elements.py", "cpu_loops.py", "../schemes.py")
+_SOURCES = ("cpu_compiler.py", "cpu_elements.py", "cpu_loops.py", "cpu_tiles.py", "../schemes.py")
 _ENTRY = "entry"
 _SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # a call releases the GIL
 _DIGEST_BYTES = 32

@@ -26,18 +26,20 @@ from ckptconv.kernels.cpu_elements import (
     smaller,
     to_float,
 )
+from ckptconv.kernels.cpu_tiles import TILE_BYTES, transpose_tile
 from ckptconv.kernels.interface import HostArray
 from ckptconv.schemes import F32, SMALLEST_SCALE, Element, Packing
 
 Loop = Callable[..., Any]
-_TRANSPOSE_TILE = 16
+_STRIP_BYTES = 128  # a transpose fills whole cache lines of its output
 _MAGNITUDE = 0x7FFFFFFF
 _FINITE = F32.max_code
 
 
-def _rescale_row(source: Element, target: Element, width: int, zero_point: bool) -> Loop:
+def _rescale_row(source: Element, target: Element, width: int, zero_point: bool, power_of_two: bool = False) -> Loop:
     """Multiply a row by its scales if the target is a float type, else divide."""
-    divide = target.bits == 8
+    invert = target.bits == 8 and power_of_two  # such a reciprocal is exact, and multiplying is faster
+    divide = target.bits == 8 and not invert
 
     @inlined
     def convert(bits: Any, zero: Any, scale: Any) -> Any:
@@ -51,6 +53,7 @@ def _rescale_row(source: Element, target: Element, width: int, zero_point: bool)
         step, length = index(width or cols), index(data.shape[1])
         for grid_col in range(index(scales.shape[1])):
             scale, start = scales[index(grid_row), grid_col], grid_col * step
+            scale = f32(1) / scale if invert else scale
             zero = zeros[index(grid_row), grid_col] if zero_point else f32(0)
             for offset in range(smaller(step, length - start)):
                 out[index(row), start + offset] = convert(data[index(row), start + offset], zero, scale)
@@ -171,7 +174,7 @@ def quantize_loop(source: Element, target: Element, width: int, dropped_bits: in
     """A row of blocks at a time, so that it is encoded while still in the nearest cache."""
     measure_strip = _measure_strip(source, width, False)
     choose_row = _choose_row(target, dropped_bits, step)
-    rescale_row = _rescale_row(source, target, width, False)
+    rescale_row = _rescale_row(source, target, width, False, dropped_bits == F32.mantissa_bits)
 
     @inlined
     def quantize(values: HostArray, scales: HostArray, out: HostArray, rows: int, cols: int) -> Any:
@@ -267,14 +270,20 @@ def row_sums_loop() -> Loop:
     return row_sums
 
 
-def transpose_loop() -> Loop:
+def transpose_loop(itemsize: int) -> Loop:
+    side, strip = TILE_BYTES // itemsize, _STRIP_BYTES // itemsize
+
     @inlined
-    def transpose(data: HostArray, out: HostArray) -> int:
-        height, length = data.shape
-        for top in range(0, height, _TRANSPOSE_TILE):
-            for col in range(index(length)):
-                for row in range(index(top), index(smaller(top + _TRANSPOSE_TILE, height))):
-                    out[col, row] = data[row, col]
+    def transpose(data: HostArray, out: HostArray, first: int) -> int:
+        height, length = data.shape[0], out.shape[0]
+        tiled_height, tiled_length = height - height % side, length - length % side
+        for start in range(0, tiled_height, strip):
+            for left in range(0, tiled_length, side):
+                for top in range(start, smaller(start + strip, tiled_height), side):
+                    transpose_tile(data, out, top, left, first)
+        for row in range(height):
+            for col in range(tiled_length if row < tiled_height else 0, length):
+                out[index(col), index(first + row)] = data[index(row), index(col)]
         return 0
 
     return transpose

@@ -45,6 +45,10 @@ class Folder(NamedTuple):
     root: Path | None = None  # None on the hub
     linked: tuple[str, ...] = ()  # links to folders, which are not followed
 
+    @property
+    def is_remote(self) -> bool:
+        return self.root is None
+
 
 class LocalFile(NamedTuple):
     label: str

@@ -13,6 +13,7 @@ from ckptconv.storage.headers import Tensor
 
 _OPEN_FILES = 16
 _SMALL_RUN = 512 << 10
+_STRIP_ROWS = 32  # transposed, so many fill a cache line
 _CHEAP_GAP = 32 << 10  # reading through this many unwanted bytes costs less than another system call
 
 
@@ -35,6 +36,10 @@ class Window(NamedTuple):
             for start in range(0, len(data), row_bytes):
                 yield offset, data[start : start + row_bytes]
                 offset += self.pitch
+
+
+def _has_cheap_gaps(window: Window, row_bytes: int) -> bool:
+    return 0 < window.pitch - row_bytes <= _CHEAP_GAP and window.pitch <= 4 * _CHEAP_GAP
 
 
 class Reader:
@@ -91,18 +96,29 @@ class Reader:
                 self._ahead.append(run)
 
     def read(self, window: Window, top: int, left: int, out: NDArray[Any]) -> None:
-        pitch, gap = window.pitch, window.pitch - out.shape[1] * out.itemsize
-        if not 0 < gap <= _CHEAP_GAP:
+        if _has_cheap_gaps(window, out.shape[1] * out.itemsize):
+            for first, strip in self.strips(window, top, left, out.shape, out.dtype):
+                out[first : first + len(strip)] = strip[:, : out.shape[1]]
+        else:
             for start, run in window.runs(top, left, out):
                 self._read(window.tensor, start, run)
-            return
-        height = max(_SMALL_RUN // pitch, 1)
-        span = np.empty((min(height, len(out)), pitch), np.int8)
-        for first in range(0, len(out), height):
-            rows = out[first : first + height].view(np.int8)
-            start = window.start + (top + first) * pitch + left * out.itemsize
-            self._read(window.tensor, start, span.reshape(-1)[: len(rows) * pitch - gap])
-            rows[:] = span[: len(rows), : pitch - gap]
+
+    def strips(
+        self, window: Window, top: int, left: int, shape: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> Iterator[tuple[int, NDArray[Any]]]:
+        """A rectangle, a few rows at a time, each with the number of its first. Rows may run on past its right edge."""
+        row_bytes = shape[1] * dtype.itemsize
+        pitch = window.pitch if _has_cheap_gaps(window, row_bytes) else row_bytes
+        height = max(_SMALL_RUN // pitch // _STRIP_ROWS, 1) * _STRIP_ROWS
+        buffer = np.empty((min(height, shape[0]), pitch // dtype.itemsize), dtype)
+        for first in range(0, shape[0], height):
+            strip = buffer[: shape[0] - first]
+            if pitch == row_bytes:
+                self.read(window, top + first, left, strip)
+            else:
+                start = window.start + (top + first) * pitch + left * dtype.itemsize
+                self._read(window.tensor, start, strip.reshape(-1)[: strip.size - strip.shape[1] + shape[1]])
+            yield first, strip
 
     def read_flat(self, tensor: Tensor, start: int, out: NDArray[Any]) -> None:
         """Fill `out` from `start` bytes into the tensor."""
