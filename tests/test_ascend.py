@@ -92,7 +92,8 @@ def test_the_defaults_satisfy_the_loader(source, out):
     mla = build.as_fp8(
         {f"{L}.self_attn.kv_b_proj.weight": random(128, 128), f"{L}.mlp.experts.0.up_proj.weight": random(128, 128)}
     )
-    convert(write(source, base() | mla | floats, {"tie_word_embeddings": True}, quantization=FP8), out, "ascend-w8a16")
+    config = {"model_type": "deepseek_v3", "tie_word_embeddings": True}
+    convert(write(source, base() | mla | floats, config, quantization=FP8), out, "ascend-w8a16")
     tensors, description = read(out), read_json(out, DESCRIPTION)
 
     assert {path.name for path in out.iterdir()} == {

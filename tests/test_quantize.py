@@ -101,7 +101,7 @@ def test_the_summary_has_each_formats_error_and_its_worst_layer(source, out):
 
 def test_ragged_blocks_are_noted_only_where_transformers_misreads_them(source, out):
     write(source, {W: random(192, 200)})
-    assert "transformers misreads" in convert(source, out, "fp8-block", dry_run=True).notes[0]
+    assert "transformers reads only on an FP8 GPU" in convert(source, out, "fp8-block", dry_run=True).notes[0]
     assert not convert(source, out, "fp8-block", dialect="compressed-tensors").notes
 
 
@@ -159,6 +159,20 @@ class TestLike:
         assert_same_bits(scale_of(read(out)), expected)
         assert_same_bits(read(out)[W], oracle.encode(weight, expected, (128, 128)))
 
+    @pytest.mark.parametrize("name", ["fp8-block", "fp8-tensor", "w8a8"])
+    def test_a_block_keeps_a_coarse_scale_only_if_it_was_always_that_small(self, source, tmp_path, small_bands, name):
+        convert(write(source, {W: random(256, 256)}), release := tmp_path / "release", name)
+        convert(release, tmp_path / "tuned", "fp32")
+        build.rewrite(tmp_path / "tuned", lambda tensors: tensors[W].mul_(2.0**-14 if "fp8" in name else 2.0**-5))
+        assert convert(tmp_path / "tuned", tmp_path / "shrunk", like=release).formats[0].error < 0.03
+
+        codes = read(release)[W]
+        small = (codes.float().sign() * (2.0**-8 if "fp8" in name else 2)).to(codes.dtype)
+        build.rewrite(release, lambda tensors: tensors.update({W: small}))
+        convert(release, tmp_path / "tuned", "bf16", overwrite=True)
+        convert(tmp_path / "tuned", tmp_path / "again", like=release)
+        assert_same_tensors(read(tmp_path / "again"), read(release))
+
     def test_another_model_is_refused(self, source, tmp_path, out):
         write(source, base(), quantization=FP8)
         refused(write(tmp_path / "a", {W: random(256, 128)}), out, "256x256 in the reference", to=None, like=source)
@@ -192,7 +206,7 @@ def test_a_stale_input_scale_is_not_passed_on(source, tmp_path, out):
     assert read(out)[f"{P}.input_scale"] == 2
 
 
-def test_like_narrows_no_f32_tensor_and_says_when_its_scales_do_not_suit(source, tmp_path, out):
+def test_like_narrows_no_f32_tensor_and_drops_scales_that_are_too_coarse(source, tmp_path, out):
     wide = {
         f"{L}.mlp.gate.e_score_correction_bias": 7 + torch.arange(8) / 1000,
         f"{L}.mlp.gate.weight": random(8, 256, dtype=torch.float32),
@@ -204,7 +218,7 @@ def test_like_narrows_no_f32_tensor_and_says_when_its_scales_do_not_suit(source,
     )
     result = convert(write(source, {W: random(256, 256)} | wide), out, like=tmp_path / "reference")
     assert_same_tensors({name: read(out)[name] for name in wide}, wide)
-    assert "far too large" in result.notes[-1]
+    assert result.formats[0].error < 0.02
 
 
 def test_an_fp8_input_scale_is_not_carried_over_to_int8(source, out):

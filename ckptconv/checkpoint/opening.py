@@ -93,7 +93,7 @@ def examine(location: Location | Folder, expert_grid: str | None = None) -> Chec
     config = ModelConfig.read(folder)
     dialect = dialect_of(config, folder)
     with without_collection():
-        shards = read_shards(folder, dialect.shard_stems)
+        shards = read_shards(folder, dialect.shard_stems, config.weights_file)
         layers, others, cache_scales, faults = pair(shards.tensors, dialect, expert_grid, shards.unreadable)
     if shards.faults and not shards.index_name:  # a bad shard may hide any tensor's partner
         faults = [fault for fault in faults if fault.code not in ("missing-scale", "orphan-scale")]

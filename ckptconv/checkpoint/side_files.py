@@ -31,6 +31,7 @@ _STALE = re.compile(
         )
     )
 )
+_HUB_BLOB = re.compile(r"/blobs/(?:[^/]+|[0-9a-f]{2}/[0-9a-f]{64})$")  # of one repository, or shared by the cache
 _TEXT_AND_VOCABULARY = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken")
 
 
@@ -68,6 +69,6 @@ def _homes(checkpoint: Checkpoint) -> set[Path]:
 def _leads_elsewhere(path: Path, homes: set[Path]) -> bool:
     """A cloned repository can link to any of the user's files, and the output may well be published."""
     real = path.resolve()
-    if not homes.isdisjoint(real.parents) or real.parent.name == "blobs":
+    if not homes.isdisjoint(real.parents) or _HUB_BLOB.search(real.as_posix()):
         return False
     return not (real.name == path.name and real.suffix in _TEXT_AND_VOCABULARY and (real.parent / CONFIG_NAME).exists())

@@ -26,7 +26,6 @@ from ckptconv.storage.shards import missing_numbers
 from ckptconv.storage.staging import Staging
 from ckptconv.units import parse_size, show_size
 
-_SUSPECT_ERROR = 0.08  # above what any 8-bit format loses with scales of its own
 _LONGEST_NAME = 230  # leaves the work folder's name within the usual 255
 _BYTES_PER_NAME = 400  # in a header, the index and a description
 
@@ -122,13 +121,6 @@ def convert(
             check_installed()
             runner = functools.partial(run_on_ray, address=ray, device=resolved, threads=threads)
         done, resumed = execute(plan, staging, runner, progress)
-    formats = summarize_formats(plan, done)
-    for summary in formats:
-        if reference and summary.worst_error and summary.worst_error > _SUSPECT_ERROR:
-            plan.notes.append(
-                f"{summary.worst_layer} is {summary.worst_error:.0%} off: the reference's scales "
-                "are far too large for it. If this is no fine-tune of it, use --to."
-            )
     return Conversion(
         source=os.fspath(source),
         output=os.fspath(output),
@@ -142,7 +134,7 @@ def convert(
         bytes_free=free,
         bytes_resumed=resumed,
         seconds=time.perf_counter() - started,
-        formats=formats,
+        formats=summarize_formats(plan, done),
         layers=plan.outcomes,
         notes=plan.notes,
     )

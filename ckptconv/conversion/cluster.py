@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib.util
 import logging
 import os
+import signal
+import threading
 from collections.abc import Collection, Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,7 +33,7 @@ def check_installed() -> None:
 
 @contextmanager
 def private_ray() -> Iterator[None]:
-    """Ray nodes started within this listen on loopback alone, and contact nothing outside the machine."""
+    """Ray nodes started within this listen on loopback alone, and run no dashboard process."""
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
     from ray._private import node, ray_constants
 
@@ -47,12 +49,15 @@ def private_ray() -> Iterator[None]:
 
 @contextmanager
 def _connected(address: str) -> Iterator[Any]:
+    # Else, under `uv run`, Ray uploads the current folder, with any checkpoints in it.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
     import ray
 
     if ray.is_initialized():  # the caller's own connection stays as it is
         yield ray
         return
     quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
+    on_termination = signal.getsignal(signal.SIGTERM)
     try:
         if address == "local":
             with private_ray():
@@ -65,6 +70,8 @@ def _connected(address: str) -> Iterator[Any]:
             "cluster", address, message, "give HOST:PORT as `ray start --head` printed it, `auto`, or `local`"
         ) from error
     try:
+        if on_termination is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_termination)  # Ray replaces the program's handler with its own
         yield ray
     finally:
         ray.shutdown()

@@ -70,7 +70,7 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
     draft.extra_files = {
         name: file for name, file in reference.folder.files.items() if name in reference.dialect.sidecars
     }
-    draft.notes = notes_on(source, draft, quantized)
+    draft.notes = notes_on(source, draft)
     if absent:
         draft.notes.append(
             f"{len(absent)} of the reference's layers are not in the source, nor in the output: {examples(absent)}."

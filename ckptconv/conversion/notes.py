@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.conversion.plan import Draft
+from ckptconv.conversion.plan import Draft, LayerJob
 from ckptconv.formats.catalog import FORMATS
 from ckptconv.formats.fp8 import Fp8
-from ckptconv.formats.layer import Layer
+from ckptconv.formats.misplaced import divides_evenly, is_ragged
 from ckptconv.model.folding import fold
 from ckptconv.model.groups import expert_of
 from ckptconv.model.roles import pattern_of
+
+_MOST_FOLDED = 7
 
 
 def examples(names: list[str], most: int = 3) -> str:
@@ -17,61 +21,73 @@ def examples(names: list[str], most: int = 3) -> str:
     return ", ".join(patterns[:most]) + (" and more" if len(patterns) > most else "")
 
 
-def notes_on(source: Checkpoint, draft: Draft, quantized: list[Layer]) -> list[str]:
-    notes = []
-    if source.rotation:
-        notes.append(
-            "The weights are rotated (QuaRot). The output is an equivalent model, not the original weights: "
-            "do not mix it with unrotated adapters or draft models."
-        )
-    if not source.config.exists:
-        notes.append("The source has no config.json, so the output needs one before anything can load it.")
-    if draft.outcomes and not source.is_quantized and all(o.format == o.source_format for o in draft.outcomes):
-        notes.append(f"The source is not quantized, and is already {draft.outcomes[0].format}.")
-    if source.dialect.settings and not source.is_quantized:
-        notes.append("The source's config claims a quantization, but none of its tensors is quantized.")
-    if unknown := [outcome.name for outcome in draft.outcomes if "not known" in outcome.reason]:
-        notes.append(f"Left unquantized, as they are not known to be linear layers: {examples(unknown)}.")
-    written = {tensor.name for job in draft.jobs for tensor in job.outputs} if source.cache_scales else set()
-    if dropped := [tensor.name for tensor in source.cache_scales if tensor.name not in written]:
-        notes.append(
-            f"KV-cache scales are not carried over, so engines will use their defaults: {examples(dropped, 2)}."
-        )
-    if draft.dialect == Fp8.name and (ragged := [layer.name for layer in quantized if is_ragged(layer)]):
-        notes.append(
-            f"{len(ragged)} layers have ragged edge blocks ({examples(ragged, 1)}). transformers misreads them; "
-            "for it, use a --block that divides them, or fp8-channel. `ckptconv verify --engine` checks other engines."
-        )
-    if draft.dialect == Fp8.name and any(len(layer.shape) == 3 for layer in quantized):
-        notes.append(
-            "Without an FP8 GPU, transformers ignores the scales of stacked experts; it reads --experts split right."
-        )
-    if any(layer.scheme and layer.scheme.activations == "mix" and expert_of(layer.name) for layer in quantized):
-        notes.append("W8A8_MIX experts load in vllm-ascend up to v0.25.1rc1, and in no later version.")
-    notes += _dynamic_notes(draft)
+def notes_on(source: Checkpoint, draft: Draft) -> list[str]:
+    jobs = [job for job in draft.jobs if isinstance(job, LayerJob)]
+    notes = [*_source_notes(source, draft), *_expert_notes(source, jobs), *_dynamic_notes(draft)]
+    if draft.dialect == Fp8.name:
+        notes += _block_notes(jobs)
     if draft.extra_shards:
         notes.append("Smoothed: per-channel factors moved between norms and linears. The model computes the same.")
     return notes
 
 
-def is_ragged(layer: Layer) -> bool:
-    """Whether dividing its size by its grid's, as transformers does, misses the block size."""
-    if layer.scheme is None:
-        return False
-    sides = zip((layer.matrix_rows, layer.cols), layer.scheme.block, strict=True)
-    return any(size > side and size % side for size, side in sides)
+def _source_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:
+    if source.rotation:
+        yield (
+            "The weights are rotated (QuaRot). The output is an equivalent model, not the original weights: "
+            "do not mix it with unrotated adapters or draft models."
+        )
+    if not source.config.exists:
+        yield "The source has no config.json, so the output needs one before anything can load it."
+    if draft.outcomes and not source.is_quantized and all(o.format == o.source_format for o in draft.outcomes):
+        yield f"The source is not quantized, and is already {draft.outcomes[0].format}."
+    if source.dialect.settings and not source.is_quantized:
+        yield "The source's config claims a quantization, but none of its tensors is quantized."
+    if unknown := [outcome.name for outcome in draft.outcomes if "not known" in outcome.reason]:
+        yield f"Left unquantized, as they are not known to be linear layers: {examples(unknown)}."
+    written = {tensor.name for job in draft.jobs for tensor in job.outputs} if source.cache_scales else set()
+    if dropped := [tensor.name for tensor in source.cache_scales if tensor.name not in written]:
+        yield (
+            f"KV-cache scales are not carried over ({examples(dropped, 2)}), "
+            "so by default engines will keep a 16-bit cache, twice the size of an FP8 one."
+        )
 
 
-def _dynamic_notes(draft: Draft) -> list[str]:
+def _expert_notes(source: Checkpoint, jobs: list[LayerJob]) -> Iterator[str]:
+    experts = [job.target for job in jobs if expert_of(job.target.name)]
+    if source.config.family.transposed_experts and any(len(layer.shape) == 2 for layer in experts):
+        yield (
+            "The experts are split, which vLLM and SGLang load. transformers loads this model's experts only "
+            "stacked, and would leave them random; for it, convert to a float format, or --keep '*.experts.*'."
+        )
+    if any(layer.scheme and layer.scheme.activations == "mix" for layer in experts):
+        yield "W8A8_MIX experts load in vllm-ascend up to v0.25.1rc1, and in no later version."
+
+
+def _block_notes(jobs: list[LayerJob]) -> Iterator[str]:
+    if shared := [job.target.name for job in jobs if job.shares_scale_with and not job.prior]:
+        yield (
+            f"{len(shared)} layers have one scale in all their blocks ({examples(shared, 1)}): "
+            "they end inside a block, where vLLM or transformers would misplace scales that differ."
+        )
+    exposed = (job.target for job in jobs if not (job.shares_scale_with and divides_evenly(job.target)))
+    if ragged := [layer.name for layer in exposed if is_ragged(layer)]:
+        yield (
+            f"{len(ragged)} layers have ragged edge blocks ({examples(ragged, 1)}), which transformers reads only on "
+            "an FP8 GPU. Elsewhere use fp8-channel, or a --block that divides them."
+        )
+    if any(job.target.scheme and len(job.target.shape) == 3 for job in jobs):
+        yield "transformers reads the scales of stacked experts only on an FP8 GPU. Elsewhere, give it floats."
+
+
+def _dynamic_notes(draft: Draft) -> Iterator[str]:
     """Which layers of a static target run dynamic instead, and why."""
     fallbacks = {found.dynamic for found in FORMATS.values()}
     reasons: dict[str, list[str]] = {}
     for outcome in draft.outcomes:
         if outcome.format in fallbacks and outcome.reason != "the target" and not outcome.reason.startswith("--"):
             reasons.setdefault(outcome.reason, []).append(outcome.name)
-    notes = []
     for reason, names in reasons.items():
         folded = [label for label, _ in fold(names, str, lambda _: None)]
-        shown = ", ".join(folded[:7]) + " and more" * (len(folded) > 7)
-        notes.append(f"{len(names)} layers are dynamic, because {reason}: {shown}.")
-    return notes
+        more = " and more" if len(folded) > _MOST_FOLDED else ""
+        yield f"{len(names)} layers are dynamic, because {reason}: {', '.join(folded[:_MOST_FOLDED])}{more}."

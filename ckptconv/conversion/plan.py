@@ -30,7 +30,7 @@ class LayerJob(NamedTuple):
     pieces: tuple[Piece, ...]
     mode: Literal["decode", "encode", "recode"]  # "recode" keeps the codes and scales as they are
     format: str
-    shares_scale_with: tuple[Piece, ...] = ()  # the fused group that a per-tensor scale spans
+    shares_scale_with: tuple[Piece, ...] = ()  # all that its one scale spans
     prior: Layer | None = None  # whose scales to reuse
     inputs: InputScale | None = None
     bias: TensorJob | None = None

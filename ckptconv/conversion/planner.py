@@ -11,16 +11,19 @@ from ckptconv.conversion.notes import notes_on
 from ckptconv.conversion.plan import Draft, Job, LayerJob, Outcome, Shard, TensorJob
 from ckptconv.conversion.recipe import Recipe
 from ckptconv.conversion.rules import Decision, choose_writer, decide, scheme_of
+from ckptconv.conversion.shared_scales import share_scales
 from ckptconv.conversion.static import DEFAULT_MAX_STATIC_ERROR, StaticInputs
 from ckptconv.errors import refusal
 from ckptconv.formats.calibration_file import SMOOTHING_RECORD, Calibration, Factors, record_metadata
 from ckptconv.formats.catalog import FLOAT_FORMATS, FORMATS, format_of
 from ckptconv.formats.dialect import InputScale, Output
+from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Layer, Piece
+from ckptconv.formats.misplaced import misplaced_groups
 from ckptconv.formats.modelslim import MTP_ROTATION, ModelSlim
 from ckptconv.kernels.scales import widen
 from ckptconv.model.config import CONFIG_NAME
-from ckptconv.model.groups import expert_of, fused_name
+from ckptconv.model.groups import expert_of
 from ckptconv.schemes import F32, FLOATS, PER_TENSOR, Element, Scheme
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Reader
@@ -109,12 +112,44 @@ class Planner:
 
     def draft(self) -> Draft:
         source, writer = self._source, self._writer
-        decisions = decide(source, self._recipe, writer)
-        for name, decision in decisions.items():
-            if self._static and decision.format in FORMATS and self._schemes[decision.format].is_static:
-                scheme = self._schemes[decision.format]
-                decisions[name], self._inputs[name] = self._static.settle(source.layers[name], decision, scheme)
+        decisions = self._decide()
+        jobs, unquantized = self._layer_jobs(decisions)
+        quantized = [job.target for job in jobs if isinstance(job, LayerJob) and job.target.scheme]
+        # Tensors with no architecture to load them into meet no loader, and so none of its slips.
+        is_loaded_as_fp8 = writer and writer.name == Fp8.name and source.config.raw.get("architectures")
+        jobs = share_scales(jobs, misplaced_groups(quantized) if is_loaded_as_fp8 else set())
+        biased = {f"{layer.name}.bias" for layer in quantized} if writer and writer.bias_dtype else set()
+        others = without_stale_input_scales(source.others, quantized)
+        jobs += [self._tensor_job(tensor, is_quantized_bias=tensor.name in biased) for tensor in others]
+        jobs = in_source_order(jobs + self._tied_head())
 
+        draft = Draft(jobs, [self._outcome(name, decision) for name, decision in decisions.items()])
+        quantization = None
+        if writer:
+            heads = (_HEAD, *source.config.family.tied_heads)
+            skipped = sorted({*unquantized, *heads} - {layer.name for layer in quantized})
+            tensors = [tensor for job in jobs for tensor in job.outputs]
+            output = Output(source.config, source.dialect, quantized, skipped, tensors)
+            quantization, draft.documents = writer.describe(output)
+            draft.shard_stem, draft.dialect = writer.shard_stem, writer.name
+        if source.config.exists or quantization:
+            draft.documents[CONFIG_NAME] = source.config.rewritten(self._dtype, quantization)
+        if self._factors:
+            factors = dict.fromkeys(tensor for pair in self._factors.values() for tensor in pair if tensor)
+            copies: list[Job] = [TensorJob.unchanged(tensor) for tensor in factors]
+            draft.extra_shards.append(Shard(SMOOTHING_RECORD, copies, record_metadata(self._factors)))
+        draft.notes = notes_on(source, draft)
+        return draft
+
+    def _decide(self) -> dict[str, Decision]:
+        decisions = decide(self._source, self._recipe, self._writer)
+        for name, decision in decisions.items():
+            if self._static and decision.format in FORMATS and (scheme := self._schemes[decision.format]).is_static:
+                decisions[name], self._inputs[name] = self._static.settle(self._source.layers[name], decision, scheme)
+        return decisions
+
+    def _layer_jobs(self, decisions: dict[str, Decision]) -> tuple[list[Job], list[str]]:
+        """A job for each layer to write, and the names that a skip list needs."""
         jobs: list[Job] = []
         unquantized = []
         for arranged in self._arranged(decisions):
@@ -124,34 +159,9 @@ class Planner:
                 jobs.append(self._quantized_job(arranged, target))
             else:
                 jobs.append(float_job(arranged, self._float_element(origin, target)))
-                if writer and source.role(origin.name).kind != "embedding":
+                if self._writer and self._source.role(origin.name).kind != "embedding":
                     unquantized += _skip_names(arranged)
-        quantized = [job.target for job in jobs if isinstance(job, LayerJob) and job.target.scheme]
-        biased = {f"{layer.name}.bias" for layer in quantized} if writer and writer.bias_dtype else set()
-        others = without_stale_input_scales(source.others, quantized)
-        jobs += [self._tensor_job(tensor, is_quantized_bias=tensor.name in biased) for tensor in others]
-        jobs = in_source_order(_share_scales(jobs) + self._tied_head())
-
-        draft = Draft(jobs, [self._outcome(name, decision) for name, decision in decisions.items()])
-        quantization = None
-        if writer:
-            heads = (_HEAD, *source.config.family.tied_heads)
-            skipped = sorted({*unquantized, *heads} - {layer.name for layer in quantized})
-            if source.config.family.is_encoder:  # often loaded with no head, and then without the first word
-                skipped = sorted({*skipped, *(n.removeprefix(f"{source.config.model_type}.") for n in skipped)})
-            tensors = [tensor for job in jobs for tensor in job.outputs]
-            quantization, draft.documents = writer.describe(
-                Output(source.config, source.dialect, quantized, skipped, tensors)
-            )
-            draft.shard_stem, draft.dialect = writer.shard_stem, writer.name
-        if source.config.exists or quantization:
-            draft.documents[CONFIG_NAME] = source.config.rewritten(self._dtype, quantization)
-        if self._factors:
-            factors = dict.fromkeys(tensor for pair in self._factors.values() for tensor in pair if tensor)
-            copies: list[Job] = [TensorJob.unchanged(tensor) for tensor in factors]
-            draft.extra_shards.append(Shard(SMOOTHING_RECORD, copies, record_metadata(self._factors)))
-        draft.notes = notes_on(source, draft, quantized)
-        return draft
+        return jobs, unquantized
 
     def _float_element(self, layer: Layer, name: str | None) -> Element:
         return FLOAT_FORMATS[name] if name else float_element(layer, self._source.dtype, self._dtype)
@@ -173,7 +183,7 @@ class Planner:
                 message = f"the {writer.name} dialect has no form for quantized, stacked experts"
                 raise refusal("bad-layout", name, message, "leave --experts out, or use --to fp8-block")
             # Per-expert tensors load everywhere, but for families whose own FP8 releases are stacked.
-            stays = not is_quantized or (can_stack and (layer.scheme or source.config.family.transposed_experts))
+            stays = not is_quantized or (can_stack and (layer.scheme or source.config.family.stacked_fp8))
             must_split = writer and writer.name == ModelSlim.name and f"{name}_bias" not in source.tensors
             if expert and is_stack and (asked == "split" or (asked is None and (must_split or not stays))):
                 yield from map(self._smoothed, layouts.split(source, layer))
@@ -274,29 +284,3 @@ def _has_zero_points(layer: Layer) -> bool:
     tensor = layer.parts["zero_point"]
     with Reader(sequential=False) as reader:
         return bool(widen(reader.bits(tensor), tensor.dtype).any())
-
-
-def _share_scales(jobs: list[Job]) -> list[Job]:
-    """vLLM requantizes a fused matrix to its largest scale, so give its members one."""
-
-    def group(job: Job) -> str | None:
-        spans = (
-            isinstance(job, LayerJob)
-            and job.mode == "encode"
-            and job.target.scheme
-            and job.target.scheme.block == PER_TENSOR
-        )
-        return fused_name(job.target.name) if spans else None
-
-    groups: dict[str | None, tuple[Piece, ...]] = {}
-    for job in jobs:
-        if isinstance(job, LayerJob) and (name := group(job)):
-            groups[name] = groups.get(name, ()) + job.pieces
-    return (
-        [
-            job._replace(shares_scale_with=groups[name]) if isinstance(job, LayerJob) and (name := group(job)) else job
-            for job in jobs
-        ]
-        if groups
-        else jobs
-    )

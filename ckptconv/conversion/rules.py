@@ -13,6 +13,7 @@ from ckptconv.errors import Fault, raise_if_any, refusal
 from ckptconv.formats.catalog import FLOAT_FORMATS, FORMATS, WRITERS
 from ckptconv.formats.dialect import Writer
 from ckptconv.formats.layer import Layer
+from ckptconv.formats.misplaced import loses_scales_to_reordering
 from ckptconv.model.groups import expert_of, scheme_group
 from ckptconv.model.roles import WHY_UNQUANTIZED, pattern_of
 from ckptconv.schemes import DEFAULT_BLOCK, Element, Scheme
@@ -133,6 +134,8 @@ class _Decider:
             return "it is a stack of experts in a layout that is not known"
         if f"{layer.name}_bias" in self._source.tensors:
             return "engines load experts with stacked biases, as gpt-oss has, only as MXFP4 or floats"
+        if loses_scales_to_reordering(layer.name, self._schemes[name].block, self._writer.name, self._source.config):
+            return "engines reorder its rows as they load it, and would leave these scales behind"
         chunks = self._source.config.qkv_chunks(layer.name)
         return self._writer.objection(layer._replace(chunks=chunks) if chunks > 1 else layer, self._schemes[name])
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
@@ -12,6 +12,8 @@ from ckptconv.formats.layer import Piece
 from ckptconv.kernels.cpu import choose_scales
 from ckptconv.kernels.interface import DeviceArray, HostArray
 from ckptconv.schemes import F32, PER_TENSOR, Block, Element, Scheme
+
+_FEWEST_STEPS = 16  # from zero to a block's peak; with fewer, rounding costs it over 7%
 
 
 def band_peaks(reader: BandReader, values: DeviceArray, element: Element, block: Block, *, signed: bool) -> HostArray:
@@ -22,24 +24,19 @@ def band_peaks(reader: BandReader, values: DeviceArray, element: Element, block:
 
 
 def strip_peaks(
-    reader: BandReader, segments: Sequence[Segment], bands: Iterable[tuple[range, range]], block: Block, *, signed: bool
+    reader: BandReader, segments: Sequence[Segment], rows: range, block: Block, *, signed: bool
 ) -> HostArray:
-    """`band_peaks` over bands that together make one row of blocks."""
-    peaks = np.zeros((1 + signed, *block.grid(1, segments[0].matrix.cols)), np.float32)
-    for rows, cols in bands:
+    """`band_peaks` of rows that make one row of blocks, however many bands they fill."""
+    matrices = [segment.matrix for segment in segments]
+    peaks = np.zeros((1 + signed, *block.grid(1, matrices[0].cols)), np.float32)
+    gridded = matrices[0]._replace(block=block)  # so that bands start on these blocks' columns too
+    for band, cols in tiles(rows, gridded.cols, band_shape([gridded, *matrices], None, reader.device.band_elements)):
         span = grid_span(cols, block.cols)
         own = peaks[..., span.start : span.stop]
-        np.maximum(own, band_peaks(reader, *reader.values(segments, rows, cols), block, signed=signed), out=own)
+        np.maximum(own, band_peaks(reader, *reader.values(segments, band, cols), block, signed=signed), out=own)
         if not reader.device.stayed_finite():
-            raise reader.non_finite(segments, rows, cols, F32)
+            raise reader.non_finite(segments, band, cols, F32)
     return peaks
-
-
-def _tensor_peaks(reader: BandReader, segments: Sequence[Segment], *, signed: bool) -> HostArray:
-    matrices = [segment.matrix for segment in segments]
-    rows = range(sum(segment.rows for segment in segments))
-    bands = tiles(rows, matrices[0].cols, band_shape(matrices, None, reader.device.band_elements))
-    return strip_peaks(reader, segments, bands, PER_TENSOR, signed=signed)
 
 
 class SharedPeaks:
@@ -52,16 +49,18 @@ class SharedPeaks:
     def of(self, reader: BandReader, key: object, groups: Iterable[Sequence[Segment]], *, signed: bool) -> HostArray:
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._peaks:
-                self._peaks[key] = np.maximum.reduce([_tensor_peaks(reader, group, signed=signed) for group in groups])
+                spans = [(group, range(sum(segment.rows for segment in group))) for group in groups]
+                peaks = [strip_peaks(reader, *span, PER_TENSOR, signed=signed) for span in spans]
+                self._peaks[key] = np.maximum.reduce(peaks)
             return self._peaks[key]
 
     def of_pieces(self, reader: BandReader, pieces: Sequence[Piece], *, signed: bool) -> HostArray:
         groups = ([segment] for piece in pieces for segment in segments_of([piece], 0, piece.rows))
-        return self.of(reader, pieces[0].name, groups, signed=signed)
+        return self.of(reader, (pieces[0].name, pieces[0].layer.weight), groups, signed=signed)
 
 
-def reuse_scales(peaks: HostArray, prior: HostArray, scheme: Scheme) -> HostArray:
-    """The prior scale wherever the block's values still round to a finite code, and not all to zero."""
+def reuse_scales(peaks: HostArray, prior: HostArray, scheme: Scheme, prior_peaks: Callable[[], HostArray]) -> HostArray:
+    """The prior scale, but for blocks that outgrew it or shrank until it is too coarse for them."""
     element = scheme.element
     with np.errstate(all="ignore"):
         reach = peaks / prior
@@ -71,6 +70,9 @@ def reuse_scales(peaks: HostArray, prior: HostArray, scheme: Scheme) -> HostArra
         fits = reach[0] < element.overflow_value
     else:
         fits = reach[0] <= element.overflow_value
-    survives = reach[0] > element.min_value / 2
+    is_coarse = (peaks[0] > 0) & (reach[0] < _FEWEST_STEPS * element.min_value)
+    if is_coarse.any():  # a block that was always that small keeps its scale, so that a round trip changes no bit
+        is_coarse &= peaks[0] < prior_peaks()[0] / 2
+    survives = (reach[0] > element.min_value / 2) & ~is_coarse
     is_empty = (peaks[0] == 0) & np.isfinite(prior) & (prior >= 0)
     return np.where((fits & survives) | is_empty, prior, choose_scales(peaks[0], scheme))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from typing import ClassVar
 
@@ -17,7 +18,8 @@ from ckptconv.formats.dialect import (
 )
 from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.model.config import ModelConfig, names, section, word
-from ckptconv.model.groups import expert_of
+from ckptconv.model.families import Family
+from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.schemes import (
     EXPONENT_DTYPES,
     FLOATS,
@@ -43,8 +45,8 @@ class _Targets:
     """Entries are full module names, class names, or `re:` and a regex anchored at the start."""
 
     def __init__(self, entries: list[str]) -> None:
-        self._literal = set(entries)
-        self.all_linears = "Linear" in self._literal
+        self.literal = set(entries)
+        self.all_linears = "Linear" in self.literal
         try:
             self._regexes = [re.compile(entry[3:]) for entry in entries if entry.startswith("re:")]
         except (re.error, OverflowError, RecursionError) as error:
@@ -52,7 +54,7 @@ class _Targets:
             raise refusal("bad-config", "config.json", message, "repair the `re:` entry") from None
 
     def __contains__(self, module: str) -> bool:
-        return module in self._literal or any(regex.match(module) for regex in self._regexes)
+        return module in self.literal or any(regex.match(module) for regex in self._regexes)
 
 
 class CompressedTensors(Dialect):
@@ -73,10 +75,13 @@ class CompressedTensors(Dialect):
     def __init__(self, config: ModelConfig, folder: Folder) -> None:
         super().__init__(config, folder)
         groups = section(self.settings, "config_groups")
+        if preset := next((name for name in groups if isinstance(groups[name], list)), None):
+            message = f"`config_groups` gives {preset} as a preset's name, and not as the scheme that it stands for"
+            raise refusal("unsupported", "config.json", message, "load and save it with transformers, which expands it")
         found = [section(groups, name) for name in groups]
         self._groups = [(_Targets(names(group, "targets")), group) for group in found if section(group, "weights")]
         self._ignored = _Targets(names(self.settings, "ignore"))
-        if self.settings.get("transform_config"):
+        if _has_online_transform(self.settings):
             self.rotation = "online"
 
     @classmethod
@@ -84,8 +89,11 @@ class CompressedTensors(Dialect):
         return word(config.quantization.get("quant_method")).replace("_", "-") == _METHOD
 
     def _group(self, module: str) -> Json | None:
-        named = (group for targets, group in self._groups if module in targets)
-        return next(named, None) or next((group for targets, group in self._groups if targets.all_linears), None)
+        """A full name beats a regex, which beats the class, whichever group comes first."""
+        named = (group for targets, group in self._groups if module in targets.literal)
+        matched = (group for targets, group in self._groups if module in targets)
+        by_class = (group for targets, group in self._groups if targets.all_linears)
+        return next(itertools.chain(named, matched, by_class), None)
 
     def scheme(self, module: str, parts: Parts) -> Scheme:
         weight, scale = parts["weight"], parts["scale"]
@@ -126,6 +134,8 @@ class CompressedTensors(Dialect):
             found.append(("transform_config", "a transform at run time"))
         if word(section(self.settings, "sparsity_config").get("format")) not in ("", "dense"):
             found.append(("sparsity_config", "sparse storage"))
+        if self.config.has_pruned_experts:
+            found.append(("moe_sparsity_config", "a number of experts that varies by layer"))
         return [
             Fault("unsupported", name, f"{name} calls for {what}, which is not supported", SEE_FORMATS)
             for name, what in found
@@ -144,6 +154,19 @@ class CompressedTensors(Dialect):
                 message = f"{name} has the `fp8` method's name under a compressed-tensors config"
                 faults.append(Fault("config-mismatch", name, message, "rename it to weight_scale"))
         return faults
+
+
+def _has_online_transform(settings: Json) -> bool:
+    """Transforms of a weight's own input or output are already folded into it."""
+    transforms = section(settings, "transform_config")
+    groups = section(transforms, "config_groups")
+    applied = [section(groups, name).get("apply") for name in groups]
+    locations = [
+        word(step.get("location")) if isinstance(step, dict) else ""
+        for steps in applied
+        for step in (steps if isinstance(steps, list) else [None])
+    ]
+    return bool(transforms) and not (locations and set(locations) <= {"weight_input", "weight_output"})
 
 
 def _block(args: Json, weight: Tensor) -> Block:
@@ -169,16 +192,10 @@ class CompressedTensorsWriter(Writer):
     def objection(self, layer: Layer, scheme: Scheme) -> str | None:
         if _is_mx(scheme) and layer.cols % MX_BLOCK.cols:
             return f"its {layer.cols} columns are not a multiple of {MX_BLOCK.cols}"
-        if (
-            layer.chunks > 1
-            and 1 < scheme.block.rows < WHOLE
-            and layer.matrix_rows % scheme.block.rows
-            and len(layer.shape) == 2
-        ):
+        is_chunked = layer.chunks > 1 and len(layer.shape) == 2
+        if is_chunked and scheme.block.rows < WHOLE and layer.matrix_rows % scheme.block.rows:
             return "compressed-tensors cannot describe a grid that restarts in each chunk; --dialect fp8 can"
-        if layer.name.endswith("indexer.wk") and (scheme.element.is_integer or scheme.block.rows == 1):
-            return "vLLM fuses it with the unquantized weights_proj"
-        return None
+        return super().objection(layer, scheme)
 
     def scale_dtype(self, scheme: Scheme, source: Scheme) -> str:
         if _is_mx(scheme):
@@ -205,25 +222,45 @@ class CompressedTensorsWriter(Writer):
                 layer.scheme if _is_mx(layer.scheme) else layer.scheme._replace(scale_dtype="F32", power_of_two=False)
             )
             members.setdefault(plain, []).append(layer.name)
-        groups = {
-            f"group_{number}": _describe_group(scheme, _targets(modules) if len(members) > 1 else ["Linear"])
-            for number, (scheme, modules) in enumerate(members.items())
-        }
+        family, groups = output.config.family, {}
+        for number, (scheme, modules) in enumerate(members.items()):
+            heads = [module for module in modules if module.endswith("lm_head")]  # no `Linear` to an engine
+            targets = _targets(modules, family) if len(members) > 1 else ["Linear", *heads]
+            groups[f"group_{number}"] = _describe_group(scheme, targets)
         formats = {group["format"] for group in groups.values()}
         return {
             "quant_method": _METHOD,
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": output.unquantized,
+            "ignore": _ignored(output.unquantized, family),
             "kv_cache_scheme": None,
         }, {}
 
 
-def _targets(modules: list[str]) -> list[str]:
-    """Engines match the literal names. transformers finds the experts' group by a regex that mentions them."""
-    parents = dict.fromkeys(expert.parent for module in modules if (expert := expert_of(module)))
-    return modules + [f"re:(?:{'|'.join(map(re.escape, parents))})[.]"] * bool(parents)
+def _any_of(modules: list[str]) -> str:
+    return f"(?:{'|'.join(map(re.escape, modules))})"
+
+
+def _targets(modules: list[str], family: Family) -> list[str]:
+    """Every name that some loader looks these modules up by."""
+    parents = list(dict.fromkeys(expert.parent for module in modules if (expert := expert_of(module))))
+    dense = [module for module in modules if not expert_of(module)]
+    fused = [fused_name(module) for module in dense]  # for most models, SGLang knows no others
+    targets = list(dict.fromkeys(modules + fused))
+    if parents:  # transformers finds the experts' group by a regex that mentions them
+        targets.append(f"re:{_any_of(parents)}[.]")
+    if aliases := family.aliases(list(dict.fromkeys(dense + fused + parents))):
+        targets.append(f"re:(?:.*[.])?{_any_of(aliases)}(?:[.]|$)")
+    return targets
+
+
+def _ignored(modules: list[str], family: Family) -> list[str]:
+    """Engines ask about the first expert's linears, under these names whatever the checkpoint calls them."""
+    parents = [module for module in modules if module.endswith(".experts")]
+    probes = [f"{parent}.0.{leaf}_proj" for parent in parents for leaf in ("gate", "up", "down")]
+    own = list(dict.fromkeys(modules + probes))
+    return own + family.aliases(own)
 
 
 def _describe_group(scheme: Scheme, targets: list[str]) -> Json:

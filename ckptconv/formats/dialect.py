@@ -9,7 +9,7 @@ from ckptconv.errors import CkptconvError, Fault, refusal, show_shape
 from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.kernels.interface import HostArray
 from ckptconv.model.config import ModelConfig, whole_number
-from ckptconv.schemes import CODES, PER_ROW, PER_TENSOR, Block, Element, Scheme
+from ckptconv.schemes import CODES, DEFAULT_BLOCK, PER_ROW, PER_TENSOR, Block, Element, Scheme
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.jsonfile import Json
@@ -83,6 +83,8 @@ class Writer:
 
     def objection(self, layer: Layer, scheme: Scheme) -> str | None:
         """Why this layer cannot take the scheme, if it cannot."""
+        if layer.name.endswith("indexer.wk") and scheme.block != DEFAULT_BLOCK:
+            return "SGLang expands it as it loads, and takes its scales for 128x128 blocks"
         return None
 
     def scale_dtype(self, scheme: Scheme, source: Scheme) -> str:

@@ -21,6 +21,7 @@ from ckptconv.formats.dialect import (
 from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.model.config import ModelConfig, names, word
 from ckptconv.model.groups import expert_of
+from ckptconv.model.roles import role_of
 from ckptconv.schemes import DEFAULT_BLOCK, E4M3, EXPONENT_DTYPES, FP4, MX_BLOCK, PER_TENSOR, Element, Scheme
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
@@ -91,8 +92,8 @@ class Fp8(Dialect):
     def claim(self, module: str) -> str | None:
         if module in self._skipped:
             return "float"
-        packed = word(self.config.raw.get("expert_dtype")) == "fp4" and expert_of(module)
-        return "fp4" if packed else "fp8"
+        expert_dtype = word(self.settings.get("expert_dtype") or self.config.raw.get("expert_dtype"))
+        return "fp4" if expert_dtype == "fp4" and expert_of(module) else "fp8"
 
     def lint(self, layers: dict[str, Layer], tensors: dict[str, Tensor]) -> list[Fault]:
         faults = []
@@ -104,7 +105,11 @@ class Fp8(Dialect):
                 message = "quantization_config has static activations with blocks, which engines refuse"
                 faults.append(Fault("config-mismatch", "config.json", message, 'set "activation_scheme": "dynamic"'))
             for layer in layers.values():
-                if layer.scheme and not layer.scheme.packing and layer.scheme.block != (self.block or PER_TENSOR):
+                is_other = (
+                    layer.scheme and not layer.scheme.packing and layer.scheme.block != (self.block or PER_TENSOR)
+                )
+                # transformers scales an FP8 embedding per tensor, whatever the block.
+                if is_other and role_of(layer.name, self.config.family).kind != "embedding":
                     scale = layer.parts["scale"]
                     claimed = f"{self.block} blocks" if self.block else "no `weight_block_size`"
                     message = f"{scale.name} is {show_shape(scale.shape)}, but the config has {claimed}"
@@ -130,6 +135,11 @@ class Fp8Writer(Writer):
     stacks_experts = True
     mixes_schemes = False
 
+    def objection(self, layer: Layer, scheme: Scheme) -> str | None:
+        if layer.name.endswith("lm_head"):
+            return "engines load a quantized head only under compressed-tensors"
+        return super().objection(layer, scheme)
+
     def parts(self, layer: Layer, model_dtype: Element) -> Parts:
         assert layer.scheme
         # DeepSeek V4 has no `model.` prefix, and its loaders want `.scale`.
@@ -143,7 +153,7 @@ class Fp8Writer(Writer):
     def describe(self, output: Output) -> tuple[Json | None, dict[str, Json]]:
         scheme = output.layers[0].scheme
         assert scheme
-        skipped = list(output.unquantized)
+        skipped = output.unquantized + output.config.family.aliases(output.unquantized)
         for module in output.unquantized:
             if module.endswith(".experts"):  # TokenSpeed tests the block that holds the experts; others ignore `re:`
                 skipped.append(f"re:{re.escape(module.removesuffix('.experts'))}$")

@@ -56,6 +56,10 @@ def type_of(scheme: Scheme) -> str:
     )
 
 
+def deq_scale_dtype(module: str, model_dtype: Element) -> str:
+    return "F32" if model_dtype == BF16 or expert_of(module) else "I64"
+
+
 def _needed_parts(module: str, scheme: Scheme) -> list[Part]:
     if not scheme.element.is_integer:
         return ["scale"]
@@ -195,7 +199,7 @@ class ModelSlimWriter(Writer):
             "zero_point": ("F32", grid),
             "input_scale": ("F32", (1,)),
             "input_zero_point": ("F32", (1,)),
-            "deq_scale": ("F32" if model_dtype == BF16 or expert_of(layer.name) else "I64", (rows,)),
+            "deq_scale": (deq_scale_dtype(layer.name, model_dtype), (rows,)),
             "quant_bias": ("I32", (rows,)),
         }
         wanted: list[Part] = ["weight", *_needed_parts(layer.name, scheme)]

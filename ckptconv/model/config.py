@@ -15,6 +15,8 @@ from ckptconv.storage.jsonfile import Json, read_json
 CONFIG_NAME = "config.json"
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 _MINDIE_KEYS = ("quantize", "moe_quantize", "mla_quantize", "mtp_quantize")
+_WEIGHTS_KEY = "transformers_weights"
+_STALE_KEYS = (*_QUANTIZATION_KEYS, *_MINDIE_KEYS, _WEIGHTS_KEY, "expert_dtype")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 _TEXT_KEYS = ("text_config", "llm_config", "language_config")
 _LARGEST_NUMBER = 1 << 31
@@ -105,8 +107,19 @@ class ModelConfig:
         return self.number("num_hidden_layers", "n_layer")
 
     @property
+    def has_pruned_experts(self) -> bool:
+        return bool(self.quantization.get("moe_sparsity_config"))
+
+    @property
     def expert_count(self) -> int | None:
-        return self.number("n_routed_experts", "num_experts", "num_local_experts")
+        """The routed experts of each layer."""
+        return None if self.has_pruned_experts else self.number("n_routed_experts", "num_experts", "num_local_experts")
+
+    @property
+    def weights_file(self) -> str | None:
+        """The shard or index that transformers is told to load, in place of the usual ones."""
+        named = self.raw.get(_WEIGHTS_KEY)
+        return named if isinstance(named, str) else None
 
     def qkv_chunks(self, module: str) -> int:
         """MiMo stores a fused qkv as one chunk for each KV head, and its scale grid restarts in each."""
@@ -126,7 +139,7 @@ class ModelConfig:
             for key, value in level.items():
                 if key in _DTYPE_KEYS and isinstance(value, str):
                     kept[key] = dtype.name
-                elif key not in _QUANTIZATION_KEYS and key not in _MINDIE_KEYS and key != "expert_dtype":
+                elif key not in _STALE_KEYS:
                     kept[key] = clean(value) if isinstance(value, dict) and key.endswith("_config") else value
             return kept
 

@@ -9,33 +9,55 @@ class Family(NamedTuple):
     linears: tuple[str, ...] = ()  # module names that are plain linears here, beyond the common ones
     conv1d: bool = False  # its "linears" are stored [in, out], which no quantized loader reads
     tied_heads: tuple[str, ...] = ()  # linears that the model may have and its checkpoint leaves out
-    transposed_experts: bool = False  # stacked experts are [E, in, out]
+    renamed: tuple[str, str] | None = None  # a part of its module names, and what some loader has in its place
+    transposed_experts: bool = False  # stacked experts are [E, in, out], and transformers loads no other layout
+    stacked_fp8: bool = False  # engines load its block-FP8 experts stacked, as its own releases have them
+    reorders_qk: bool = False  # engines reorder the rows of each query and key head as they load it
     is_encoder: bool = False
     declares_expert_dtype: bool = False
     unmodelled_cache: str | None = None  # why its KV cache has no one size per token
 
+    def aliases(self, modules: list[str]) -> list[str]:
+        """The names under which a loader may look these modules up, other than their own."""
+        if self.renamed is None:
+            return []
+        return [module.replace(*self.renamed, 1) for module in modules if self.renamed[0] in module]
 
-_TRANSPOSED = Family(transposed_experts=True)
-_BERT = Family(
-    linears=("query", "key", "value", "dense"),
-    tied_heads=("cls.predictions.decoder", "lm_head.decoder", "pooler.dense", "classifier", "qa_outputs"),
-    is_encoder=True,
-    unmodelled_cache="an encoder keeps none",
-)
+
+def _encoder(prefix: str, *linears: str) -> Family:
+    """Encoders are often loaded with no head, and then without the first word of their names."""
+    heads = ("cls.predictions.decoder", "lm_head.decoder", "vocab_projector", "pooler.dense")
+    return Family(
+        linears=linears or ("query", "key", "value", "dense"),
+        tied_heads=(*heads, "pre_classifier", "classifier", "qa_outputs"),
+        renamed=(f"{prefix}.", ""),
+        is_encoder=True,
+        unmodelled_cache="an encoder keeps none",
+    )
+
+
+_LLAMA4 = Family(transposed_experts=True, reorders_qk=True, unmodelled_cache="it uses chunked attention")
+# SGLang rewrites the longer prefix in a config's lists, but not in its own module names.
+_QWEN3_VL = Family(renamed=("model.language_model.", "language_model."))
+_QWEN3_VL_MOE = _QWEN3_VL._replace(transposed_experts=True, stacked_fp8=True)
 
 FAMILIES = {
-    "bert": _BERT,
+    "bert": _encoder("bert"),
     "deepseek_v4": Family(declares_expert_dtype=True, unmodelled_cache="it is compressed"),
+    "distilbert": _encoder("distilbert", "q_lin", "k_lin", "v_lin", "out_lin", "lin1", "lin2"),
     "gpt2": Family(conv1d=True),
     "gpt_bigcode": Family(linears=("c_attn", "c_proj", "c_fc")),
-    "gpt_oss": _TRANSPOSED,
-    "llama4": Family(transposed_experts=True, unmodelled_cache="it uses chunked attention"),
-    "llama4_text": Family(transposed_experts=True, unmodelled_cache="it uses chunked attention"),
+    "gpt_oss": Family(transposed_experts=True),
+    "llama4": _LLAMA4,
+    "llama4_text": _LLAMA4,
+    "minimax_m2": Family(renamed=("block_sparse_moe", "mlp")),  # in vLLM
     "openai-gpt": Family(conv1d=True),
-    "qwen3_vl_moe": _TRANSPOSED,
-    "qwen3_vl_moe_text": _TRANSPOSED,
-    "roberta": _BERT,
+    "qwen3_vl": _QWEN3_VL,
+    "qwen3_vl_moe": _QWEN3_VL_MOE,
+    "qwen3_vl_moe_text": _QWEN3_VL_MOE,
+    "roberta": _encoder("roberta"),
     "starcoder2": Family(linears=("c_proj", "c_fc")),
     "t5": Family(linears=("q", "k", "v", "o", "wi", "wi_0", "wi_1")),
     "whisper": Family(tied_heads=("proj_out",)),
+    "xlm-roberta": _encoder("roberta"),
 }

@@ -52,6 +52,11 @@ def fused_name(module: str) -> str:
     return f"{parent}{dot}{_FUSED_NAME.get(leaf, leaf)}"
 
 
+def is_fused_before_another(module: str) -> bool:
+    leaf = module.rpartition(".")[2]
+    return leaf in _FUSED_NAME and _FUSED[_FUSED_NAME[leaf]][-1] != leaf
+
+
 def scheme_group(module: str) -> str:
     """Names the linears that must all have one scheme: a fused matrix, or all of a layer's routed experts."""
     expert = expert_of(module)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import huggingface_hub
 from huggingface_hub import constants, errors
@@ -15,10 +16,12 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 from ckptconv.errors import CkptconvError, refusal
 from ckptconv.storage.files import HUB_PREFIX, Buffer, File, Folder, Handle, LocalFile, open_folder
 
+T = TypeVar("T")
 CHUNK_BYTES = 16 << 20
 FIRST_WAIT_SECONDS = 1.0
 _TRIES = 6
 _RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
+_CUT_OFF = ("EOFError", "RemoteProtocolError", "TimeoutException")
 _LOCATION = re.compile(r"(?P<repository>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>\S+?))?/?")
 _LOG_IN = "accept its terms on its page, then run `hf auth login` or set HF_TOKEN"
 
@@ -47,24 +50,30 @@ def _failure(label: str, error: Exception) -> CkptconvError:
     return refusal("hub-error", label, f"cannot read {label}: {cause}", hint)
 
 
-def _retrying(label: str, request: Any, *, retries_statuses: bool) -> Any:
+def _retrying(label: str, request: Callable[[], T], is_passing: Callable[[Exception], bool]) -> T:
     for attempt in range(_TRIES):
         try:
             return request()
         except CkptconvError:
             raise
         except Exception as error:  # the HTTP client, and so its exceptions, differs between versions of the library
-            status = _status(error)
-            is_passing = status in _RETRIED_STATUSES and retries_statuses if status else _is_cut_off(error)
-            if not is_passing or attempt + 1 == _TRIES:
+            if not is_passing(error) or attempt + 1 == _TRIES:
                 raise _failure(label, error) from None
         time.sleep(FIRST_WAIT_SECONDS * min(2**attempt, 8))
     raise AssertionError
 
 
-def _is_cut_off(error: Exception) -> bool:
-    kinds = {kind.__name__ for kind in type(error).__mro__}
-    return not kinds.isdisjoint({"EOFError", "RemoteProtocolError", "ReadError", "TimeoutException"})
+def _is_any(error: Exception, *names: str) -> bool:
+    return any(kind.__name__ in names for kind in type(error).__mro__)
+
+
+def _listing_may_pass(error: Exception) -> bool:
+    """No connection at the very start is most likely no network, which should be said at once."""
+    return _status(error) in _RETRIED_STATUSES or _is_any(error, "ReadError", *_CUT_OFF)
+
+
+def _read_may_pass(error: Exception) -> bool:
+    return _is_any(error, "NetworkError", *_CUT_OFF)
 
 
 def open_repository(location: str) -> Folder:
@@ -75,12 +84,12 @@ def open_repository(location: str) -> Folder:
         )
     repository, revision = match.groups()
     if constants.HF_HUB_OFFLINE:
-        path = _retrying(location, lambda: _cached_snapshot(repository, revision), retries_statuses=False)
+        path = _retrying(location, lambda: _cached_snapshot(repository, revision), lambda _: False)
         return open_folder(path)._replace(location=location)
     api = huggingface_hub.HfApi()
 
     def listing() -> dict[str, File]:
-        commit = api.model_info(repository, revision=revision).sha or ""
+        commit = api.model_info(repository, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT).sha or ""
         entries = api.list_repo_tree(repository, revision=commit, recursive=True)
         sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
         # With no hidden part, a name cannot climb out of the output either.
@@ -89,7 +98,7 @@ def open_repository(location: str) -> Folder:
             name: HubFile(f"{HUB_PREFIX}{repository}/{name}", repository, commit, name, sizes[name]) for name in names
         }
 
-    return Folder(location, _retrying(location, listing, retries_statuses=True))
+    return Folder(location, _retrying(location, listing, _listing_may_pass))
 
 
 def _cached_snapshot(repository: str, revision: str | None) -> Path:
@@ -150,7 +159,7 @@ class HubFile(NamedTuple):
                 raise EOFError
 
         if rest:
-            _retrying(self.label, request, retries_statuses=False)
+            _retrying(self.label, request, _read_may_pass)
 
     def _bytes_before(self, offset: int, response: Any) -> int:
         """How much of the body comes before the range. A server may ignore Range and send the whole file."""

@@ -31,10 +31,16 @@ class Shards(NamedTuple):
     metadata: Json | None = None  # the index's
 
 
-def read_shards(folder: Folder, stems: tuple[str, ...]) -> Shards:
-    """Read every header. `stems` are how the dialect's shard names start, which tells them from leftovers."""
+def read_shards(folder: Folder, stems: tuple[str, ...], named: str | None = None) -> Shards:
+    """Read every header.
+
+    `stems` are how the dialect's shard names start, which tells them from leftovers. `named` is the one shard or index
+    that the config picks.
+    """
     names = _candidates(folder, SUFFIX, stems)
     indexes = [] if folder.only else _candidates(folder, INDEX_SUFFIX, stems)
+    if named in folder.files and not folder.only:
+        names, indexes = ([], [named]) if named.endswith(INDEX_SUFFIX) else ([named], [])
     if len(indexes) > 1 and f"{stems[0]}{INDEX_SUFFIX}" not in indexes:
         message = f"{folder.location} has rival indexes: {', '.join(indexes)}"
         raise refusal("index-mismatch", folder.location, message, "move out those that are not this checkpoint's")

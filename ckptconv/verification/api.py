@@ -14,6 +14,7 @@ from ckptconv.model.parallel import Parallel
 from ckptconv.storage.files import Location, open_folder
 from ckptconv.verification.against import comparison
 from ckptconv.verification.completeness import check_completeness
+from ckptconv.verification.deployment import Deployment
 from ckptconv.verification.engine_formats import check_formats
 from ckptconv.verification.engine_splits import check_splits
 from ckptconv.verification.engine_table import VERSIONS, Gpu, gpu_named
@@ -84,7 +85,8 @@ def verify(
             notes.append(
                 f"Engine rules are as read from the source of {VERSIONS[engine]}; the engine itself was not run."
             )
-    faults += run_units([unit for own in units.values() for unit in own], threads, progress)
+    count = thread_count(threads, mostly_waits=folder.is_remote or bool(source and source.folder.is_remote))
+    faults += run_units([unit for own in units.values() for unit in own], count, progress)
     if headers_only:
         notes.append("No values were read, so damage inside a tensor cannot show.")
     elif source is None:
@@ -102,7 +104,7 @@ def _check_engine(
 ) -> Iterator[Fault]:
     # The experts of a layer are alike, or the structural checks say so.
     layers = [layer for name, layer in checkpoint.layers.items() if not ((expert := expert_of(name)) and expert.number)]
-    yield from check_formats(checkpoint, layers, engine, gpu, kv_dtype)
+    yield from check_formats(Deployment(checkpoint, layers, gpu), engine, kv_dtype)
     yield from check_splits(checkpoint, layers, engine, parallel)
 
 

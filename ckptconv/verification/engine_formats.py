@@ -6,17 +6,20 @@ import shlex
 from collections.abc import Iterator
 
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.conversion.notes import is_ragged
 from ckptconv.errors import Fault
 from ckptconv.formats.catalog import format_of
 from ckptconv.formats.dialect import kind_of
 from ckptconv.formats.layer import Layer
 from ckptconv.model.groups import expert_of
 from ckptconv.model.kv_cache import is_sparse
-from ckptconv.schemes import E4M3, MX_BLOCK, PER_ROW, PER_TENSOR, WHOLE
-from ckptconv.verification.engine_table import SUPPORT, UNCHECKED, VERSIONS, Gpu
+from ckptconv.schemes import DEFAULT_BLOCK, E4M3, INT8, MX_BLOCK
+from ckptconv.verification.deployment import Case, Deployment
+from ckptconv.verification.engine_rules import RULES, Verdict
+from ckptconv.verification.engine_table import FIRST_BF16_GPU, FIRST_BLACKWELL, SUPPORT, UNCHECKED, VERSIONS
 
-_BLACKWELL = 100
+_USUAL_GPU = 90
+_OWN_LOADER = ("vllm-ascend", "deepseek_v4")  # which the table does not describe
+_OUTCOMES = {"engine-format": "does not load", "engine-caveat": "may not load", "engine-fallback": "is slow on"}
 
 
 def kind_of_layer(layer: Layer, dialect: str) -> str:
@@ -28,132 +31,88 @@ def convert_command(checkpoint: Checkpoint, target: str) -> str:
     return f"ckptconv convert {shlex.quote(checkpoint.folder.location)} out/ --to {target}"
 
 
-def _way_out(checkpoint: Checkpoint, engine: str, gpu: Gpu | None) -> str:
-    level = gpu.level if gpu else 90
+def _best_target(deployment: Deployment, engine: str) -> str:
     if engine == "vllm-ascend":
-        target = "ascend-w8a8-dynamic"
-    elif engine == "transformers":
-        has_experts = any(expert_of(name) for name in checkpoint.layers)
-        target = "bf16" if has_experts else "fp8-channel"
-    else:
-        int8 = SUPPORT[engine].get("compressed-tensors/int8")
-        fp8 = SUPPORT[engine]["fp8/fp8"]
-        target = (
-            "fp8-block"
-            if level >= max(fp8.lowest, fp8.native)
-            else "w8a8"
-            if int8 and level >= int8.lowest
-            else "fp16"
-            if level < 80
-            else "bf16"
-        )
-    return f"run `{convert_command(checkpoint, target)}`"
+        return "ascend-w8a8-dynamic"
+    if engine == "transformers":
+        return "bf16" if deployment.routed_formats else "fp8-channel"
+    level = deployment.gpu.level if deployment.gpu else _USUAL_GPU
+    fp8, int8 = SUPPORT[engine]["fp8/fp8"], SUPPORT[engine].get("compressed-tensors/int8")
+    if level >= max(fp8.lowest, fp8.native):
+        is_block_fp8 = deployment.checkpoint.dialect.name == "fp8" and DEFAULT_BLOCK in deployment.dense_blocks
+        return "fp8-channel" if is_block_fp8 and engine != "tokenspeed" else "fp8-block"
+    if int8 and level >= int8.lowest:
+        return "w8a8"
+    return "bf16" if level >= FIRST_BF16_GPU else "fp16"
 
 
-def check_formats(
-    checkpoint: Checkpoint, layers: list[Layer], engine: str, gpu: Gpu | None, kv_dtype: str
-) -> Iterator[Fault]:
-    dialect, version, hint = checkpoint.dialect.name, VERSIONS[engine], _way_out(checkpoint, engine, gpu)
+def check_formats(deployment: Deployment, engine: str, kv_dtype: str) -> Iterator[Fault]:
+    checkpoint = deployment.checkpoint
     if not checkpoint.config.exists or (checkpoint.is_quantized and not checkpoint.dialect.settings):
-        yield Fault(
-            "engine-format",
-            "config.json",
-            f"{version} needs a config.json that describes the tensors",
-            "restore the one that came with them",
-        )
+        message = f"{VERSIONS[engine]} needs a config.json that describes the tensors"
+        yield Fault("engine-format", "config.json", message, "restore the one that came with them")
         return
-    seen: set[tuple[str, str | None]] = set()
-    for layer in (layer for layer in layers if layer.scheme):
-        kind, name = kind_of_layer(layer, dialect), format_of(layer, dialect)
-        support, objection = SUPPORT[engine].get(kind), _objection(checkpoint, layer, engine)
-        if (name, objection) in seen:
-            continue
-        seen.add((name, objection))
-        what = f"{name} in the {dialect} dialect, as {layer.name} is"
-        is_unchecked = kind.partition("/")[2] in UNCHECKED.get(engine, ()) and dialect != "modelslim"
-        if support is None and (
-            is_unchecked or (engine, checkpoint.config.model_type) == ("vllm-ascend", "deepseek_v4")
-        ):
-            yield Fault(
-                "engine-fallback",
-                layer.name,
-                f"it is not known whether {version} loads {what}",
-                "try it before you deploy",
-            )
-        elif support is None or layer.element not in (E4M3, layer.element.is_integer and layer.element):
-            yield Fault("engine-format", layer.name, f"{version} does not load {what}", hint)
-        elif objection:
-            yield Fault("engine-format", layer.name, f"{version} does not load {layer.name}: {objection}", hint)
-        elif gpu and (gpu.level < support.lowest or (gpu.sm or 0) > support.highest_nvidia):
-            needs = f"sm_{support.lowest} or later" if gpu.level < support.lowest else "a GPU before Blackwell"
-            yield Fault(
-                "engine-format", layer.name, f"{version} needs {needs} for {name}, which {gpu.name} is not", hint
-            )
-        elif gpu and gpu.level < support.native:
-            message = (
-                f"on {gpu.name}, {version} runs {name} with unquantized activations, so it saves memory but not time"
-            )
-            yield Fault("engine-fallback", layer.name, message, hint)
-        elif (engine, dialect) == ("tokenspeed", "compressed-tensors"):
-            yield Fault(
-                "engine-fallback",
-                layer.name,
-                f"{version} loads {name} only with a flag",
-                "pass it --quantization w8a8_fp8",
-            )
-    if engine == "vllm-ascend" and any(len(layer.shape) == 3 and layer.scheme for layer in layers):
-        yield Fault("engine-format", "experts", f"{version} does not load quantized, stacked experts", hint)
+    hint = f"run `{convert_command(checkpoint, _best_target(deployment, engine))}`"
+    first: dict[tuple[str, str], Fault] = {}
+    for layer in deployment.layers:
+        if layer.scheme and (verdict := _verdict(Case(deployment, layer, layer.scheme), engine)):
+            name = format_of(layer, checkpoint.dialect.name)
+            message = f"{VERSIONS[engine]} {_OUTCOMES[verdict.code]} {layer.name} ({name}): {verdict.reason}"
+            first.setdefault((name, verdict.reason), Fault(verdict.code, layer.name, message, verdict.hint or hint))
+    yield from first.values()
+    if engine == "transformers":
+        yield from _split_experts(deployment)
+    if engine == "sglang":
+        yield from _shared_experts(deployment)
     if engine == "tokenspeed" and kv_dtype == "fp8" and is_sparse(checkpoint.config):
-        message = f"{version} keeps an FP8 KV cache for sparse attention only on Blackwell or CDNA4"
-        if gpu is None:
-            yield Fault("engine-fallback", "kv_cache", message, "pass --gpu to check yours")
-        elif gpu.level < _BLACKWELL:
-            yield Fault("kv-dtype", "kv_cache", f"{message}, which {gpu.name} is not", "use --kv-dtype bf16")
+        yield from _sparse_fp8_cache(deployment)
 
 
-def _has_float_experts(checkpoint: Checkpoint) -> bool:
-    first = next((layer for name, layer in checkpoint.layers.items() if expert_of(name)), None)
-    return first is not None and first.scheme is None
+def _verdict(case: Case, engine: str) -> Verdict | None:
+    kind, gpu = kind_of_layer(case.layer, case.dialect), case.deployment.gpu
+    support = SUPPORT[engine].get(kind)
+    if support is None and (kind in UNCHECKED.get(engine, ()) or (engine, case.model_type) == _OWN_LOADER):
+        return Verdict("its code for this format was not read", "engine-caveat", "try it before you deploy")
+    if support is None or case.scheme.element not in (E4M3, INT8):
+        return Verdict(f"it has no such format in the {case.dialect} dialect")
+    if gpu and gpu.level < support.lowest_for(gpu):
+        return Verdict(f"that needs sm_{support.lowest} or later, which {gpu.name} is not")
+    if gpu and (gpu.sm or 0) > support.highest_nvidia:
+        return Verdict(f"that needs a GPU before Blackwell, which {gpu.name} is not")
+    if verdict := next((verdict for applies, verdict in RULES[engine] if applies(case)), None):
+        return verdict
+    if gpu and gpu.level < support.native:
+        return Verdict(
+            f"on {gpu.name} its activations stay unquantized, which saves memory but not time", "engine-fallback"
+        )
+    return None
 
 
-def _objection(checkpoint: Checkpoint, layer: Layer, engine: str) -> str | None:
-    """A rule that holds for some layers of a kind that the engine loads."""
-    scheme, dialect, is_expert = layer.scheme, checkpoint.dialect.name, expert_of(layer.name) is not None
-    assert scheme
-    scale_name = layer.parts["scale"].name if "scale" in layer.parts else ""
-    if engine == "transformers" and dialect == "fp8":
-        if is_ragged(layer) and WHOLE not in scheme.block:
-            return "it takes the block size from the shapes, and so misreads ragged blocks"
-        if len(layer.shape) == 3:
-            return "when it dequantizes, it ignores the scales of stacked experts"
-        return "it drops a scale named weight_scale" if scale_name.endswith("weight_scale") else None
-    if engine == "transformers" and dialect == "compressed-tensors" and not scheme.packing:
-        if scheme.activations != "float" and scheme.block.cols < layer.cols and layer.cols % scheme.block.cols:
-            return "it cannot quantize inputs in groups that do not divide the columns"
-        if not is_expert and _has_float_experts(checkpoint):
-            return (
-                "it does not load unquantized experts under compressed-tensors" if scheme.element.is_integer else None
+def _split_experts(deployment: Deployment) -> Iterator[Fault]:
+    checkpoint = deployment.checkpoint
+    split = [layer.name for layer in deployment.layers if len(layer.shape) == 2 and expert_of(layer.name)]
+    if split and checkpoint.config.family.transposed_experts:
+        message = f"{VERSIONS['transformers']} loads this model's experts only stacked, and would leave them random"
+        yield Fault(
+            "engine-format", split[0], message, f"run `{convert_command(checkpoint, 'bf16')} --experts stacked`"
+        )
+
+
+def _shared_experts(deployment: Deployment) -> Iterator[Fault]:
+    for layer in deployment.layers:
+        block, is_shared, _ = layer.name.partition(".shared_experts.")
+        own = format_of(layer, deployment.checkpoint.dialect.name)
+        if is_shared and (routed := deployment.routed_formats.get(f"{block}.experts", own)) != own:
+            message = (
+                f"{VERSIONS['sglang']} may load {layer.name} ({own}) as one more routed expert, which are {routed}"
             )
-    if engine == "transformers" and is_expert and dialect == "compressed-tensors" and not scheme.packing:
-        is_read = not scheme.element.is_integer and scheme.block.cols == WHOLE
-        return None if is_read else "of 8-bit compressed-tensors experts it reads only per-channel or per-tensor FP8"
-    if engine == "tokenspeed":
-        if dialect == "compressed-tensors" and (is_expert or scheme.block != PER_ROW):
-            return "of compressed-tensors it takes only dense, per-channel FP8"
-        return "its experts must be block-scaled" if is_expert and scheme.block == PER_TENSOR else None
-    if engine == "vllm-ascend":
-        if layer.name.endswith("kv_b_proj"):
-            return "it requires kv_b_proj unquantized"
-        if dialect == "compressed-tensors" and (
-            scheme.block != PER_ROW or scheme.zero_point or "input_zero_point" in layer.parts
-        ):
-            return "it takes compressed-tensors only if symmetric and per channel"
-        if is_expert and scheme.activations != "dynamic":
-            return (
-                "MIX experts load only up to v0.25.1rc1"
-                if scheme.activations == "mix"
-                else "its experts must be dynamic"
-            )
-        return "W4A8 linears load only up to v0.25.1rc1" if scheme.packing and not is_expert else None
-    is_asymmetric = scheme.zero_point and engine != "transformers"
-    return "its 8-bit kernels take symmetric weights only" if is_asymmetric and scheme.activations != "float" else None
+            yield Fault("engine-caveat", layer.name, message, "pass it --disable-shared-experts-fusion")
+            return
+
+
+def _sparse_fp8_cache(deployment: Deployment) -> Iterator[Fault]:
+    message = f"{VERSIONS['tokenspeed']} keeps an FP8 KV cache for sparse attention only on Blackwell or CDNA4"
+    if deployment.gpu is None:
+        yield Fault("engine-caveat", "kv_cache", message, "pass --gpu to check yours")
+    elif deployment.gpu.level < FIRST_BLACKWELL:
+        yield Fault("kv-dtype", "kv_cache", f"{message}, which {deployment.gpu.name} is not", "use --kv-dtype bf16")

@@ -90,7 +90,7 @@ def _verdict(checkpoint: Checkpoint, layer: Layer, engine: str, parallel: Parall
     side = WHOLE if layer.scheme is None else getattr(layer.scheme.block, split.axis)
     is_fused = split.axis == "rows" and fused_name(layer.name).endswith(_FUSED_BY_HEADS_OR_HALVES)
     is_expert = expert_of(layer.name) is not None
-    checks_whole = is_fused and not is_expert and engine in ("sglang", "tokenspeed")
+    checks_whole = is_fused and engine in (("vllm", "sglang") if is_expert else ("sglang", "tokenspeed"))
     cut = next(((size, ways) for size, ways in split.parts if size // ways % side and (ways > 1 or checks_whole)), None)
     if side == WHOLE or cut is None:
         return None
@@ -101,6 +101,4 @@ def _verdict(checkpoint: Checkpoint, layer: Layer, engine: str, parallel: Parall
         finer = math.gcd(side, own, hidden)
         if finer >= _FINEST_REFINEMENT and (engine == "vllm" or size % side == hidden % side == 0):
             return "split-refines-block", f"{found}; the engine refines them to {finer}, on its Triton kernels only"
-    elif is_fused and not is_expert and engine == "vllm":
-        return "split-refines-block", f"{found}; the engine does not check this, and scales can end up misaligned"
     return "split-cuts-block", found

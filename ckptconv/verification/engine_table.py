@@ -14,6 +14,7 @@ VERSIONS = {
     "vllm-ascend": "vllm-ascend 182b75e",
     "transformers": "transformers 5.27.1",
 }
+FIRST_BF16_GPU, FIRST_FP8_GPU, FIRST_BLACKWELL = 80, 89, 100
 
 
 class Gpu(NamedTuple):
@@ -61,10 +62,14 @@ class Support(NamedTuple):
     lowest: int = 0  # the oldest GPU that loads it
     native: int = 0  # the oldest that runs it with quantized activations
     highest_nvidia: int = 999
+    lowest_amd: int | None = None  # if not the same
+
+    def lowest_for(self, gpu: Gpu) -> int:
+        return self.lowest_amd if gpu.gfx and self.lowest_amd else self.lowest
 
 
 # (engine, kind of layer): a kind that is absent is one that the engine does not load.
-# The kinds are `dialect/elements`, as `engines.kind_of_layer` gives them.
+# The kinds are `dialect/elements`, as `kind_of_layer` gives them.
 SUPPORT = {
     "vllm": {
         "fp8/fp8": Support(75, 89),
@@ -75,17 +80,19 @@ SUPPORT = {
         "compressed-tensors/mxfp8": Support(75, 100),
         "compressed-tensors/fp4": Support(75, 100),
         "compressed-tensors/int4": Support(75),
-        "modelopt/fp8": Support(75, 89),
+        "modelopt/fp8": Support(80, 89),
         "modelopt/mxfp8": Support(80, 100),
         "modelopt/fp4": Support(75, 100),
         "mxfp4/fp4": Support(80),
     },
     "sglang": {
         "fp8/fp8": Support(80, 89),
-        "fp8/mxfp8": Support(100),
-        "compressed-tensors/fp8": Support(89),
+        "fp8/mxfp8": Support(100, lowest_amd=90),
+        "compressed-tensors/fp8": Support(80, 89),
         "compressed-tensors/int8": Support(80),
         "compressed-tensors/mxfp8": Support(100),
+        "compressed-tensors/fp4": Support(80),
+        "compressed-tensors/int4": Support(80),
         "modelopt/fp8": Support(89),
     },
     "tokenspeed": {"fp8/fp8": Support(90), "fp8/mxfp8": Support(90), "compressed-tensors/fp8": Support(90)},
@@ -94,6 +101,7 @@ SUPPORT = {
         "modelslim/mxfp8": Support(),
         "modelslim/int4": Support(),
         "compressed-tensors/int8": Support(),
+        "compressed-tensors/fp8": Support(),
     },
     "transformers": {
         "fp8/fp8": Support(0, 89),
@@ -104,4 +112,11 @@ SUPPORT = {
     },
 }
 # Where an engine's source was not read for a kind, there is no verdict either way.
-UNCHECKED = {"sglang": ("fp4", "int4"), "tokenspeed": ("fp4", "int4"), "vllm-ascend": ("fp4", "int4", "mxfp8")}
+_FOUR_BIT = ("fp8/fp4", "compressed-tensors/fp4", "compressed-tensors/int4", "modelopt/fp4", "mxfp4/fp4")
+UNCHECKED = {"sglang": _FOUR_BIT, "tokenspeed": _FOUR_BIT, "vllm-ascend": (*_FOUR_BIT, "fp8/mxfp8", "modelopt/mxfp8")}
+# The model types whose routed experts vllm-ascend finds in a ModelSlim description.
+ASCEND_MOE_TYPES = frozenset(
+    """bailing_hybrid deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 gemma4 gemma4_text glm4_moe glm4_moe_lite
+    glm4v_moe glm4v_moe_text glm_moe_dsa kimi_k2 longcat_flash minimax_m2 minimax_m3 minimax_m3_vl pangu_ultra_moe
+    qwen3_5_moe qwen3_moe qwen3_next qwen3_omni_moe qwen3_vl_moe step3p5""".split()  # noqa: SIM905
+)

@@ -22,6 +22,7 @@ CODES = {
     "index-mismatch": ("error", "The index and the shards disagree."),
     "index-escapes": ("error", "The index points outside its folder."),
     "index-size": ("warning", "The index's `metadata` is absent, or its `total_size` is wrong."),
+    "rival-weights": ("warning", "A `model.safetensors` that the index omits, and that transformers loads instead."),
     "duplicate-tensor": ("error", "One name is in two shards."),
     "no-config": ("warning", "There is no config.json."),
     "unsupported": ("error", "A tensor is in a format that cannot be read, and so not checked."),
@@ -60,10 +61,14 @@ CODES = {
     "not-comparable": ("error", "It cannot be compared with the source: it is rotated, or cannot be read."),
     "bad-calibration": ("error", "The record of its smoothing is damaged."),
     "engine-format": ("error", "The engine, or the GPU, cannot run this format."),
+    "engine-caveat": (
+        "warning",
+        "It loads right only with a flag or on some hardware, or whether it does is not known.",
+    ),
     "engine-fallback": ("warning", "It runs, but with unquantized activations or a slower kernel."),
     "engine-parallel": ("error", "Heads, experts or widths do not divide among the ranks."),
     "split-cuts-block": ("error", "A tensor-parallel split falls inside a scale block."),
-    "split-refines-block": ("warning", "The same, where the engine copes, at a cost or with a risk."),
+    "split-refines-block": ("warning", "The same, where the engine copes, at a cost in speed."),
     "kv-dtype": ("error", "The engine cannot keep this model's KV cache in that type on that GPU."),
     "kv-replicated": ("info", "There are fewer KV heads than ranks, so ranks hold copies."),
 }

@@ -10,12 +10,13 @@ from ckptconv.formats.catalog import format_of
 from ckptconv.formats.compressed_tensors import CompressedTensors
 from ckptconv.formats.dialect import kind_of
 from ckptconv.formats.layer import Layer
-from ckptconv.formats.modelslim import ModelSlim
+from ckptconv.formats.modelslim import ModelSlim, deq_scale_dtype
 from ckptconv.model.groups import expert_of, fused_name, scheme_group
-from ckptconv.schemes import BF16, F16
+from ckptconv.schemes import E4M3, F16
 from ckptconv.storage.shards import missing_numbers
 
 CONVERT_AGAIN = "convert it again from its source"
+_SINGLE_FILE = "model.safetensors"
 
 
 def check_structure(checkpoint: Checkpoint) -> Iterator[Fault]:
@@ -27,86 +28,78 @@ def check_structure(checkpoint: Checkpoint) -> Iterator[Fault]:
     yield from (fault for fault in linted if fault.subject not in hidden)
     yield from _claims(checkpoint)
     yield from _groups(checkpoint)
+    parts = _ascend_parts if checkpoint.dialect.name == ModelSlim.name else _parts
     for layer in checkpoint.layers.values():
         if layer.scheme:
-            yield from _parts(checkpoint, layer)
+            yield from parts(checkpoint, layer)
 
 
 def _files(checkpoint: Checkpoint) -> Iterator[Fault]:
-    shards = checkpoint.shards
+    shards, index = checkpoint.shards, checkpoint.shards.index_name
     if not checkpoint.config.exists:
-        yield Fault(
-            "no-config", "config.json", "there is no config.json, so no engine can load this", "copy it from the source"
-        )
-    if shards.index_name is None and not checkpoint.folder.only:
-        for name in missing_numbers(shards.files):
-            yield Fault(
-                "missing-shard",
-                name,
-                f"{name} is absent, though the other shards' names count it",
-                "finish the download",
-            )
-    if shards.index_name and not shards.faults:
+        message = "there is no config.json, so no engine can load this"
+        yield Fault("no-config", "config.json", message, "copy it from the source")
+    if index is None:
+        for name in () if checkpoint.folder.only else missing_numbers(shards.files):
+            message = f"{name} is absent, though the other shards' names count it"
+            yield Fault("missing-shard", name, message, "finish the download")
+        return
+    has_rival = _SINGLE_FILE in checkpoint.folder.files and _SINGLE_FILE not in shards.files
+    if has_rival and index.startswith(_SINGLE_FILE) and not checkpoint.config.weights_file:
+        message = f"transformers will load {_SINGLE_FILE}, and not the shards that {index} lists"
+        yield Fault("rival-weights", _SINGLE_FILE, message, "move the stale one out of the folder")
+    if not shards.faults:
         total = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
-        claimed = (shards.metadata or {}).get("total_size", total)
-        if shards.metadata is None or claimed != total:
-            found = (
-                "has no `metadata`, which transformers needs"
-                if shards.metadata is None
-                else f"claims {claimed!r:.30} bytes of {total:,}"
-            )
-            yield Fault(
-                "index-size",
-                shards.index_name,
-                f"{shards.index_name} {found}",
-                f'set "metadata": {{"total_size": {total}}}',
-            )
+        hint = f'set "metadata": {{"total_size": {total}}}'
+        if shards.metadata is None:
+            yield Fault("index-size", index, f"{index} has no `metadata`, which transformers needs", hint)
+        elif (claimed := shards.metadata.get("total_size", total)) != total:
+            yield Fault("index-size", index, f"{index} claims {claimed!r:.30} bytes of {total:,}", hint)
 
 
 def _claims(checkpoint: Checkpoint) -> Iterator[Fault]:
-    dialect, is_declared = checkpoint.dialect, bool(checkpoint.dialect.settings)
-    if is_declared != checkpoint.is_quantized and not (is_declared and checkpoint.faults):
-        if is_declared:
-            message, hint = (
-                f"the config claims {dialect.name} quantization, but no tensor is quantized",
-                "remove the stale quantization settings",
-            )
-        else:
-            message, hint = (
-                "tensors are quantized, but config.json has no quantization_config",
-                "restore the one that came with them",
-            )
-        yield Fault("config-mismatch", "config.json", message, hint)
+    dialect = checkpoint.dialect
+    if not dialect.settings:
+        if checkpoint.is_quantized:
+            message = "tensors are quantized, but config.json has no quantization_config"
+            yield Fault("config-mismatch", "config.json", message, "restore the one that came with them")
+    elif not (checkpoint.is_quantized or checkpoint.faults):
+        message = f"the config claims {dialect.name} quantization, but no tensor is quantized"
+        yield Fault("config-mismatch", "config.json", message, "remove the stale quantization settings")
+    else:
+        for layer in checkpoint.layers.values():
+            yield from _claim(checkpoint, layer)
+
+
+def _claim(checkpoint: Checkpoint, layer: Layer) -> Iterator[Fault]:
+    name, dialect = layer.name, checkpoint.dialect
+    claimed, actual = dialect.claim(name), kind_of(layer.scheme)
+    if claimed in (None, actual) or (actual, claimed, dialect.name) == ("fp4", "fp8", "fp8"):
         return
-    # compressed-tensors quantizes whatever it is not told to leave; other dialects' engines know better.
-    expected = ("linear", "tower", "head") if dialect.name == CompressedTensors.name else ("linear", "tower")
-    for name, layer in checkpoint.layers.items() if is_declared else ():
-        claimed, actual, kind = dialect.claim(name), kind_of(layer.scheme), checkpoint.role(name).kind
-        if claimed in (None, actual) or (actual, claimed, dialect.name) == ("fp4", "fp8", "fp8"):
-            continue
-        if actual == "float":
-            expert = expert_of(name)
-            aliases = (fused_name(name), *((expert.parent, layer.linears()[0].name) if expert else ()))
-            is_listed = dialect.name != ModelSlim.name and any(dialect.claim(alias) == "float" for alias in aliases)
-            if kind not in expected or is_listed or (kind == "head" and not name.endswith("lm_head")):
-                continue
-        code = "skip-list-optional" if kind == "tower" or checkpoint.is_mtp(name) else "skip-list"
-        if actual == "float":
-            yield Fault(
-                code,
-                name,
-                f"{name} is unquantized, but engines will expect {claimed}: no skip list names it",
-                "add its full name to the config's skip list",
-            )
-        elif claimed == "float":
-            yield Fault(
-                code,
-                name,
-                f"{name} is {actual}, but the config says to leave it unquantized",
-                "take it off the config's skip list",
-            )
-        else:
-            yield Fault("config-mismatch", name, f"{name} is {actual}, but the config says {claimed}", CONVERT_AGAIN)
+    is_optional = checkpoint.role(name).kind == "tower" or checkpoint.is_mtp(name)
+    code = "skip-list-optional" if is_optional else "skip-list"
+    if actual == "float":
+        if not _engines_leave_alone(checkpoint, layer):
+            message = f"{name} is unquantized, but engines will expect {claimed}: no skip list names it"
+            yield Fault(code, name, message, "add its full name to the config's skip list")
+    elif claimed == "float":
+        message = f"{name} is {actual}, but the config says to leave it unquantized"
+        yield Fault(code, name, message, "take it off the config's skip list")
+    else:
+        yield Fault("config-mismatch", name, f"{name} is {actual}, but the config says {claimed}", CONVERT_AGAIN)
+
+
+def _engines_leave_alone(checkpoint: Checkpoint, layer: Layer) -> bool:
+    """Whether a float layer that no skip list names in full is safe all the same."""
+    name, dialect, kind = layer.name, checkpoint.dialect, checkpoint.role(layer.name).kind
+    # compressed-tensors quantizes a head unless it is told not to; other dialects' engines know better.
+    is_exposed_head = name.endswith("lm_head") and dialect.name == CompressedTensors.name
+    if kind not in ("linear", "tower") and not is_exposed_head:
+        return True
+    aliases = [fused_name(name)]
+    if expert := expert_of(name):
+        aliases += [expert.parent, layer.linears()[0].name]
+    return dialect.name != ModelSlim.name and any(dialect.claim(alias) == "float" for alias in aliases)
 
 
 def _groups(checkpoint: Checkpoint) -> Iterator[Fault]:
@@ -117,42 +110,30 @@ def _groups(checkpoint: Checkpoint) -> Iterator[Fault]:
         kinds.setdefault(scheme_group(name), {}).setdefault(kind, layer)
     for group, members in kinds.items():
         if len(members) > 1:
-            found = " and ".join(
-                f"{layer.name} is {format_of(layer, checkpoint.dialect.name)}" for layer in members.values()
-            )
-            yield Fault(
-                "mixed-group",
-                group,
-                f"engines load {group} as one, but {found}",
-                f"{CONVERT_AGAIN}, with one format for the group",
-            )
+            found = [f"{layer.name} is {format_of(layer, checkpoint.dialect.name)}" for layer in members.values()]
+            message = f"engines load {group} as one, but {' and '.join(found)}"
+            yield Fault("mixed-group", group, message, f"{CONVERT_AGAIN}, with one format for the group")
 
 
 def _parts(checkpoint: Checkpoint, layer: Layer) -> Iterator[Fault]:
     assert layer.scheme
-    parts = layer.parts
-    if checkpoint.dialect.name != ModelSlim.name:
-        needed = {"input_scale": layer.scheme.is_static and "input_scale" not in parts}
-        needed["global scale"] = layer.scheme.scale_dtype == "F8_E4M3" and not layer.matrix(0).second_scale
-        for part in (part for part, is_absent in needed.items() if is_absent):
-            yield Fault(
-                "missing-part", layer.name, f"{layer.name} has no {part}, which its scheme needs", CONVERT_AGAIN
-            )
-        return
-    wanted = "F32" if checkpoint.dtype == BF16 or expert_of(layer.name) else "I64"
-    if (deq_scale := parts.get("deq_scale")) and deq_scale.dtype != wanted:
+    absent = []
+    if layer.scheme.is_static and "input_scale" not in layer.parts:
+        absent.append("input_scale")
+    if layer.scheme.scale_dtype == E4M3.dtype and not layer.matrix(0).second_scale:
+        absent.append("global scale")
+    for part in absent:
+        yield Fault("missing-part", layer.name, f"{layer.name} has no {part}, which its scheme needs", CONVERT_AGAIN)
+
+
+def _ascend_parts(checkpoint: Checkpoint, layer: Layer) -> Iterator[Fault]:
+    assert layer.scheme
+    deq_scale, wanted = layer.parts.get("deq_scale"), deq_scale_dtype(layer.name, checkpoint.dtype)
+    if deq_scale and deq_scale.dtype != wanted:
         message = f"{deq_scale.name} is {deq_scale.dtype}, but a {checkpoint.dtype.name} model needs {wanted}"
-        yield Fault(
-            "deq-scale-dtype",
-            deq_scale.name,
-            message,
-            "serve it in the dtype that it was made for, and set that in config.json",
-        )
+        hint = "serve it in the dtype that it was made for, and set that in config.json"
+        yield Fault("deq-scale-dtype", deq_scale.name, message, hint)
     if layer.scheme.activations in ("dynamic", "mix") and layer.scheme.scale_dtype == F16.dtype:
-        name = parts["scale"].name
-        yield Fault(
-            "f16-scale",
-            name,
-            f"{name} is F16, which the NPU's matmul can reject",
-            "convert it to its own format again, which writes F32",
-        )
+        name = layer.parts["scale"].name
+        message = f"{name} is F16, which the NPU's matmul can reject"
+        yield Fault("f16-scale", name, message, "convert it to its own format again, which writes F32")

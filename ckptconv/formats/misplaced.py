@@ -1,0 +1,45 @@
+"""Where loaders put a scale on the wrong weights, and raise no error."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from ckptconv.formats.fp8 import Fp8
+from ckptconv.formats.layer import Layer
+from ckptconv.model.config import ModelConfig
+from ckptconv.model.groups import fused_name, is_fused_before_another
+from ckptconv.schemes import PER_TENSOR, WHOLE, Block
+
+
+def _ragged_sides(layer: Layer) -> list[tuple[int, int]]:
+    """The size, and the number of blocks, of each side that has whole blocks and then a short one."""
+    sides = zip((layer.matrix_rows, layer.cols), layer.scheme.block, strict=True) if layer.scheme else ()
+    return [(size, -(-size // side)) for size, side in sides if size > side and size % side]
+
+
+def is_ragged(layer: Layer) -> bool:
+    return bool(_ragged_sides(layer))
+
+
+def divides_evenly(layer: Layer) -> bool:
+    """transformers dequantizes with blocks of `size / grid size`: 192 rows as two of 96. At 576 rows it raises."""
+    return all(size % blocks == 0 for size, blocks in _ragged_sides(layer))
+
+
+def shifts_its_neighbour(layer: Layer) -> bool:
+    """Whether the next linear of its fused matrix starts inside a block. vLLM and transformers load it all the same."""
+    side = layer.scheme.block.rows if layer.scheme else WHOLE
+    return side < WHOLE and layer.matrix_rows % side != 0 and is_fused_before_another(layer.name)
+
+
+def misplaced_groups(layers: Sequence[Layer]) -> set[str]:
+    """The fused names of the linears that some loader of `quant_method: fp8` would misread."""
+    misread: Iterable[Layer] = filter(is_ragged, layers) if all(map(divides_evenly, layers)) else ()
+    return {fused_name(layer.name) for layer in (*misread, *filter(shifts_its_neighbour, layers)) if layer.stack == 1}
+
+
+def loses_scales_to_reordering(module: str, block: Block, dialect: str, config: ModelConfig) -> bool:
+    """Reordering rows within each head is harmless only if no head is split between two scales."""
+    if not (config.family.reorders_qk and module.endswith((".q_proj", ".k_proj"))) or block == PER_TENSOR:
+        return False
+    return not (dialect == Fp8.name and config.head_dim and block.rows % config.head_dim == 0)
