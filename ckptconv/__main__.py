@@ -1,3 +1,33 @@
-from ckptconv.cli.main import main
+"""The process around a command."""
 
-main()
+import gc
+import io
+import os
+import sys
+
+from ckptconv.cli.exits import COULD_NOT_RUN, INTERRUPTED
+
+
+def main() -> None:
+    # Imports and plans allocate much and free little, so collecting during them, and at exit, is wasted time.
+    if not {"calibrate", "eval"} & set(sys.argv[1:2]):  # there, a cycle can hold a layer's weights
+        gc.set_threshold(3_000_000)
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here uses NumPy's BLAS, whose threads spin at import
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        from ckptconv.cli.main import app
+
+        app(prog_name="ckptconv")
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    except Exception:  # Python would exit 1, and so pass a bug of ours off as a fault in the checkpoint
+        sys.excepthook(*sys.exc_info())
+        sys.exit(COULD_NOT_RUN)
+    finally:
+        if "torch" not in sys.modules:  # its extensions report what was never collected as a leak
+            gc.freeze()
+
+
+if __name__ == "__main__":
+    main()

@@ -103,3 +103,11 @@ def test_a_failure_to_run_never_looks_like_a_verdict(source, tmp_path):
     assert 'errors="1"' in report.read_text()
     (source / "config.json").unlink()
     assert "needs a config.json" in cli("verify", source, "--engine", "vllm", code=1).stdout
+
+
+@pytest.mark.parametrize(("error", "code"), [("KeyboardInterrupt", 130), ("RuntimeError", 2)])
+def test_an_early_interrupt_is_quiet_and_a_bug_is_no_verdict(tmp_path, error, code):
+    (tmp_path / "typer.py").write_text(f"raise {error}")
+    command = [sys.executable, "-m", "ckptconv", "verify", "model"]
+    done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, check=False)
+    assert (done.returncode, b"Traceback" in done.stderr) == (code, code == 2)

@@ -35,16 +35,10 @@ def _transformers() -> Any:
 def _config(checkpoint: Checkpoint) -> Any:
     transformers, kind = _transformers(), checkpoint.config.model_type
     if kind not in transformers.CONFIG_MAPPING:
-        message = (
-            f"transformers {transformers.__version__} has no model_type "
-            f"{kind!r}, and a checkpoint's own code is never run"
-        )
-        raise refusal(
-            "unsupported",
-            CONFIG_NAME,
-            message,
-            "upgrade transformers, or use a dynamic format, which needs no calibration",
-        )
+        release = f"transformers {transformers.__version__}"
+        message = f"{release} has no model_type {kind!r}, and a checkpoint's own code is never run"
+        hint = "upgrade transformers, or use a dynamic format, which needs no calibration"
+        raise refusal("unsupported", CONFIG_NAME, message, hint)
     return transformers.CONFIG_MAPPING[kind].from_dict(checkpoint.config.rewritten(checkpoint.dtype, None))
 
 
@@ -55,9 +49,8 @@ def empty_model(checkpoint: Checkpoint, device: torch.device) -> Any:
     is_decoder = sees_images or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if not is_decoder or config.is_encoder_decoder or checkpoint.config.family.is_encoder:
         message = f"{checkpoint.config.model_type} is not a causal language model"
-        raise refusal(
-            "unsupported", CONFIG_NAME, message, "use a dynamic format, and check it with `ckptconv verify --against`"
-        )
+        hint = "use a dynamic format, and check it with `ckptconv verify --against`"
+        raise refusal("unsupported", CONFIG_NAME, message, hint)
     auto = transformers.AutoModelForImageTextToText if sees_images else transformers.AutoModelForCausalLM
     with torch.device("meta"):  # eager experts are plain linears, which can be watched one by one
         model = auto.from_config(config, dtype=torch.float32, experts_implementation="eager", trust_remote_code=False)
@@ -126,6 +119,5 @@ def _tokenizer(checkpoint: Checkpoint) -> Any:
         try:
             return _transformers().AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises bare Exceptions
-            raise refusal(
-                "no-tokenizer", location, f"the tokenizer of {location} does not load: {error!s:.200}", hint
-            ) from error
+            message = f"the tokenizer of {location} does not load: {error!s:.200}"
+            raise refusal("no-tokenizer", location, message, hint) from error

@@ -93,9 +93,8 @@ def _destination(output: Location, checkpoint: Checkpoint) -> Path:
             read_calibration(LocalFile.at(path))
         path.parent.mkdir(parents=True, exist_ok=True)
     except CkptconvError:
-        raise refusal(
-            "output-exists", output, f"{output} exists, and is not a calibration file", "name a new file"
-        ) from None
+        message = f"{output} exists, and is not a calibration file"
+        raise refusal("output-exists", output, message, "name a new file") from None
     except OSError as error:
         raise io_failure("write", output, error) from error
     return path
@@ -197,7 +196,6 @@ class _Recorder:
 def _finite_bounds(name: str, inputs: torch.Tensor) -> tuple[float, float]:
     low, high = map(float, inputs.aminmax())
     if not -torch.inf < low <= high < torch.inf:
-        raise refusal(
-            "non-finite", name, f"the input of {name} is not finite", "check the model with `ckptconv verify`"
-        )
+        message = f"the input of {name} is not finite"
+        raise refusal("non-finite", name, message, "check the model with `ckptconv verify`")
     return low, high

@@ -114,12 +114,8 @@ def _score(
     source_loss, loss, kl, top1 = (sums / tokens[:, 1:].numel()).tolist()
     if not sums.isfinite().all():
         location = converted[0].checkpoint.folder.location
-        raise refusal(
-            "non-finite",
-            location,
-            f"the logits of {location} or its source are not finite",
-            "check both with `ckptconv verify`",
-        )
+        message = f"the logits of {location} or its source are not finite"
+        raise refusal("non-finite", location, message, "check both with `ckptconv verify`")
     perplexity, source_perplexity = (math.exp(min(value, _LARGEST_EXPONENT)) for value in (loss, source_loss))
     return PathScore(name, perplexity, max(kl, 0.0), top1), source_perplexity
 

@@ -114,6 +114,7 @@ def _norm_sites(layer: nn.Module, outputs: dict[str, torch.Tensor], inputs: dict
 def _linear_sites(layer: nn.Module, model: StreamedModel) -> Iterator[Site]:
     linears = {name: module for name, module in layer.named_modules() if isinstance(module, nn.Linear)}
     config = model.checkpoint.config
+    later_layers_read_values = config.text.get("num_kv_shared_layers")
     for name, module in linears.items():
         parent, dot, leaf = name.rpartition(".")
         producer = next(
@@ -123,17 +124,10 @@ def _linear_sites(layer: nn.Module, model: StreamedModel) -> Iterator[Site]:
             continue
         if leaf != "o_proj":
             yield Site(producer, (name,), module.in_features)
-        elif (
-            config.heads and config.kv_heads and not config.text.get("num_kv_shared_layers")
-        ):  # later layers read those
-            repeats = config.heads // config.kv_heads
-            if (
-                module.in_features % config.heads == 0
-                and module.in_features // repeats <= linears[producer].out_features
-            ):
-                yield Site(
-                    producer, (name,), module.in_features // repeats, module.in_features // config.heads, repeats
-                )
+        elif config.heads and config.kv_heads and not later_layers_read_values:
+            repeats, inputs = config.heads // config.kv_heads, module.in_features
+            if inputs % config.heads == 0 and inputs // repeats <= linears[producer].out_features:
+                yield Site(producer, (name,), inputs // repeats, inputs // config.heads, repeats)
 
 
 def _is_exact(layer: nn.Module, site: Site, run: Callable[[], Any], expected: Any) -> bool:

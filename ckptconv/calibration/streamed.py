@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 from ckptconv.calibration.architecture import empty_model, renamer
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.conversion import layouts
+from ckptconv.conversion.jobs import float_job
 from ckptconv.conversion.loading import load
 from ckptconv.conversion.plan import Job, TensorJob
-from ckptconv.conversion.planner import float_job
 from ckptconv.errors import CkptconvError, refusal, show_shape
 from ckptconv.formats.layer import Layer, Piece
 from ckptconv.kernels import devices
@@ -50,28 +50,24 @@ class StreamedModel:
         self._loaded: dict[int, str] = {}
         self._stacks = {id(self._blank[name]): name for name in self._pieces if self._is_lazy(name)}
         modules = dict(self.model.named_modules())
-        stack = max(
-            (
-                name
-                for name, module in modules.items()
-                if isinstance(module, nn.ModuleList) and decoder_layer(f"{name}.0.")
-            ),
-            key=lambda name: (
-                checkpoint.role(f"{name}.0.x").kind != "tower",
-                sum(p.numel() for p in modules[name].parameters()),
-            ),
-            default=None,
-        )
-        if stack is None:
-            raise refusal("unsupported", "layers", "the model has no list of decoder layers", _CANNOT_RUN)
+        stack = self._decoder_stack(modules)
         self.layers = {f"{stack}.{name}": layer for name, layer in modules[stack].named_children()}
-        self._outer = {
-            name: module
+        outside = (name for name in modules if not name.startswith(f"{stack}.") and not self._is_tower(name))
+        self._outer = {name: modules[name] for name in outside if self._names(name, recurse=False)}
+
+    def _is_tower(self, module: str) -> bool:
+        return self.checkpoint.role(module).kind == "tower"
+
+    def _decoder_stack(self, modules: dict[str, nn.Module]) -> str:
+        """The name of the language model's list of layers: the largest that is no tower's."""
+        sizes = {
+            name: (not self._is_tower(f"{name}.0.x"), sum(parameter.numel() for parameter in module.parameters()))
             for name, module in modules.items()
-            if not name.startswith(f"{stack}.")
-            and checkpoint.role(name).kind != "tower"
-            and self._names(name, recurse=False)
+            if isinstance(module, nn.ModuleList) and decoder_layer(f"{name}.0.")
         }
+        if not sizes:
+            raise refusal("unsupported", "layers", "the model has no list of decoder layers", _CANNOT_RUN)
+        return max(sizes, key=sizes.__getitem__)
 
     def _index(self, rename: Callable[[str], str]) -> None:
         checkpoint = self.checkpoint
@@ -98,27 +94,14 @@ class StreamedModel:
     def _is_lazy(self, name: str) -> bool:
         """Whether the model takes these experts one at a time, as `[out, in]` matrices."""
         blank, first = self._blank[name], self._pieces[name][0]
-        is_whole = (
-            self.checkpoint.config.family.transposed_experts
-            and not self.checkpoint.config.model_type.startswith("qwen")
-        )
-        return (
-            blank.ndim == 3
-            and not is_whole
-            and blank.shape[2] == first.layer.cols
-            and expert_of(first.name) is not None
-        )
+        if blank.ndim != 3 or self.checkpoint.config.family.batched_experts:
+            return False
+        return blank.shape[2] == first.layer.cols and expert_of(first.name) is not None
 
     def _names(self, prefix: str, *, recurse: bool) -> list[str]:
-        module = self.model.get_submodule(prefix)
-        own = (
-            module.state_dict(prefix=f"{prefix}." if prefix else "")
-            if recurse
-            else [
-                f"{prefix}.{name}".lstrip(".")
-                for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
-            ]
-        )
+        module, start = self.model.get_submodule(prefix), f"{prefix}." if prefix else ""
+        direct = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        own = module.state_dict(prefix=start) if recurse else [start + name for name, _ in direct]
         return [name for name in own if name in self._blank and id(self._blank[name]) not in self._stacks]
 
     def stored_name(self, parameter: torch.Tensor) -> str:
@@ -174,10 +157,8 @@ class StreamedModel:
             return (self._pieces[name], weight) if name in self._pieces else None
         if (name := self._stacks.get(id(weight._base))) is None:
             return None
-        count, expert = (
-            len(self._pieces[name]) // len(self._blank[name]),
-            int(weight.storage_offset()) // weight.numel(),
-        )
+        count = len(self._pieces[name]) // len(self._blank[name])
+        expert = int(weight.storage_offset()) // weight.numel()
         pieces = self._pieces[name][expert * count : (expert + 1) * count]
         arranged = layouts.Arranged(Layer(name, {}, tuple(weight.shape)), pieces, name)
         return pieces, self.read([float_job(arranged, F32)])[0]
@@ -234,9 +215,5 @@ def model_failures(checkpoint: Checkpoint) -> Iterator[None]:
     except Exception as error:
         location = checkpoint.folder.location
         message = f"transformers cannot run {location}: {type(error).__name__}: {error!s:.300}"
-        raise refusal(
-            "cannot-run",
-            location,
-            message,
-            f"check config.json, lower --max-tokens if memory ran out, or {_CANNOT_RUN}",
-        ) from error
+        hint = f"check config.json, lower --max-tokens if memory ran out, or {_CANNOT_RUN}"
+        raise refusal("cannot-run", location, message, hint) from error

@@ -163,7 +163,9 @@ class BandReader:
 
     def _factor(self, tensor: Tensor) -> HostArray:
         if tensor not in self._factors:
-            self._factors = dict([*self._factors.items()][-1:]) | {tensor: self.floats(tensor)}
+            if len(self._factors) > 1:  # a layer has at most two, of its rows and of its columns
+                del self._factors[next(iter(self._factors))]
+            self._factors[tensor] = self.floats(tensor)
         return self._factors[tensor]
 
     def values(self, segments: Sequence[Segment], rows: range, cols: range) -> tuple[DeviceArray, Element]:

@@ -83,13 +83,11 @@ def _experts(checkpoint: Checkpoint, layer: int) -> tuple[list[list[Piece]], Sch
     for (_, projection), piece in found.items():
         own = piece.layer.scheme
         if not (own and scheme) or own[:2] != scheme[:2] or own.element.is_integer or own.packing or WHOLE in own.block:
-            raise refusal(
-                "unsupported", piece.name, f"{piece.name} is not block FP8", "convert it --to fp8-block first"
-            )
+            message = f"{piece.name} is not block FP8"
+            raise refusal("unsupported", piece.name, message, "convert it --to fp8-block first")
         if (piece.rows, piece.layer.cols) != (shape[::-1] if projection == "down" else shape):
-            raise refusal(
-                "shape-mismatch", piece.name, f"{piece.name} differs in size from {first.name}", "run `ckptconv verify`"
-            )
+            message = f"{piece.name} differs in size from {first.name}"
+            raise refusal("shape-mismatch", piece.name, message, "run `ckptconv verify`")
     assert scheme
     return [[found[number, projection] for projection in _PROJECTIONS] for number in range(count)], scheme
 

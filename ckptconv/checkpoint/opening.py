@@ -61,7 +61,9 @@ class Checkpoint:
             if layer.scheme is None and self.role(layer.name).kind not in ("router", "sensitive"):
                 sizes[layer.element] += layer.weight.numel
         declared = self.config.dtype
-        return declared or BF16 if declared in sizes or not sizes else sizes.most_common(1)[0][0]
+        if sizes and declared not in sizes:
+            return sizes.most_common(1)[0][0]
+        return declared or BF16
 
     @cached_property
     def linears(self) -> dict[str, Piece]:
@@ -70,7 +72,7 @@ class Checkpoint:
 
     @property
     def rotation(self) -> str | None:
-        """ "offline" if the weights are an equivalent, rotated model; "online" if they need a transform to run."""
+        """It is "offline" if the weights are an equivalent, rotated model; "online" if they need a transform to run."""
         is_marked = ROTATION_FILE in self.folder.files or MTP_ROTATION in self.tensors
         return self.dialect.rotation or ("offline" if is_marked else None)
 

@@ -131,9 +131,8 @@ class LayerBuilder:
             return self._unquantized(module, members, weight)
         if len(parts) < len(members):
             rivals = " and ".join(tensor.name for part, tensor in members if sum(p == part for p, _ in members) > 1)
-            raise refusal(
-                "rival-scales", weight.name, f"{weight.name} has rivals for one role: {rivals}", "remove the stale one"
-            )
+            message = f"{weight.name} has rivals for one role: {rivals}"
+            raise refusal("rival-scales", weight.name, message, "remove the stale one")
         if "scale" not in parts and not ("deq_scale" in parts and "input_scale" in parts):
             message = f"{weight.name} is {weight.dtype}, but has no scale"
             raise refusal("missing-scale", weight.name, message, _COMPLETE_IT)
@@ -158,9 +157,8 @@ class LayerBuilder:
                 if weight is None:
                     raise refusal("orphan-scale", tensor.name, f"{tensor.name} has no weight", _COMPLETE_IT)
                 message = f"{tensor.name} is left beside {weight.name}, which is {weight.dtype} and so not quantized"
-                raise refusal(
-                    "orphan-scale", tensor.name, message, "if the weight is already dequantized, remove the scale"
-                )
+                hint = "if the weight is already dequantized, remove the scale"
+                raise refusal("orphan-scale", tensor.name, message, hint)
         rest = [tensor for _, tensor in members]
         if weight is None or weight.dtype not in FLOATS or not weight.numel:
             return None, rest

@@ -10,7 +10,7 @@ import torch
 from ckptconv.checkpoint.pairing import LayerBuilder, is_ordinary_scale, part_of
 from ckptconv.checkpoint.tensor_math import DeviceName, decode_layer
 from ckptconv.checkpoint.torch_types import describe, float_element
-from ckptconv.errors import CkptconvError, Fault, raise_if_any, refusal
+from ckptconv.errors import Fault, raise_if_any, refusal
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Part
 from ckptconv.model.config import ModelConfig
@@ -40,7 +40,7 @@ def dequantize_stream(
     model = dict(config or {})
     settings = ModelConfig(model).quantization | {"quant_method": "fp8"}
     if block:
-        settings["weight_block_size"] = list(block) if isinstance(block, tuple) else block
+        settings["weight_block_size"] = block
     if expert_grid == "per-half" and config is None:
         message = "per-half grids need the model's config, which tells which axis holds the halves"
         raise refusal("bad-option", "expert_grid", message, "pass `config=`, the contents of config.json")
@@ -57,9 +57,7 @@ def _stream(pairs: Iterable[Pair], builder: LayerBuilder, target: Element, devic
         place = part_of(describe(name, tensor), Fp8.suffixes)
         if place is None:
             if name.endswith(("weight_zero_point", "weight_offset", "weight_scale_2", "weight_packed", "qweight")):
-                raise CkptconvError(
-                    Fault("unsupported", name, f"{name} is not from an FP8 checkpoint", "use `iter_tensors`")
-                )
+                raise refusal("unsupported", name, f"{name} is not from an FP8 checkpoint", "use `iter_tensors`")
             yield name, tensor
             continue
         module, part = place
@@ -68,9 +66,7 @@ def _stream(pairs: Iterable[Pair], builder: LayerBuilder, target: Element, devic
         if part == "weight" and not is_quantized[module]:
             yield name, tensor
         elif module in decoded and part != "input_scale":
-            raise CkptconvError(
-                Fault("rival-scales", name, f"{name} came after {module} was complete", "remove the stale one")
-            )
+            raise refusal("rival-scales", name, f"{name} came after {module} was complete", "remove the stale one")
         elif module not in decoded:
             members = waiting.setdefault(module, [])
             members.append((part, name, tensor))

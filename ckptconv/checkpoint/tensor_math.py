@@ -147,12 +147,8 @@ def dequantize(
     """
     weight, stored = describe("codes", codes), describe("scale", scale)
     _check_matrix("codes", codes)
-    shape = (
-        config_block({"block": list(block) if isinstance(block, tuple) else block}, "block")
-        if block
-        else evident_block(weight, stored) or DEFAULT_BLOCK
-    )
-    assert shape
+    asked = block and config_block({"block": block}, "block")
+    shape = asked or evident_block(weight, stored) or DEFAULT_BLOCK
     layer = Layer("codes", {"weight": weight, "scale": stored}, weight.shape, Scheme(code_element(weight), shape))
     if not (scale.is_floating_point() or stored.dtype in EXPONENT_DTYPES):
         raise unsupported("scale", f"stored as {stored.dtype}")
@@ -212,14 +208,12 @@ def _encode(runner: _Runner, values: DeviceArray, source: Element, scheme: Schem
     if not measures_first:
         return scales
     grid = Grid(choose_scales(scales.max().reshape(1, 1).numpy(), scheme), PER_TENSOR)
-    runner.run(
-        lambda cpu, band: cpu.encode(
-            values[band.start : band.stop], source, grid, out[band.start : band.stop], scheme.element
-        ),
-        len(values),
-        values.shape[1],
-        1,
-    )
+
+    def encode(kernels: Device, band: range) -> None:
+        at = slice(band.start, band.stop)
+        kernels.encode(values[at], source, grid, out[at], scheme.element)
+
+    runner.run(encode, len(values), values.shape[1], 1)
     return torch.from_numpy(grid.scales)
 
 

@@ -28,9 +28,8 @@ def describe(name: str, tensor: torch.Tensor) -> Tensor:
 
 def float_element(dtype: torch.dtype) -> Element:
     if DTYPES.get(dtype) not in FLOATS:
-        raise refusal(
-            "bad-option", dtype, f"{dtype} is not a float type for weights", "use torch.bfloat16, float16 or float32"
-        )
+        message = f"{dtype} is not a float type for weights"
+        raise refusal("bad-option", dtype, message, "use torch.bfloat16, float16 or float32")
     return FLOATS[DTYPES[dtype]]
 
 

@@ -13,10 +13,9 @@ from contextlib import contextmanager
 
 import typer
 
+from ckptconv.cli.exits import COULD_NOT_RUN, INTERRUPTED
 from ckptconv.cli.text import console, print_json, say
 from ckptconv.errors import SHOWN_FAULTS, CkptconvError, Fault
-
-FOUND_FAULT, COULD_NOT_RUN, INTERRUPTED = 1, 2, 130
 
 
 @contextmanager
@@ -37,7 +36,7 @@ def reporting(*, as_json: bool = False, resumes: bool = False) -> Iterator[None]
             print_json({"ok": False, "errors": [fault._asdict() for fault in error.faults]})
         raise typer.Exit(COULD_NOT_RUN) from None
     except KeyboardInterrupt:
-        say("Interrupted." + " The same command carries on from here." * resumes, stderr=True)
+        say("Interrupted. The same command carries on from here." if resumes else "Interrupted.", stderr=True)
         raise typer.Exit(INTERRUPTED) from None
 
 

@@ -6,7 +6,8 @@ import typer
 from typer import Argument, Option
 
 from ckptconv.cli import options
-from ckptconv.cli.boundary import FOUND_FAULT, progress_bar, reporting
+from ckptconv.cli.boundary import progress_bar, reporting
+from ckptconv.cli.exits import FOUND_FAULT
 from ckptconv.cli.text import count, print_json, say, table
 
 MaxTokens = Annotated[int, Option(metavar="N", help="Use at most this many tokens of the text.")]

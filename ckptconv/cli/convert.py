@@ -102,15 +102,13 @@ def _show(result: "Conversion") -> None:
         say(f"{result.output}: {size}; {show_size(result.bytes_free)} is free.", "Would write")
     else:
         rate = show_size((result.bytes_written - result.bytes_resumed) / result.seconds)
-        resumed = f", after {show_size(result.bytes_resumed)} from an earlier run" * bool(result.bytes_resumed)
+        resumed = f", after {show_size(result.bytes_resumed)} from an earlier run" if result.bytes_resumed else ""
         say(f"{result.output}: {size}, in {result.seconds:.1f} s ({rate}/s){resumed}.", "Wrote", "bold green")
     for found in result.formats:
-        error = (
-            ""
-            if found.error is None
-            else f", error {found.error:.2%} (worst {found.worst_error:.2%}: {found.worst_layer})"
-        )
-        say(f"  {found.format}: {count(found.layers, 'layer')}{error}")
+        line = f"  {found.format}: {count(found.layers, 'layer')}"
+        if found.error is not None:
+            line += f", error {found.error:.2%} (worst {found.worst_error:.2%}: {found.worst_layer})"
+        say(line)
     for note in result.notes:
         say(note, "note:", "bold yellow")
 
@@ -127,7 +125,7 @@ def formats(as_json: options.AsJson = False) -> None:
     inputs = {"static": "calibrated", "mix": "both"}
     rows = [(name, element.name, "none", "float", "") for name, element in FLOAT_FORMATS.items()]
     for name, (scheme, dialects, _) in FORMATS.items():
-        scale = f"{scheme.block}{' pow2' * scheme.power_of_two}"
+        scale = f"{scheme.block} pow2" if scheme.power_of_two else str(scheme.block)
         weights = "int8" if scheme.element.is_integer else "e4m3"
         rows.append((name, weights, scale, inputs.get(scheme.activations, scheme.activations), dialects[0]))
     headings = ("format", "weights", "scale", "inputs", "dialect")

@@ -55,22 +55,8 @@ def page(result: Inspection) -> str:
             ]
     if stats:
         worst = sorted(stats.items(), key=lambda item: (-item[1].invalid, -item[1].spread))[:_WORST_ROWS]
-        rows = (
-            (
-                name,
-                f"{s.spread:.1f}",
-                f"{s.max or math.nan:.2e}",
-                s.outliers,
-                s.invalid,
-                f"{s.saturated:.2%}",
-                f"{s.zeros:.2%}",
-            )
-            for name, s in worst
-        )
-        body += [
-            "<h2>The most uneven layers</h2>",
-            _table(("layer", "max / median", "max", "outliers", "invalid", "saturated", "zero"), rows),
-        ]
+        headings = ("layer", "max / median", "max", "outliers", "invalid", "saturated", "zero")
+        body += ["<h2>The most uneven layers</h2>", _table(headings, [(name, *_cells(own)) for name, own in worst])]
     if result.layers:
         body += [
             "<h2>Layers</h2>",
@@ -86,6 +72,11 @@ def page(result: Inspection) -> str:
         + "\n".join(body)
         + "\n</html>\n"
     )
+
+
+def _cells(stats: ScaleStats) -> tuple[object, ...]:
+    shares = f"{stats.saturated:.2%}", f"{stats.zeros:.2%}"
+    return f"{stats.spread:.1f}", f"{stats.max or math.nan:.2e}", stats.outliers, stats.invalid, *shares
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:

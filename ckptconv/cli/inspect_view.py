@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ckptconv.cli.text import count, say, table
 from ckptconv.errors import show_shape
 from ckptconv.inspection.api import Inspection, LayerInfo
+from ckptconv.inspection.rank import Rank
 from ckptconv.inspection.scale_stats import BINS_PER_OCTAVE, ScaleStats
 from ckptconv.model.folding import fold, natural
 from ckptconv.units import show_size
@@ -18,61 +19,42 @@ _HISTOGRAM_WIDTH = 12
 
 def facts(result: Inspection) -> list[tuple[str, str]]:
     """The lines above the tables."""
-    parameters = (
-        show_size(result.parameters).replace(" GB", " billion").replace(" TB", " trillion").replace(" MB", " million")
-    )
-    parameters = parameters if result.parameters >= 999_500 else f"{result.parameters:,}"
-    lines = [("Model", ", ".join(filter(None, (result.model_type or "no model_type", result.dtype))))]
+    lines = {"Model": ", ".join(filter(None, (result.model_type or "no model_type", result.dtype)))}
     if result.tensors:
-        lines.append(
-            (
-                "Size",
-                (
-                    f"{show_size(result.bytes)}, {parameters} parameters, "
-                    f"{count(result.tensors, 'tensor')}, {count(result.shards, 'shard')}"
-                ),
-            )
-        )
+        counts = f"{count(result.tensors, 'tensor')}, {count(result.shards, 'shard')}"
+        lines["Size"] = f"{show_size(result.bytes)}, {_in_words(result.parameters)} parameters, {counts}"
         held = (f"{total.format}: {count(total.layers, 'layer')}, {show_size(total.bytes)}" for total in result.formats)
-        lines.append(("Tensors", "; ".join(held) or "no matrices"))
+        lines["Tensors"] = "; ".join(held) or "no matrices"
     claims = ", ".join(f"{key} {value}" for key, value in result.config_claims.items())
-    lines.append(("Config", claims or "claims no quantization"))
+    lines["Config"] = claims or "claims no quantization"
     if result.rotation:
-        lines.append(("Rotation", f"{result.rotation}: these are not the original weights"))
+        lines["Rotation"] = f"{result.rotation}: these are not the original weights"
     cache = result.kv_cache
     if cache.bytes_per_token is None:
-        lines.append(("KV cache", f"not modelled: {cache.not_modelled}"))
+        lines["KV cache"] = f"not modelled: {cache.not_modelled}"
     else:
-        lines.append(
-            (
-                "KV cache",
-                (
-                    f"{cache.bytes_per_token:,} bytes a token on each rank "
-                    f"({cache.attention}, {cache.dtype}, {cache.engine})"
-                ),
-            )
-        )
+        setting = f"{cache.attention}, {cache.dtype}, {cache.engine}"
+        lines["KV cache"] = f"{cache.bytes_per_token:,} bytes a token on each rank ({setting})"
     if cache.tokens is not None:
         beside = "beside the weights" if result.rank else "if the weights took no room"
-        lines.append(("Fits", f"{cache.tokens:,} tokens {beside}, before activations"))
-    return lines
+        lines["Fits"] = f"{cache.tokens:,} tokens {beside}, before activations"
+    return list(lines.items())
+
+
+def _in_words(number: int) -> str:
+    for word, size in (("trillion", 1e12), ("billion", 1e9), ("million", 1e6)):
+        if number >= 0.9995 * size:
+            return f"{number / size:.3g} {word}"
+    return f"{number:,}"
 
 
 def layer_rows(layers: list[LayerInfo]) -> list[tuple[str, int, str, str, str, str]]:
-    groups = fold(
-        layers, lambda info: info.name, lambda info: (info.format, info.shape, info.scale_shape, info.scale_dtype)
-    )
-    return [
-        (
-            name,
-            len(found),
-            found[0].format,
-            show_shape(found[0].shape),
-            _scale(found[0]),
-            show_size(sum(i.bytes for i in found)),
-        )
-        for name, found in groups
-    ]
+    """The name, count, format, shape, scale and size of each kind of layer."""
+    rows = []
+    for name, found in fold(layers, lambda info: info.name, lambda info: (info.format, info.shape, _scale(info))):
+        first, size = found[0], show_size(sum(info.bytes for info in found))
+        rows.append((name, len(found), first.format, show_shape(first.shape), _scale(first), size))
+    return rows
 
 
 def _scale(info: LayerInfo) -> str:
@@ -85,30 +67,30 @@ def show(result: Inspection, *, scales: bool, one_by_one: bool) -> None:
     if scales and any(info.scales for info in result.layers):
         _show_scales([info for info in result.layers if info.scales], one_by_one=one_by_one)
     elif result.rank:
-        rank = result.rank
-        say()
-        say(f"holds {show_size(rank.weight_bytes)} of weights under tp={rank.tp}, ep={rank.ep}", "One rank")
-        groups = fold(rank.tensors, lambda tensor: tensor.name, lambda t: (t.format, *t.shape))
-        rows = (
-            (name, t.format, show_shape(t.shape), show_shape(t.scale_shape) if t.scale_shape else "")
-            for name, (t, *_) in groups
-        )
-        _named_table(("fused layer", "format", "shape", "scale"), list(rows))
+        _show_rank(result.rank)
     elif result.layers:
-        say()
-        each = (
-            [row for info in sorted(result.layers, key=lambda i: natural(i.name)) for row in layer_rows([info])]
-            if one_by_one
-            else None
-        )
-        _named_table(
-            ("layer", "format", "shape", "scale", "size"),
-            [(row[0], *row[2:]) for row in each or layer_rows(result.layers)],
-        )
+        _show_layers(result.layers, one_by_one=one_by_one)
     for fault in result.faults[:_SHOWN_FAULTS]:
         say(fault["message"], "fault:", "bold red")
     if len(result.faults) > _SHOWN_FAULTS:
         say(f"... and {len(result.faults) - _SHOWN_FAULTS:,} more; `ckptconv verify` lists them")
+
+
+def _show_rank(rank: Rank) -> None:
+    say()
+    say(f"holds {show_size(rank.weight_bytes)} of weights under tp={rank.tp}, ep={rank.ep}", "One rank")
+    rows = []
+    for name, (first, *_) in fold(rank.tensors, lambda tensor: tensor.name, lambda t: (t.format, *t.shape)):
+        scale = show_shape(first.scale_shape) if first.scale_shape else ""
+        rows.append((name, first.format, show_shape(first.shape), scale))
+    _named_table(("fused layer", "format", "shape", "scale"), rows)
+
+
+def _show_layers(layers: list[LayerInfo], *, one_by_one: bool) -> None:
+    groups = [[info] for info in sorted(layers, key=lambda info: natural(info.name))] if one_by_one else [layers]
+    rows = [(name, *cells) for group in groups for name, _, *cells in layer_rows(group)]
+    say()
+    _named_table(("layer", "format", "shape", "scale", "size"), rows)
 
 
 def _named_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
@@ -135,16 +117,14 @@ def _show_scales(layers: list[LayerInfo], *, one_by_one: bool) -> None:
         low = min((s.min for s in stats if s.min is not None), default=float("nan"))
         high = max((s.max for s in stats if s.max is not None), default=float("nan"))
         sampled = sum(s.codes_sampled for s in stats)
-        saturated, zeros = (
-            sum(getattr(s, key) * s.codes_sampled for s in stats) / sampled for key in ("saturated", "zeros")
-        )
-        invalid = sum(s.invalid for s in stats)
+        saturated = sum(s.saturated * s.codes_sampled for s in stats) / sampled
+        zeros = sum(s.zeros * s.codes_sampled for s in stats) / sampled
+        figures = [count(sum(s.outliers for s in stats), "outlier"), f"{saturated:.2%} saturated", f"{zeros:.2%} zero"]
+        if invalid := sum(s.invalid for s in stats):
+            figures.append(f"{invalid:,} INVALID")
         say()
         say(f"{found[0].format}, scale {_scale(found[0])}", name)
-        say(
-            f"  {low:.2e} {_sparkline(stats)} {high:.2e}  {count(sum(s.outliers for s in stats), 'outlier')}, "
-            f"{saturated:.2%} saturated, {zeros:.2%} zero" + f", {invalid:,} INVALID" * bool(invalid)
-        )
+        say(f"  {low:.2e} {_sparkline(stats)} {high:.2e}  {', '.join(figures)}")
 
 
 def _sparkline(stats: list[ScaleStats]) -> str:

@@ -1,9 +1,5 @@
-"""The entry point. Commands import what they need when they run, which keeps `--help` and start-up fast."""
+"""The commands. They import what they need when they run, which keeps `--help` and start-up fast."""
 
-import gc
-import io
-import os
-import sys
 from collections.abc import Callable
 from typing import Annotated
 
@@ -52,17 +48,3 @@ def _root(
     Example:
       ckptconv fp8-to-bf16 model/ out/
     """
-
-
-def main() -> None:
-    # Imports and plans allocate much and free little, so collecting during them, and at exit, is wasted time.
-    if not {"calibrate", "eval"} & set(sys.argv[1:2]):  # there, a cycle can hold a layer's weights
-        gc.set_threshold(3_000_000)
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here uses NumPy's BLAS, whose threads spin at import
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        app(prog_name="ckptconv")
-    finally:
-        if "torch" not in sys.modules:  # its extensions report what was never collected as a leak
-            gc.freeze()

@@ -25,7 +25,8 @@ def console(*, stderr: bool = False) -> Console:
 
 def say(text: str = "", label: str = "", style: str = "bold", *, stderr: bool = False) -> None:
     """One paragraph, after a styled label."""
-    stream, label = sys.stderr if stderr else sys.stdout, plain(label) + " " * bool(label and text)
+    stream = sys.stderr if stderr else sys.stdout
+    label = f"{plain(label)} " if label and text else plain(label)
     if not stream.isatty():
         print(label + plain(text), file=stream)
         return
@@ -47,7 +48,10 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Sequ
             shown = ["" if len(row[0]) > widths[0] else row[0], *row[1:]]
             padded = (c.rjust(w) if h in right else c.ljust(w) for c, w, h in zip(shown, widths, headings, strict=True))
             line = "  ".join(padded).rstrip()
-            say(label=line) if row is cells[0] else print(line)
+            if row is cells[0]:
+                say(label=line)
+            else:
+                print(line)
 
 
 def print_json(value: object) -> None:
@@ -55,4 +59,4 @@ def print_json(value: object) -> None:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

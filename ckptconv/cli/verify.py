@@ -7,7 +7,8 @@ import typer
 from typer import Option
 
 from ckptconv.cli import options
-from ckptconv.cli.boundary import FOUND_FAULT, progress_bar, reporting
+from ckptconv.cli.boundary import progress_bar, reporting
+from ckptconv.cli.exits import FOUND_FAULT
 from ckptconv.cli.text import print_json
 
 
@@ -57,6 +58,6 @@ def verify(
         if junit:
             write_report(junit, verify_view.junit(result))
     with verify_view.annotating(result, active=os.environ.get("GITHUB_ACTIONS") == "true", stderr=as_json):
-        print_json(result) if as_json else verify_view.show(result)
+        (print_json if as_json else verify_view.show)(result)
     if not result.ok:
         raise typer.Exit(FOUND_FAULT)

@@ -11,6 +11,7 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from ckptconv.cli.text import count, plain, say
 from ckptconv.model.folding import fold
+from ckptconv.model.roles import INDEX
 from ckptconv.verification.api import Verification
 from ckptconv.verification.findings import SEVERITIES, Finding
 
@@ -22,31 +23,26 @@ UNFINISHED = """<testsuites><testsuite name="ckptconv verify" tests="1" failures
 """
 
 
+def _kind(finding: Finding) -> tuple[str, str]:
+    """Findings about numbered layers fold together. Those about one file, such as config.json, each say their own."""
+    return finding.code, "" if INDEX.search(finding.tensor or "") else finding.message
+
+
 def _folded(findings: list[Finding]) -> list[tuple[str, Finding, str]]:
     """Each run of findings that differ only in layer or expert: its name, its first, and its message."""
-    groups = fold(
-        findings,
-        lambda finding: finding.tensor or "",
-        lambda finding: (
-            finding.code,
-            finding.severity,
-            finding.message if finding.tensor is None or "." not in finding.tensor[:-12] else "",
-        ),
-    )
-    groups.sort(key=lambda group: (SEVERITIES.index(group[1][0].severity), group[1][0].code))
-    return [
-        (name, found[0], found[0].message + f" (and {len(found) - 1:,} more in {name})" * (len(found) > 1))
-        for name, found in groups
-    ]
+    folded = []
+    for name, (first, *rest) in fold(findings, lambda finding: finding.tensor or "", _kind):
+        folded.append((name, first, f"{first.message} (and {len(rest):,} more in {name})" if rest else first.message))
+    return sorted(folded, key=lambda group: (SEVERITIES.index(group[1].severity), group[1].code))
 
 
 def show(result: Verification) -> None:
     seen: Counter[str] = Counter()
-    groups = [
-        group
-        for group in _folded(result.findings)
-        if seen.update([group[1].code]) or seen[group[1].code] <= _SHOWN_OF_A_CODE
-    ]
+    groups = []
+    for group in _folded(result.findings):
+        seen[group[1].code] += 1
+        if seen[group[1].code] <= _SHOWN_OF_A_CODE:
+            groups.append(group)
     for at, (_, finding, message) in enumerate(groups):
         say(message, f"{finding.severity}[{finding.code}]", _STYLES[finding.severity])
         if finding.hint and (at + 1 == len(groups) or groups[at + 1][1].hint != finding.hint):

@@ -7,18 +7,18 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from ckptconv import __version__
 from ckptconv.checkpoint.workers import thread_count
-from ckptconv.conversion.execution import Done, run_locally
-from ckptconv.conversion.plan import Shard, TensorJob
+from ckptconv.conversion.execution import Done, Work, run_locally
+from ckptconv.conversion.plan import Job, TensorJob
 from ckptconv.errors import CkptconvError, Fault, missing_extra, raise_if_any, refusal
 from ckptconv.kernels import devices
 from ckptconv.storage.files import File, LocalFile, io_failure, read_bytes
+from ckptconv.storage.headers import Tensor
 from ckptconv.storage.staging import sync
 
 _PROBE_SECONDS = 120
@@ -66,9 +66,8 @@ def _connected(address: str) -> Iterator[Any]:
             ray.init(address, **quiet)
     except (OSError, RuntimeError, ValueError) as error:
         message = f"cannot reach Ray at {address}: {error!s:.200}"
-        raise refusal(
-            "cluster", address, message, "give HOST:PORT as `ray start --head` printed it, `auto`, or `local`"
-        ) from error
+        hint = "give HOST:PORT as `ray start --head` printed it, `auto`, or `local`"
+        raise refusal("cluster", address, message, hint) from error
     try:
         if on_termination is not None and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, on_termination)  # Ray replaces the program's handler with its own
@@ -77,38 +76,19 @@ def _connected(address: str) -> Iterator[Any]:
         ray.shutdown()
 
 
-def run_on_ray(
-    shards: list[Shard],
-    skipped: Collection[tuple[str, int]],
-    folder: Path,
-    dialect: str | None,
-    *,
-    address: str,
-    device: str,
-    threads: int | None,
-) -> Generator[Done, None, None]:
-    on_gpu = device.startswith("cuda")
-    device = "cuda" if on_gpu else device  # Ray picks each task's GPU
+def run_on_ray(works: list[Work], *, address: str, device: str, threads: int | None) -> Generator[Done, None, None]:
+    resource = "GPU" if device.startswith("cuda") else "CPU"
+    device = "cuda" if resource == "GPU" else device  # Ray picks each task's GPU
     with _connected(address) as ray:
-        nodes = [
-            node for node in ray.nodes() if node["Alive"] and node["Resources"].get("GPU" if on_gpu else "CPU", 0) >= 1
-        ]
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(resource, 0) >= 1]
         if not nodes:
-            raise refusal(
-                "cluster", address, f"no node of the cluster has a {'GPU' if on_gpu else 'CPU'}", "add workers to it"
-            )
+            raise refusal("cluster", address, f"no node of the cluster has a {resource}", "add workers to it")
         running: list[Any] = []
         try:
-            _check_nodes(ray, nodes, shards, folder)
+            _check_nodes(ray, nodes, works)
             cores = min(thread_count(threads), *(int(node["Resources"].get("CPU", 0)) for node in nodes))
-            task = ray.remote(num_cpus=cores, num_gpus=int(on_gpu), max_retries=_RETRIES)(_write_shard)
-            by_shard: dict[str, set[tuple[str, int]]] = {}
-            for key in skipped:
-                by_shard.setdefault(key[0], set()).add(key)
-            running = [
-                task.remote(shard, by_shard.get(shard.name, ()), folder, dialect, device, threads or cores)
-                for shard in shards
-            ]
+            task = ray.remote(num_cpus=cores, num_gpus=int(resource == "GPU"), max_retries=_RETRIES)(_write_shard)
+            running = [task.remote(work, device, threads or cores) for work in works]
             while running:
                 finished, running = ray.wait(running)
                 result = ray.get(finished[0])
@@ -117,9 +97,8 @@ def run_on_ray(
                 yield from result
         except ray.exceptions.RayError as error:
             message = f"a Ray task failed: {str(error).strip().splitlines()[-1]:.300}"
-            raise refusal(
-                "cluster", address, message, "check that every node has this ckptconv, and run the same command again"
-            ) from error
+            hint = "check that every node has this ckptconv, and run the same command again"
+            raise refusal("cluster", address, message, hint) from error
         finally:
             for left in running:  # nothing may write once the output's lock is released
                 ray.cancel(left, force=True)
@@ -127,35 +106,26 @@ def run_on_ray(
                 ray.wait(running, num_returns=len(running), timeout=_PROBE_SECONDS)
 
 
-def _check_nodes(ray: Any, nodes: list[Any], shards: list[Shard], folder: Path) -> None:
+def _inputs(job: Job) -> list[Tensor | None]:
+    return [job.source, job.factors] if isinstance(job, TensorJob) else [piece.layer.weight for piece in job.pieces]
+
+
+def _check_nodes(ray: Any, nodes: list[Any], works: list[Work]) -> None:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    jobs = [job for shard in shards for job in shard.jobs]
-    tensors = [
-        t
-        for job in jobs
-        for t in ([job.source, job.factors] if isinstance(job, TensorJob) else [p.layer.weight for p in job.pieces])
-    ]
+    tensors = (tensor for work in works for job in work.shard.jobs for tensor in _inputs(job))
     files = list({tensor.file for tensor in tensors if tensor and tensor.file})
     # This run's own staged shard, with its size and time, tells a shared folder from one of the same name.
-    files.append(LocalFile.at(folder / shards[0].name))
+    files.append(LocalFile.at(works[0].path))
     probe = ray.remote(num_cpus=0)(_probe)
-    probes = [
-        probe.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)).remote(
-            files, __version__
-        )
-        for node in nodes
-    ]
-    raise_if_any(
-        Fault(
-            "cluster",
-            node["NodeManagerAddress"],
-            f"node {node['NodeManagerAddress']} ({node['NodeID'][:8]}) {found[0]}",
-            found[1],
-        )
-        for node, found in zip(nodes, ray.get(probes, timeout=_PROBE_SECONDS), strict=True)
-        if found
-    )
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+    probes = [probe.options(scheduling_strategy=place).remote(files, __version__) for place in places]
+    faults = []
+    for node, found in zip(nodes, ray.get(probes, timeout=_PROBE_SECONDS), strict=True):
+        if found:
+            host, (cause, hint) = node["NodeManagerAddress"], found
+            faults.append(Fault("cluster", host, f"node {host} ({node['NodeID'][:8]}) {cause}", hint))
+    raise_if_any(faults)
 
 
 def _probe(files: list[File], version: str) -> tuple[str, str] | None:
@@ -170,14 +140,12 @@ def _probe(files: list[File], version: str) -> tuple[str, str] | None:
     return None if os.access(files[-1].label, os.W_OK) else (f"cannot write {files[-1].label}", _SHARE_PATHS)
 
 
-def _write_shard(
-    shard: Shard, skipped: Collection[tuple[str, int]], folder: Path, dialect: str | None, device: str, threads: int
-) -> list[Done] | CkptconvError:
+def _write_shard(work: Work, device: str, threads: int) -> list[Done] | CkptconvError:
     try:
-        done = list(run_locally([shard], skipped, folder, dialect, device=devices.resolve(device), threads=threads))
-        sync(folder / shard.name)
+        done = list(run_locally([work], device=devices.resolve(device), threads=threads))
+        sync(work.path)
     except OSError as error:
-        return io_failure("write", folder / shard.name, error)
+        return io_failure("write", work.path, error)
     except CkptconvError as error:
         return error
     return done

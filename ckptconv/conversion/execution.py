@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from ckptconv import __version__
-from ckptconv.checkpoint.bands import steps
+from ckptconv.checkpoint.bands import BandReader, steps
 from ckptconv.checkpoint.plain import CHUNK_BYTES
 from ckptconv.checkpoint.workers import Workers
 from ckptconv.conversion.pipeline import Errors, ShardWriter
@@ -38,35 +38,42 @@ class Done(NamedTuple):
     errors: Errors
 
 
-# Runs the shards' tasks but those given as (shard, task), into a folder, and reports each as it ends.
-Runner = Callable[[list[Shard], Collection[tuple[str, int]], Path, str | None], Generator[Done, None, None]]
+class Work(NamedTuple):
+    """What is left to write of one shard."""
+
+    shard: Shard
+    path: Path
+    offsets: dict[str, int]
+    dialect: str | None
+    finished: set[int]  # the tasks of an earlier run
 
 
-def run_locally(
-    shards: list[Shard],
-    skipped: Collection[tuple[str, int]],
-    folder: Path,
-    dialect: str | None,
-    *,
-    device: str,
-    threads: int | None,
-) -> Generator[Done, None, None]:
+Runner = Callable[[list[Work]], Generator[Done, None, None]]  # reports each task as it ends
+
+
+def run_locally(works: list[Work], *, device: str, threads: int | None) -> Generator[Done, None, None]:
     with Workers(device, threads) as workers:
         peaks = SharedPeaks()
 
-        def pending(shard: Shard) -> Iterator[tuple[ShardWriter, str, int, list[Step]]]:
-            writer = ShardWriter(
-                folder / shard.name, shard.lay_out()[1], WRITERS.get(dialect or ""), peaks, workers.stopping
-            )
-            for number, task in enumerate(tasks_of(shard)):
-                if (shard.name, number) not in skipped:
-                    yield writer, shard.name, number, task
+        def pending(work: Work) -> Iterator[_Task]:
+            writer = ShardWriter(work.path, work.offsets, WRITERS.get(work.dialect or ""), peaks, workers.stopping)
+            for number, task in enumerate(tasks_of(work.shard)):
+                if number not in work.finished:
+                    yield _Task(writer, work.shard.name, number, task)
 
         # File systems let one thread at a time write to a file, so neighbouring tasks go to different shards.
-        tasks = _interleaved(map(pending, shards), workers.count)
-        yield from workers.map(
-            lambda reader, t: Done(t[1], t[2], sum(s.nbytes for s in t[3]), t[0].run(reader, t[3])), tasks
-        )
+        yield from workers.map(_run_task, _interleaved(map(pending, works), workers.count))
+
+
+class _Task(NamedTuple):
+    writer: ShardWriter
+    shard: str
+    number: int
+    steps: list[Step]
+
+
+def _run_task(reader: BandReader, task: _Task) -> Done:
+    return Done(task.shard, task.number, sum(step.nbytes for step in task.steps), task.writer.run(reader, task.steps))
 
 
 def _interleaved(streams: Iterator[Iterator[T]], width: int) -> Iterator[T]:
@@ -97,28 +104,20 @@ def execute(plan: Plan, staging: Staging, runner: Runner, progress: Progress | N
 
 
 def _execute(plan: Plan, staging: Staging, runner: Runner, progress: Progress | None) -> tuple[list[Done], int]:
-    layouts = {shard.name: shard.lay_out()[::2] for shard in plan.shards}
-    entries, is_published = staging.resume(plan.fingerprint(__version__), {n: size for n, (_, size) in layouts.items()})
+    layouts = {shard.name: shard.lay_out() for shard in plan.shards}
+    sizes = {name: layout.size for name, layout in layouts.items()}
+    entries, is_published = staging.resume(plan.fingerprint(__version__), sizes)
     done = [Done(*entry) for entry in entries]
-    written = resumed = sum(task.nbytes for task in done)
+    resumed = sum(task.nbytes for task in done)
     if not is_published:
-        while layouts:
-            name, (header, size) = layouts.popitem()
-            staging.create(name, header, size)
-        total = plan.weight_bytes
-        skipped = {task[:2] for task in done}
-        with (
-            Journal(staging) as journal,
-            closing(runner(plan.shards, skipped, staging.folder, plan.dialect)) as results,
-        ):
-            if progress:
-                progress(written, total)
-            for task in results:
-                journal.add(task.shard, task)
-                done.append(task)
-                written += task.nbytes
-                if progress:
-                    progress(written, total)
+        works = {}
+        for shard in plan.shards:
+            header, offsets, size = layouts.pop(shard.name)
+            staging.create(shard.name, header, size)
+            works[shard.name] = Work(shard, staging.folder / shard.name, offsets, plan.dialect, set())
+        for task in done:
+            works[task.shard].finished.add(task.task)
+        done += _journalled(runner(list(works.values())), staging, progress, resumed, plan.weight_bytes)
         for name, file in plan.side_files.items():
             _copy_file(file, staging.folder / name)
         for name, document in plan.documents.items():
@@ -126,6 +125,22 @@ def _execute(plan: Plan, staging: Staging, runner: Runner, progress: Progress | 
         staging.publish()
     staging.discard()
     return sorted(done), resumed
+
+
+def _journalled(
+    results: Generator[Done, None, None], staging: Staging, progress: Progress | None, written: int, total: int
+) -> list[Done]:
+    done = []
+    with Journal(staging) as journal, closing(results):
+        if progress:
+            progress(written, total)
+        for task in results:
+            journal.add(task.shard, task)
+            done.append(task)
+            written += task.nbytes
+            if progress:
+                progress(written, total)
+    return done
 
 
 def _copy_file(file: File, path: Path) -> None:

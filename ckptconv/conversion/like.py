@@ -5,15 +5,15 @@ from __future__ import annotations
 from ckptconv import limits
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.conversion import layouts
-from ckptconv.conversion.notes import examples, notes_on
-from ckptconv.conversion.plan import Draft, Job, LayerJob, Outcome, TensorJob
-from ckptconv.conversion.planner import (
+from ckptconv.conversion.jobs import (
     cast_dtype,
     float_element,
     float_job,
     in_source_order,
     without_stale_input_scales,
 )
+from ckptconv.conversion.notes import examples, notes_on
+from ckptconv.conversion.plan import Draft, Job, LayerJob, Outcome, TensorJob
 from ckptconv.errors import Fault, raise_if_any, refusal, show_shape
 from ckptconv.formats.catalog import format_of
 from ckptconv.formats.layer import Layer, Piece
@@ -106,7 +106,8 @@ def _misfit(layer: Layer, wanted: list[Piece], pieces: tuple[Piece, ...]) -> Fau
         return None  # an embedding may have gained tokens
     if [(piece.rows, piece.layer.cols) for piece in pieces] == [(piece.rows, layer.cols) for piece in wanted]:
         return None
-    found = f"{len(pieces)} x " * (len(wanted) > 1) + show_shape((pieces[0].rows, pieces[0].layer.cols))
+    shape = show_shape((pieces[0].rows, pieces[0].layer.cols))
+    found = f"{len(pieces)} x {shape}" if len(wanted) > 1 else shape
     message = f"{layer.name} is {show_shape(layer.shape)} in the reference, but {found} in the source"
     return Fault("like-mismatch", layer.name, message, _SAME_MODEL)
 

@@ -13,9 +13,10 @@ from ckptconv.checkpoint.plain import read_plain
 from ckptconv.checkpoint.torch_types import TORCH_BITS, TORCH_DTYPES, empty, float_element
 from ckptconv.checkpoint.workers import Workers, thread_count
 from ckptconv.conversion.plan import Job, LayerJob, Shard, TensorJob
-from ckptconv.conversion.planner import FLOAT_NAMES, Planner
+from ckptconv.conversion.planner import Planner
 from ckptconv.conversion.recipe import Recipe
 from ckptconv.conversion.tasks import Step, oriented, tasks_of
+from ckptconv.formats.catalog import FLOAT_NAMES
 from ckptconv.formats.dialect import unsupported
 from ckptconv.kernels import devices
 from ckptconv.kernels.cpu import Cpu

@@ -12,6 +12,7 @@ from ckptconv.formats.misplaced import divides_evenly, is_ragged
 from ckptconv.model.folding import fold
 from ckptconv.model.groups import expert_of
 from ckptconv.model.roles import pattern_of
+from ckptconv.storage.shards import missing_numbers
 
 _MOST_FOLDED = 7
 
@@ -29,6 +30,16 @@ def notes_on(source: Checkpoint, draft: Draft) -> list[str]:
     if draft.extra_shards:
         notes.append("Smoothed: per-channel factors moved between norms and linears. The model computes the same.")
     return notes
+
+
+def folder_notes(source: Checkpoint, left: list[str]) -> Iterator[str]:
+    """What the output will lack. `left` are the source's files that are not copied."""
+    if left:
+        yield f"Not copied (other weights, or links that leave the checkpoint): {examples(left)}."
+    if not source.folder.only and (absent := missing_numbers(source.shards.files)):
+        yield f"The source is only part of a model: it lacks {examples(absent, 2)}."
+    if source.folder.linked:
+        yield f"Not copied (links to folders): {examples(list(source.folder.linked))}."
 
 
 def _source_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -15,12 +14,14 @@ from ckptconv.errors import refusal
 from ckptconv.formats.dialect import InputScale
 from ckptconv.formats.layer import Layer, Piece
 from ckptconv.storage.files import File
-from ckptconv.storage.headers import Tensor, lay_out
+from ckptconv.storage.headers import Layout, Tensor, lay_out
 from ckptconv.storage.jsonfile import Json
 from ckptconv.storage.shards import INDEX_SUFFIX, SUFFIX
 
 _HEADER_BYTES = 20_000_000  # huggingface_hub's parser stops at 25 MB
 _ENTRY_BYTES = 120  # a header entry, less its name, at most
+
+Mode = Literal["decode", "encode", "recode"]  # "recode" keeps the codes and scales as they are
 
 
 class LayerJob(NamedTuple):
@@ -28,7 +29,7 @@ class LayerJob(NamedTuple):
 
     target: Layer
     pieces: tuple[Piece, ...]
-    mode: Literal["decode", "encode", "recode"]  # "recode" keeps the codes and scales as they are
+    mode: Mode
     format: str
     shares_scale_with: tuple[Piece, ...] = ()  # all that its one scale spans
     prior: Layer | None = None  # whose scales to reuse
@@ -68,7 +69,7 @@ class Shard(NamedTuple):
     def tensors(self) -> Iterator[Tensor]:
         return (tensor for job in self.jobs for tensor in job.outputs)
 
-    def lay_out(self) -> tuple[bytes, dict[str, int], int]:
+    def lay_out(self) -> Layout:
         return lay_out(self.tensors, self.metadata)
 
 
@@ -106,6 +107,14 @@ class Plan(NamedTuple):
     data_bytes: int
 
     @property
+    def tensor_count(self) -> int:
+        return sum(len(job.outputs) for shard in self.shards for job in shard.jobs)
+
+    @property
+    def output_bytes(self) -> int:
+        return self.data_bytes + sum(file.size for file in self.side_files.values())
+
+    @property
     def weight_bytes(self) -> int:
         """What the tasks' steps add up to: everything but scales."""
         return sum(job.outputs[0].nbytes for shard in self.shards for job in shard.jobs)
@@ -119,44 +128,36 @@ class Plan(NamedTuple):
         return digest.hexdigest()
 
 
-def _size(job: Job) -> int:
+def _data_bytes(job: Job) -> int:
     return sum(tensor.nbytes for tensor in job.outputs)
+
+
+def _header_bytes(job: Job) -> int:
+    return sum(len(tensor.name) + _ENTRY_BYTES for tensor in job.outputs)
 
 
 def cut_into_shards(draft: Draft, side_files: dict[str, File], max_shard_size: int) -> Plan:
     """A layer stays in one shard with its scales, even if it is larger than the limit."""
-    sized = [(job, _size(job)) for job in draft.jobs]
-    runs = [
-        [job for job, _ in run]
-        for by_size in batches(sized, lambda item: item[1], max_shard_size)
-        for run in batches(
-            by_size, lambda item: sum(len(t.name) + _ENTRY_BYTES for t in item[0].outputs), _HEADER_BYTES
-        )
-    ]
+    by_size = batches(draft.jobs, _data_bytes, max_shard_size)
+    runs = [run for jobs in by_size for run in batches(jobs, _header_bytes, _HEADER_BYTES)]
     stem, count = draft.shard_stem, len(runs)
     names = [f"{stem}-{n:05}-of-{count:05}{SUFFIX}" for n in range(1, count + 1)] if count > 1 else [stem + SUFFIX]
     shards = [Shard(name, jobs, {"format": "pt"}) for name, jobs in zip(names, runs or [[]], strict=True)]
-    total = sum(size for _, size in sized)
-    weight_map = {tensor.name: shard.name for shard in shards for tensor in shard.tensors}
-    if len(weight_map) < sum(len(job.outputs) for job in draft.jobs):
-        twice = Counter(tensor.name for shard in shards for tensor in shard.tensors).most_common(1)[0][0]
-        raise refusal(
-            "duplicate-tensor",
-            twice,
-            f"the source already has a tensor named {twice}, which the conversion must write",
-            "remove the stale one",
-        )
-    index = {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}
+    index, total = _index(shards)
+    rewritten = {shard.name for shard in draft.extra_shards}
+    files = {name: file for name, file in side_files.items() if name not in rewritten} | draft.extra_files
     documents = {stem + INDEX_SUFFIX: index} | draft.documents
-    files = {
-        name: file for name, file in side_files.items() if name not in {shard.name for shard in draft.extra_shards}
-    }
-    return Plan(
-        shards + draft.extra_shards,
-        documents,
-        files | draft.extra_files,
-        draft.dialect,
-        draft.outcomes,
-        draft.notes,
-        total,
-    )
+    return Plan(shards + draft.extra_shards, documents, files, draft.dialect, draft.outcomes, draft.notes, total)
+
+
+def _index(shards: list[Shard]) -> tuple[Json, int]:
+    weight_map: dict[str, str] = {}
+    total = 0
+    for shard in shards:
+        for tensor in shard.tensors:
+            if tensor.name in weight_map:
+                message = f"the source already has a tensor named {tensor.name}, which the conversion must write"
+                raise refusal("duplicate-tensor", tensor.name, message, "remove the stale one")
+            weight_map[tensor.name] = shard.name
+            total += tensor.nbytes
+    return {"metadata": {"total_size": total}, "weight_map": dict(sorted(weight_map.items()))}, total

@@ -2,72 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.conversion import layouts
+from ckptconv.conversion.jobs import cast_dtype, float_element, float_job, in_source_order, without_stale_input_scales
 from ckptconv.conversion.layouts import Arranged
 from ckptconv.conversion.notes import notes_on
-from ckptconv.conversion.plan import Draft, Job, LayerJob, Outcome, Shard, TensorJob
+from ckptconv.conversion.plan import Draft, Job, LayerJob, Mode, Outcome, Shard, TensorJob
 from ckptconv.conversion.recipe import Recipe
+from ckptconv.conversion.recoding import has_codes_for
 from ckptconv.conversion.rules import Decision, choose_writer, decide, scheme_of
 from ckptconv.conversion.shared_scales import share_scales
 from ckptconv.conversion.static import DEFAULT_MAX_STATIC_ERROR, StaticInputs
 from ckptconv.errors import refusal
 from ckptconv.formats.calibration_file import SMOOTHING_RECORD, Calibration, Factors, record_metadata
-from ckptconv.formats.catalog import FLOAT_FORMATS, FORMATS, format_of
+from ckptconv.formats.catalog import FLOAT_FORMATS, FLOAT_NAMES, FORMATS, format_of
 from ckptconv.formats.dialect import InputScale, Output
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Layer, Piece
 from ckptconv.formats.misplaced import misplaced_groups
 from ckptconv.formats.modelslim import MTP_ROTATION, ModelSlim
-from ckptconv.kernels.scales import widen
 from ckptconv.model.config import CONFIG_NAME
 from ckptconv.model.groups import expert_of
-from ckptconv.schemes import F32, FLOATS, PER_TENSOR, Element, Scheme
+from ckptconv.schemes import F32, FLOATS, PER_TENSOR, Element
 from ckptconv.storage.headers import Tensor
-from ckptconv.storage.windows import Reader
 
-FLOAT_NAMES = {element: name for name, element in FLOAT_FORMATS.items()}
 _HEAD = "lm_head"
-_INPUT_SUFFIXES = ("input_scale", "input_zero_point", "input_offset", "activation_scale")
-
-
-def float_job(arranged: Arranged, element: Element) -> Job:
-    layer, pieces, name = arranged
-    source = pieces[0].layer
-    target = Tensor(name, element.dtype, layer.oriented(*layer.shape[-2:]))
-    is_whole = source.shape == layer.shape and source.transposed == layer.transposed
-    if is_whole and source.scheme is None and not any(piece.is_smoothed for piece in pieces):
-        return TensorJob(target, source.weight)
-    layer = Layer(layer.name, {"weight": target}, layer.shape, None, layer.transposed)
-    return LayerJob(layer, pieces, "decode", FLOAT_NAMES[element])
-
-
-def cast_dtype(tensor: Tensor, source: Element, target: Element) -> str:
-    """Only tensors of the model's own dtype follow it. The router's bias is F32 in every model, to break its ties."""
-    follows = tensor.dtype == source.dtype and not (source == F32 and tensor.name.endswith("e_score_correction_bias"))
-    return target.dtype if follows else tensor.dtype
-
-
-def float_element(layer: Layer, source: Element, target: Element) -> Element:
-    """The type of a layer written unquantized: the target, unless its model set it apart, as it may an F32 router."""
-    return target if layer.scheme else FLOATS[cast_dtype(layer.weight, source, target)]
-
-
-def without_stale_input_scales(others: list[Tensor], quantized: list[Layer]) -> list[Tensor]:
-    """Other tools' dequantizers leave these behind. Beside new codes, an engine would take them for the layer's own."""
-    names = {layer.name for layer in quantized}
-    places = ((tensor, *tensor.name.rpartition(".")[::2]) for tensor in others)
-    return [tensor for tensor, module, suffix in places if not (module in names and suffix in _INPUT_SUFFIXES)]
-
-
-def in_source_order(jobs: Iterable[Job]) -> list[Job]:
-    def position(job: Job) -> tuple[str, int]:
-        tensor = job.source if isinstance(job, TensorJob) else job.pieces[0].layer.weight
-        return tensor.file.label if tensor.file else "", tensor.offset
-
-    return sorted(jobs, key=position)
 
 
 class Planner:
@@ -92,23 +53,17 @@ class Planner:
         self._static = writer and StaticInputs(source, writer, calibration, smooth=smooth, max_error=max_static_error)
         self._inputs: dict[str, InputScale | None] = {}
         self._schemes = {name: scheme_of(name, recipe, self._dtype) for name in FORMATS}
-        is_ascend = writer is not None and writer.name == ModelSlim.name
+        self._is_ascend = writer is not None and writer.name == ModelSlim.name
         if calibration and writer is None:
-            raise refusal(
-                "bad-option", "--calibration", "a float target needs no calibration", "leave --calibration out"
-            )
-        if is_ascend and self._dtype == F32:
-            raise refusal(
-                "unsupported",
-                "dtype",
-                "Ascend serves BF16 and F16 models, and this one is F32",
-                "convert it --to bf16 first",
-            )
-        if MTP_ROTATION in source.tensors and source.dialect.name == ModelSlim.name and not is_ascend:
+            message = "a float target needs no calibration"
+            raise refusal("bad-option", "--calibration", message, "leave --calibration out")
+        if self._is_ascend and self._dtype == F32:
+            message = "Ascend serves BF16 and F16 models, and this one is F32"
+            raise refusal("unsupported", "dtype", message, "convert it --to bf16 first")
+        if MTP_ROTATION in source.tensors and source.dialect.name == ModelSlim.name and not self._is_ascend:
             message = f"{MTP_ROTATION} rotates the MTP layer's input at run time, which only vllm-ascend does"
-            raise refusal(
-                "unsupported", MTP_ROTATION, message, "choose an `ascend-` format, or convert the unrotated original"
-            )
+            hint = "choose an `ascend-` format, or convert the unrotated original"
+            raise refusal("unsupported", MTP_ROTATION, message, hint)
 
     def draft(self) -> Draft:
         source, writer = self._source, self._writer
@@ -152,7 +107,7 @@ class Planner:
         """A job for each layer to write, and the names that a skip list needs."""
         jobs: list[Job] = []
         unquantized = []
-        for arranged in self._arranged(decisions):
+        for arranged in map(self._smoothed, self._arranged(decisions)):
             origin = arranged.pieces[0].layer
             target = decisions[origin.name].format
             if target in FORMATS:
@@ -172,27 +127,32 @@ class Planner:
         return Outcome(name, format_of(layer, self._source.dialect.name), target, decision.reason)
 
     def _arranged(self, decisions: dict[str, Decision]) -> Iterator[Arranged]:
-        source, writer, asked = self._source, self._writer, self._recipe.experts
         to_stack: dict[str, list[Layer]] = {}
-        for name, layer in source.layers.items():
-            is_stack, is_quantized = len(layer.shape) == 3, decisions[name].format in FORMATS
-            expert = expert_of(name) if layer.is_known_stack or (asked and not is_stack) else None
-            can_stack = writer is None or not is_quantized or writer.stacks_experts
-            if expert and asked == "stacked" and not can_stack:
-                assert writer
-                message = f"the {writer.name} dialect has no form for quantized, stacked experts"
-                raise refusal("bad-layout", name, message, "leave --experts out, or use --to fp8-block")
-            # Per-expert tensors load everywhere, but for families whose own FP8 releases are stacked.
-            stays = not is_quantized or (can_stack and (layer.scheme or source.config.family.stacked_fp8))
-            must_split = writer and writer.name == ModelSlim.name and f"{name}_bias" not in source.tensors
-            if expert and is_stack and (asked == "split" or (asked is None and (must_split or not stays))):
-                yield from map(self._smoothed, layouts.split(source, layer))
-            elif expert and not is_stack and asked == "stacked":
-                to_stack.setdefault(expert.parent, []).append(layer)
+        for name, layer in self._source.layers.items():
+            is_stack = len(layer.shape) == 3
+            expert = expert_of(name) if layer.is_known_stack or (self._recipe.experts and not is_stack) else None
+            if expert is None or is_stack == self._stacks(layer, is_quantized=decisions[name].format in FORMATS):
+                yield layouts.as_it_is(layer)
+            elif is_stack:
+                yield from layouts.split(self._source, layer)
             else:
-                yield self._smoothed(layouts.as_it_is(layer))
+                to_stack.setdefault(expert.parent, []).append(layer)
         for parent, members in to_stack.items():
-            yield from map(self._smoothed, layouts.stacked(source, parent, members))
+            yield from layouts.stacked(self._source, parent, members)
+
+    def _stacks(self, layer: Layer, *, is_quantized: bool) -> bool:
+        """Whether these routed experts are written stacked."""
+        writer, asked = self._writer, self._recipe.experts
+        if writer and is_quantized and not writer.stacks_experts:
+            if asked == "stacked":
+                message = f"the {writer.name} dialect has no form for quantized, stacked experts"
+                raise refusal("bad-layout", layer.name, message, "leave --experts out, or use --to fp8-block")
+            return False
+        if asked:
+            return asked == "stacked"
+        if is_quantized:  # per-expert tensors load everywhere, but for families whose own FP8 releases are stacked
+            return bool(layer.scheme) or self._source.config.family.stacked_fp8
+        return not self._is_ascend or f"{layer.name}_bias" in self._source.tensors
 
     def _smoothed(self, arranged: Arranged) -> Arranged:
         if not self._factors:
@@ -210,7 +170,7 @@ class Planner:
             chunks = 1  # the grid is the same without them
         if chunks != layer.chunks:
             layer = layer._replace(chunks=chunks)
-        is_copy = _has_codes_for(layer, scheme, pieces)
+        is_copy = has_codes_for(layer, scheme, pieces)
         if is_copy:
             dtypes = {self._writer.scale_dtype(scheme, piece.layer.scheme or scheme) for piece in pieces}
             scheme = scheme._replace(scale_dtype=dtypes.pop() if len(dtypes) == 1 else "F32")
@@ -220,9 +180,8 @@ class Planner:
         if bias and (bias.numel != layer.rows or bias.dtype not in FLOATS):
             raise refusal("bad-layout", bias.name, f"{bias.name} does not fit its weight", "run `ckptconv verify`")
         bias_job = bias and self._tensor_job(bias, is_quantized_bias=True)
-        return LayerJob(
-            layer, pieces, "recode" if is_copy else "encode", name, (), None, self._inputs.get(origin.name), bias_job
-        )
+        mode: Mode = "recode" if is_copy else "encode"
+        return LayerJob(layer, pieces, mode, name, inputs=self._inputs.get(origin.name), bias=bias_job)
 
     def _tensor_job(self, tensor: Tensor, *, is_quantized_bias: bool) -> TensorJob:
         dtype = cast_dtype(tensor, self._source.dtype, self._dtype)
@@ -231,16 +190,15 @@ class Planner:
         return TensorJob(Tensor(tensor.name, dtype, tensor.shape), tensor, self._factors.get(tensor.name, (None,))[0])
 
     def _tied_head(self) -> list[Job]:
-        source = self._source
-        if not (self._writer and self._writer.stores_tied_head and source.config.ties_head) or _HEAD in source.layers:
+        layers = self._source.layers
+        is_wanted = self._writer and self._writer.stores_tied_head and self._source.config.ties_head
+        if not is_wanted or any(name.endswith(_HEAD) for name in layers):
             return []
-        embeddings = [layer for name, layer in source.layers.items() if name.endswith("embed_tokens")]
-        has_head = any(name.endswith(_HEAD) for name in source.layers)
-        head = f"{_HEAD}.weight"
-        return [
-            float_job(layouts.as_it_is(e)._replace(float_name=head), self._float_element(e, None))
-            for e in embeddings[: not has_head]
-        ]
+        embedding = next((layer for name, layer in layers.items() if name.endswith("embed_tokens")), None)
+        if embedding is None:
+            return []
+        as_head = layouts.as_it_is(embedding)._replace(float_name=f"{_HEAD}.weight")
+        return [float_job(as_head, self._float_element(embedding, None))]
 
 
 def _skip_names(arranged: Arranged) -> list[str]:
@@ -250,37 +208,3 @@ def _skip_names(arranged: Arranged) -> list[str]:
         return [arranged.layer.name]
     linears = arranged.layer._replace(parts=arranged.pieces[0].layer.parts).linears()
     return [expert.parent, *(piece.name for piece in linears)]
-
-
-def _has_codes_for(layer: Layer, scheme: Scheme, pieces: tuple[Piece, ...]) -> bool:
-    """Whether the source's codes and scales already are the target's, block for block."""
-    side, top = scheme.block.rows, 0
-    for piece in pieces:
-        own = piece.layer.scheme
-        if (
-            own is None
-            or piece.is_smoothed
-            or own.packing
-            or own[:2] != scheme[:2]
-            or own.power_of_two < scheme.power_of_two
-        ):
-            return False
-        if own.zero_point and _has_zero_points(piece.layer):
-            return False
-        theirs, ours = piece.layer.matrix_rows, layer.matrix_rows
-        if scheme.block == PER_TENSOR:
-            fits = len(pieces) == 1 and ours <= theirs
-        else:  # the two grids must start together, in every matrix
-            fits = theirs == ours or theirs % side == ours % side == 0 or (ours < theirs and ours % side == 0)
-            fits = fits and piece.start % theirs % side == top % ours % side == 0
-        if not fits:
-            return False
-        top += piece.rows
-    return True
-
-
-def _has_zero_points(layer: Layer) -> bool:
-    """ModelSlim stores offsets for symmetric layers too, so only their values tell."""
-    tensor = layer.parts["zero_point"]
-    with Reader(sequential=False) as reader:
-        return bool(widen(reader.bits(tensor), tensor.dtype).any())

@@ -41,11 +41,8 @@ class Conversion:
 
 
 def summarize_formats(plan: Plan, done: list[Done]) -> list[FormatSummary]:
-    format_of = (
-        {job.target.name: job.format for shard in plan.shards for job in shard.jobs if isinstance(job, LayerJob)}
-        if done
-        else {}
-    )
+    jobs = (job for shard in plan.shards for job in shard.jobs if isinstance(job, LayerJob))
+    format_of = {job.target.name: job.format for job in jobs} if done else {}
     squares: dict[str, dict[str, tuple[float, float]]] = {}
     for task in done:
         for name, (error, size) in task.errors.items():

@@ -37,6 +37,7 @@ WRITERS: dict[str, Writer] = {
 }
 
 FLOAT_FORMATS = {"bf16": BF16, "fp16": F16, "fp32": F32}
+FLOAT_NAMES = {element: name for name, element in FLOAT_FORMATS.items()}
 _MODEL = "model"  # scales are rounded to the model's dtype, as loaders would otherwise do behind our back
 _EITHER, _CT, _ASCEND = ("fp8", "compressed-tensors"), ("compressed-tensors",), ("modelslim",)
 
@@ -85,13 +86,9 @@ def format_name(typed: str) -> str:
     name = typed.strip().lower().replace("_", "-")
     name = {element.name: short for short, element in FLOAT_FORMATS.items()}.get(name, name)
     if name not in FORMATS and name not in FLOAT_FORMATS:
-        if name in ("int8", "fp8"):
-            raise refusal(
-                "bad-option",
-                typed,
-                f"{typed!r} is not one format",
-                f"did you mean {'w8a8' if name == 'int8' else 'fp8-block'}? `ckptconv formats` lists all",
-            )
+        if usual := {"int8": "w8a8", "fp8": "fp8-block"}.get(name):
+            hint = f"did you mean {usual}? `ckptconv formats` lists all"
+            raise refusal("bad-option", typed, f"{typed!r} is not one format", hint)
         raise unknown_name("format", typed, [*FLOAT_FORMATS, *FORMATS])
     return name
 
@@ -109,7 +106,7 @@ def format_of(layer: Layer, dialect: str) -> str:
     """The name of the format that a stored layer is in."""
     scheme = layer.scheme
     if scheme is None:
-        return next(name for name, element in FLOAT_FORMATS.items() if element == layer.element)
+        return FLOAT_NAMES[layer.element]
     if dialect == ModelSlim.name:
         kind = type_of(scheme)
         return next(

@@ -17,7 +17,7 @@ from ckptconv.formats.dialect import (
     unsupported,
 )
 from ckptconv.formats.layer import Layer, Part, Parts
-from ckptconv.model.config import ModelConfig, names, section, word
+from ckptconv.model.config import ModelConfig, names, section, whole_number, word
 from ckptconv.model.families import Family
 from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.schemes import (
@@ -32,6 +32,7 @@ from ckptconv.schemes import (
     Activations,
     Block,
     Element,
+    Packing,
     Scheme,
 )
 from ckptconv.storage.files import Folder
@@ -39,6 +40,7 @@ from ckptconv.storage.headers import Tensor
 from ckptconv.storage.jsonfile import Json
 
 _METHOD = "compressed-tensors"
+_PACKINGS = {("float", "U8"): FP4, ("int", "I32"): INT4}
 
 
 class _Targets:
@@ -102,14 +104,7 @@ class CompressedTensors(Dialect):
             message = f"{weight.name} is quantized, but no entry of `config_groups` targets it"
             raise refusal("config-mismatch", weight.name, message, "add it to the `targets` of its group")
         args, inputs = section(group, "weights"), section(group, "input_activations")
-        packing = None
-        if weight.name.endswith("_packed") or args.get("num_bits") == 4:
-            packing = {"float4U8": FP4, "int4I32": INT4}.get(
-                f"{word(args.get('type'))}{args.get('num_bits')}{weight.dtype}"
-            )
-            if packing is None or args.get("symmetric") is False:
-                kind = "asymmetric " * (args.get("symmetric") is False) + f"{args.get('num_bits')}-bit"
-                raise unsupported(weight.name, f"{kind} data in {weight.dtype}")
+        packing = _packing(args, weight) if weight.name.endswith("_packed") or args.get("num_bits") == 4 else None
         activations: Activations = "float" if not inputs else "dynamic" if inputs.get("dynamic") else "static"
         return Scheme(
             packing.element if packing else code_element(weight),
@@ -167,6 +162,16 @@ def _has_online_transform(settings: Json) -> bool:
         for step in (steps if isinstance(steps, list) else [None])
     ]
     return bool(transforms) and not (locations and set(locations) <= {"weight_input", "weight_output"})
+
+
+def _packing(args: Json, weight: Tensor) -> Packing:
+    bits = args.get("num_bits")
+    if args.get("symmetric") is False:
+        raise unsupported(weight.name, f"asymmetric {bits}-bit data in {weight.dtype}")
+    packing = _PACKINGS.get((word(args.get("type")), weight.dtype))
+    if packing is None or whole_number(bits) != 4:
+        raise unsupported(weight.name, f"{bits}-bit data in {weight.dtype}")
+    return packing
 
 
 def _block(args: Json, weight: Tensor) -> Block:

@@ -120,7 +120,7 @@ def config_block(settings: Json, key: str) -> Block | None:
     sides = settings.get(key)
     if sides is None:
         return None
-    listed = sides.split("x") if isinstance(sides, str) else sides if isinstance(sides, list) else []
+    listed = sides.split("x") if isinstance(sides, str) else sides if isinstance(sides, list | tuple) else []
     found = [whole_number(side) or 0 for side in listed]
     if len(found) != 2 or not all(0 < side <= _LARGEST_BLOCK_SIDE for side in found):
         raise refusal("bad-config", key, f"`{key}` is {sides!r:.60}", "write it like [128, 128]")

@@ -105,13 +105,9 @@ class Layer(NamedTuple):
         """Whether its scales restart at the up half, where that makes a difference."""
         if not (self.scheme and self.is_gate_up_stack) or self.scheme.block == PER_TENSOR:
             return None
-        return (
-            None
-            if self.shape[1] // 2 % self.scheme.block.rows == 0
-            else "per-half"
-            if self.chunks == 2
-            else "continuous"
-        )
+        if self.shape[1] // 2 % self.scheme.block.rows == 0:
+            return None
+        return "per-half" if self.chunks == 2 else "continuous"
 
     def oriented(self, rows: int, cols: int) -> tuple[int, ...]:
         """The stored shape of a tensor that has `rows` x `cols` for each expert."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from typing import ClassVar
 
 import numpy as np
@@ -153,19 +154,19 @@ class ModelSlim(Dialect):
             if name.endswith(".weight") and name not in tensors and name != "lm_head.weight":
                 message = f"{self._file} lists {name}, which no shard holds"
                 faults.append(Fault("missing-tensor", name, message, "convert it again from its source"))
-        loader_faults = {
-            "config.json has a quantization_config, which vLLM would use instead": self.config.quantization,
-            "model.safetensors.index.json is a leftover that hides the shards from vLLM": self._has_foreign_index
-            and any(tensor.file and self.shard_stems[1] in tensor.file.label for tensor in tensors.values()),
-            f"the description is named {self._file}, and vllm-ascend looks only for {DESCRIPTION}": self._file
-            != DESCRIPTION,
-            "`group_size` is 0 beside MXFP8 layers": self.settings.get("group_size") == 0
-            and "W8A8_MXFP8" in expected.values(),
-        }
-        hint = "remove or correct it"
-        return faults + [
-            Fault("config-mismatch", self._file, text, hint) for text, found in loader_faults.items() if found
-        ]
+        problems = self._loader_problems(tensors, has_mx="W8A8_MXFP8" in expected.values())
+        return faults + [Fault("config-mismatch", self._file, text, "remove or correct it") for text in problems]
+
+    def _loader_problems(self, tensors: dict[str, Tensor], *, has_mx: bool) -> Iterator[str]:
+        if self.config.quantization:
+            yield "config.json has a quantization_config, which vLLM would use instead"
+        shards = {tensor.file.label for tensor in tensors.values() if tensor.file}
+        if self._has_foreign_index and any(self.shard_stems[1] in shard for shard in shards):
+            yield "model.safetensors.index.json is a leftover that hides the shards from vLLM"
+        if self._file != DESCRIPTION:
+            yield f"the description is named {self._file}, and vllm-ascend looks only for {DESCRIPTION}"
+        if has_mx and self.settings.get("group_size") == 0:
+            yield "`group_size` is 0 beside MXFP8 layers"
 
 
 class ModelSlimWriter(Writer):

@@ -33,9 +33,8 @@ class Rank:
 
 def rank_of(checkpoint: Checkpoint, parallel: Parallel) -> Rank:
     if not parallel.is_even:
-        raise refusal(
-            "bad-option", "--ep", f"{parallel.tp} ranks do not form {parallel.ep} groups", "let --ep divide --tp"
-        )
+        message = f"{parallel.tp} ranks do not form {parallel.ep} groups"
+        raise refusal("bad-option", "--ep", message, "let --ep divide --tp")
     fused: dict[str, list[tuple[str, int, Layer]]] = {}
     experts: dict[str, int] = {}
     for name, layer in checkpoint.layers.items():

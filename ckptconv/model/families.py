@@ -11,6 +11,7 @@ class Family(NamedTuple):
     tied_heads: tuple[str, ...] = ()  # linears that the model may have and its checkpoint leaves out
     renamed: tuple[str, str] | None = None  # a part of its module names, and what some loader has in its place
     transposed_experts: bool = False  # stacked experts are [E, in, out], and transformers loads no other layout
+    batched_experts: bool = False  # transformers multiplies by the whole stack, not by one expert at a time
     stacked_fp8: bool = False  # engines load its block-FP8 experts stacked, as its own releases have them
     reorders_qk: bool = False  # engines reorder the rows of each query and key head as they load it
     is_encoder: bool = False
@@ -36,7 +37,8 @@ def _encoder(prefix: str, *linears: str) -> Family:
     )
 
 
-_LLAMA4 = Family(transposed_experts=True, reorders_qk=True, unmodelled_cache="it uses chunked attention")
+_BATCHED = Family(transposed_experts=True, batched_experts=True)
+_LLAMA4 = _BATCHED._replace(reorders_qk=True, unmodelled_cache="it uses chunked attention")
 # SGLang rewrites the longer prefix in a config's lists, but not in its own module names.
 _QWEN3_VL = Family(renamed=("model.language_model.", "language_model."))
 _QWEN3_VL_MOE = _QWEN3_VL._replace(transposed_experts=True, stacked_fp8=True)
@@ -47,7 +49,7 @@ FAMILIES = {
     "distilbert": _encoder("distilbert", "q_lin", "k_lin", "v_lin", "out_lin", "lin1", "lin2"),
     "gpt2": Family(conv1d=True),
     "gpt_bigcode": Family(linears=("c_attn", "c_proj", "c_fc")),
-    "gpt_oss": Family(transposed_experts=True),
+    "gpt_oss": _BATCHED,
     "llama4": _LLAMA4,
     "llama4_text": _LLAMA4,
     "minimax_m2": Family(renamed=("block_sparse_moe", "mlp")),  # in vLLM

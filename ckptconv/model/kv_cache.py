@@ -9,6 +9,7 @@ from ckptconv.model.config import ModelConfig, word
 
 ENGINES = ("vllm", "sglang", "tokenspeed", "vllm-ascend", "transformers")
 KV_BYTES = {"bf16": 2, "fp8": 1}
+_OWN_LAYOUTS = {"transformers": ("DSA", "MLA"), "vllm-ascend": ("DSA",)}
 _SCALE_GROUP = 128  # FP8 values to one float32 scale
 _HYBRID_KEYS = (
     "hybrid_layer_pattern hybrid_override_pattern full_attention_interval linear_attn_config compress_ratios "
@@ -69,11 +70,10 @@ def _indexers(config: ModelConfig, layers: int) -> int:
         return types[:layers].count("full")
     if isinstance(pattern, list | str):
         return layers - pattern[:layers].count("S")
-    offset = config.text.get("index_skip_topk_offset")
-    first = min(max(offset if type(offset) is int else 2, 0), layers)  # these all own one
-    skew = 1 - (offset if type(offset) is int else 2)
-    frequency = config.number("index_topk_freq") or 1
-    return first + (layers - 1 + skew) // frequency - (first - 1 + skew) // frequency
+    stated = config.text.get("index_skip_topk_offset")
+    offset, frequency = stated if type(stated) is int else 2, config.number("index_topk_freq") or 1
+    first = min(max(offset, 0), layers)  # these all own one
+    return first + (layers - offset) // frequency - (first - offset) // frequency
 
 
 def _why_not_modelled(config: ModelConfig, attention: str, engine: str, dtype: str) -> str | None:
@@ -95,8 +95,6 @@ def _why_not_modelled(config: ModelConfig, attention: str, engine: str, dtype: s
         return "the config does not give its layers and heads"
     if attention == "DSA" and (config.number("index_head_dim") or 1) % _SCALE_GROUP:
         return f"index_head_dim is not a positive multiple of {_SCALE_GROUP}"
-    if engine in ("transformers", "vllm-ascend") and (
-        dtype == "fp8" or attention in ("DSA", "MLA" * (engine == "transformers"))
-    ):
+    if attention in _OWN_LAYOUTS.get(engine, ()) or (engine in _OWN_LAYOUTS and dtype == "fp8"):
         return f"{engine}'s {dtype} {attention} cache has a layout of its own"
     return None

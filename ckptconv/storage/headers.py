@@ -151,8 +151,14 @@ def _span(item: tuple[str, Any]) -> tuple[int, int, str, str, tuple[int, ...]]:
     return begin, end, name, dtype, tuple(shape)
 
 
-def lay_out(tensors: Iterable[Tensor], metadata: dict[str, str]) -> tuple[bytes, dict[str, int], int]:
-    """A file's header bytes, each tensor's offset in it, and its size. Wider dtypes go first, so all are aligned."""
+class Layout(NamedTuple):
+    header: bytes
+    offsets: dict[str, int]  # of each tensor in the file
+    size: int
+
+
+def lay_out(tensors: Iterable[Tensor], metadata: dict[str, str]) -> Layout:
+    """Wider dtypes go first, so that all are aligned."""
     entries: dict[str, Any] = {"__metadata__": metadata}
     starts, end = {}, 0
     for tensor in sorted(tensors, key=lambda tensor: -DTYPE_BITS[tensor.dtype]):
@@ -162,4 +168,4 @@ def lay_out(tensors: Iterable[Tensor], metadata: dict[str, str]) -> tuple[bytes,
     text = json.dumps(entries, separators=(",", ":"), check_circular=False).encode()
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(_LENGTH_BYTES, "little") + text
-    return header, {name: len(header) + start for name, start in starts.items()}, len(header) + end
+    return Layout(header, {name: len(header) + start for name, start in starts.items()}, len(header) + end)

@@ -21,6 +21,7 @@ CHUNK_BYTES = 16 << 20
 FIRST_WAIT_SECONDS = 1.0
 _TRIES = 6
 _RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
+_HIDDEN = (401, 403, 404)
 _CUT_OFF = ("EOFError", "RemoteProtocolError", "TimeoutException")
 _LOCATION = re.compile(r"(?P<repository>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>\S+?))?/?")
 _LOG_IN = "accept its terms on its page, then run `hf auth login` or set HF_TOKEN"
@@ -36,11 +37,7 @@ def _failure(label: str, error: Exception) -> CkptconvError:
         cause, hint = "the repository is gated", _LOG_IN
     elif isinstance(error, errors.RevisionNotFoundError):
         cause, hint = "it has no such revision", "check what follows the @"
-    elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or _status(error) in (
-        401,
-        403,
-        404,
-    ):
+    elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError) or _status(error) in _HIDDEN:
         cause, hint = "it does not exist, or is private", f"check the name; if it is private or gated, {_LOG_IN}"
     elif constants.HF_HUB_OFFLINE:
         cause, hint = "it is not in the hub cache, and HF_HUB_OFFLINE is set", "unset that, or `hf download` it first"
@@ -79,9 +76,8 @@ def _read_may_pass(error: Exception) -> bool:
 def open_repository(location: str) -> Folder:
     match = _LOCATION.fullmatch(location.removeprefix(HUB_PREFIX))
     if not match:
-        raise refusal(
-            "not-found", location, f"{location} is not a repository", f"write {HUB_PREFIX}org/name[@revision]"
-        )
+        message = f"{location} is not a repository"
+        raise refusal("not-found", location, message, f"write {HUB_PREFIX}org/name[@revision]")
     repository, revision = match.groups()
     if constants.HF_HUB_OFFLINE:
         path = _retrying(location, lambda: _cached_snapshot(repository, revision), lambda _: False)
@@ -169,6 +165,5 @@ class HubFile(NamedTuple):
         elif offset <= 4 * CHUNK_BYTES and response.headers.get("Content-Length", str(self.size)) == str(self.size):
             return offset
         message = f"cannot read {self.label} in pieces: the server does not send the byte ranges asked for"
-        raise refusal(
-            "hub-error", self.label, message, f"run `hf download {self.repository}`; cached files are then used"
-        )
+        hint = f"run `hf download {self.repository}`; cached files are then used"
+        raise refusal("hub-error", self.label, message, hint)

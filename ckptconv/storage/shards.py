@@ -98,9 +98,8 @@ def _no_weights(folder: Folder) -> CkptconvError:
         hint = "if you trust it, load it with transformers and `save_pretrained` it, which writes safetensors"
         return refusal("pickle", pickles[0], message, hint)
     hint = "give the folder that holds config.json and the shards; in a hub cache that is snapshots/<commit>"
-    return refusal(
-        "no-weights", folder.location, f"{folder.location} {'is' if folder.only else 'holds'} no {SUFFIX} file", hint
-    )
+    message = f"{folder.location} {'is' if folder.only else 'holds'} no {SUFFIX} file"
+    return refusal("no-weights", folder.location, message, hint)
 
 
 def _read_index(file: File) -> tuple[dict[str, str], Json | None]:
@@ -137,7 +136,7 @@ def _read_headers(folder: Folder, names: list[str]) -> dict[str, Header | Ckptco
         return header
 
     with ThreadPoolExecutor(_HEADER_REQUESTS) as pool:
-        headers = dict(zip(names, (map if folder.root else pool.map)(read, names), strict=True))
+        headers = dict(zip(names, (pool.map if folder.is_remote else map)(read, names), strict=True))
     if count > limits.TENSORS:
         message = f"{folder.location} holds over {limits.TENSORS:,} tensors"
         raise refusal("past-limit", folder.location, message, "give a folder that holds one checkpoint")

@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 
 from ckptconv.storage.files import Buffer, File, Handle
 from ckptconv.storage.headers import Tensor
+from ckptconv.storage.read_ahead import ReadAhead
 
 _OPEN_FILES = 16
-_SMALL_RUN = 512 << 10
+_STRIP_BYTES = 512 << 10
 _STRIP_ROWS = 32  # transposed, so many fill a cache line
 _CHEAP_GAP = 32 << 10  # reading through this many unwanted bytes costs less than another system call
 
@@ -46,9 +47,8 @@ class Reader:
     """One thread's open files. If `sequential`, it reads ahead where a read is slow to start, as on the hub."""
 
     def __init__(self, *, sequential: bool = True) -> None:
-        self._sequential = sequential
         self._handles: dict[File, Handle] = {}
-        self._ahead: list[tuple[File, int, bytearray]] = []
+        self._ahead = ReadAhead() if sequential else None
 
     def _handle(self, file: File) -> Handle:
         handle = self._handles.get(file)
@@ -62,38 +62,10 @@ class Reader:
         file, offset = tensor.file, tensor.offset + start
         assert file is not None
         handle = self._handle(file)
-        if not (handle.read_ahead and self._sequential):
+        if self._ahead and handle.read_ahead:
+            self._ahead.read(handle, tensor, offset, out)
+        else:
             handle.read_into(offset, out)
-            return
-        rest = memoryview(out).cast("B")
-        while rest:
-            at = next(
-                (
-                    at
-                    for at, (f, first, data) in enumerate(self._ahead)
-                    if f == file and 0 <= offset - first < len(data)
-                ),
-                None,
-            )
-            if at is None:
-                # To the tensor's end; past it only if it is small, as its neighbours, scales mostly, then are too.
-                size = min(tensor.offset + tensor.nbytes - offset, handle.read_ahead)
-                size = min(max(size, _SMALL_RUN * (tensor.nbytes < _SMALL_RUN)), file.size - offset)
-                while self._ahead and (
-                    len(self._ahead) > 8
-                    or sum(len(run[2]) for run in self._ahead) + size > handle.read_ahead + 4 * _SMALL_RUN
-                ):
-                    del self._ahead[0]
-                data = bytearray(size)
-                handle.read_into(offset, data)
-                run = file, offset, data
-            else:
-                run = self._ahead.pop(at)
-            found = memoryview(run[2])[offset - run[1] :][: len(rest)]
-            rest[: len(found)] = found
-            offset, rest = offset + len(found), rest[len(found) :]
-            if offset < run[1] + len(run[2]):
-                self._ahead.append(run)
 
     def read(self, window: Window, top: int, left: int, out: NDArray[Any]) -> None:
         if _has_cheap_gaps(window, out.shape[1] * out.itemsize):
@@ -109,7 +81,7 @@ class Reader:
         """A rectangle, a few rows at a time, each with the number of its first. Rows may run on past its right edge."""
         row_bytes = shape[1] * dtype.itemsize
         pitch = window.pitch if _has_cheap_gaps(window, row_bytes) else row_bytes
-        height = max(_SMALL_RUN // pitch // _STRIP_ROWS, 1) * _STRIP_ROWS
+        height = max(_STRIP_BYTES // pitch // _STRIP_ROWS, 1) * _STRIP_ROWS
         buffer = np.empty((min(height, shape[0]), pitch // dtype.itemsize), dtype)
         for first in range(0, shape[0], height):
             strip = buffer[: shape[0] - first]

@@ -69,10 +69,10 @@ def verify(
             raise
         return _result(folder.location, ["structure"], [("structure", fault) for fault in error.faults], [])
 
-    checks, notes = ["structure"], []
+    checks = ["structure"] if headers_only else ["structure", "values"]
+    notes = []
     with without_collection():
         units: dict[str, list[Unit]] = {} if headers_only else value_units(found)
-        checks += ["values"] * (not headers_only)
         if source:
             checks.append("against")
             differences, comparisons = comparison(found, source, reads_values=not headers_only)

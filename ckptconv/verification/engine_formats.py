@@ -93,9 +93,8 @@ def _split_experts(deployment: Deployment) -> Iterator[Fault]:
     split = [layer.name for layer in deployment.layers if len(layer.shape) == 2 and expert_of(layer.name)]
     if split and checkpoint.config.family.transposed_experts:
         message = f"{VERSIONS['transformers']} loads this model's experts only stacked, and would leave them random"
-        yield Fault(
-            "engine-format", split[0], message, f"run `{convert_command(checkpoint, 'bf16')} --experts stacked`"
-        )
+        hint = f"run `{convert_command(checkpoint, 'bf16')} --experts stacked`"
+        yield Fault("engine-format", split[0], message, hint)
 
 
 def _shared_experts(deployment: Deployment) -> Iterator[Fault]:

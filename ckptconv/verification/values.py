@@ -7,24 +7,22 @@ from functools import partial
 
 import numpy as np
 
-from ckptconv.checkpoint.bands import BandReader, band_shape, not_finite, steps
+from ckptconv.checkpoint.bands import BandReader, band_shape, not_finite, steps, tiles
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.plain import CHUNK_BYTES, read_plain
 from ckptconv.errors import Fault
-from ckptconv.formats.layer import Layer, Matrix
+from ckptconv.formats.layer import Layer, Matrix, Part
 from ckptconv.formats.modelslim import ModelSlim
 from ckptconv.kernels import cpu
-from ckptconv.kernels.interface import Grid, HostArray
+from ckptconv.kernels.interface import LARGEST_BAND, Grid, HostArray
 from ckptconv.kernels.scales import all_finite, is_power_of_two
 from ckptconv.model.groups import fused_name
 from ckptconv.model.roles import is_learned
 from ckptconv.schemes import F32, FLOATS, INT8, PER_TENSOR
 from ckptconv.storage.headers import Tensor
+from ckptconv.verification.ascend_values import check_static
 from ckptconv.verification.passes import UNIT_BYTES, Unit
 from ckptconv.verification.structure import CONVERT_AGAIN
-
-_BF16_STEP = 2.0**-7  # msmodelslim computes in the model's dtype
-_F16_STEP = 2.0**-24  # where small products go subnormal
 
 
 def value_units(checkpoint: Checkpoint) -> dict[str, list[Unit]]:
@@ -63,15 +61,12 @@ def _plain(tensor: Tensor, span: range, reader: BandReader) -> list[Fault]:
     return []
 
 
-def _positive(tensor: Tensor, reader: BandReader) -> list[Fault]:
+def _positive(tensor: Tensor, reader: BandReader) -> Iterator[Fault]:
     values = reader.floats(tensor)
     if not np.isfinite(values).all():
-        return list(not_finite(tensor.name).faults)
-    return (
-        []
-        if (values > 0).all()
-        else [Fault("bad-scale", tensor.name, f"{tensor.name} is zero or negative", CONVERT_AGAIN)]
-    )
+        yield from not_finite(tensor.name).faults
+    elif not (values > 0).all():
+        yield Fault("bad-scale", tensor.name, f"{tensor.name} is zero or negative", CONVERT_AGAIN)
 
 
 def _quantized(checkpoint: Checkpoint, layer: Layer, index: int, span: range, reader: BandReader) -> Iterator[Fault]:
@@ -83,25 +78,21 @@ def _quantized(checkpoint: Checkpoint, layer: Layer, index: int, span: range, re
     is_ascend = checkpoint.dialect.name == ModelSlim.name
     needs_sums = "quant_bias" in layer.parts
     sums = np.zeros(len(span), np.int32)
-    height, width = band_shape([matrix], None, 4 * reader.device.band_elements)
-    for rows in steps(span, height):
-        for cols in steps(range(matrix.cols), width):
-            grid = reader.grid(matrix, rows, cols)
-            # Every 4-bit or int8 code is a number, so those are read only when their scales or sums call for it.
-            codes = (
-                reader.codes(matrix, rows, cols)
-                if needs_sums or not (matrix.packing or matrix.element.is_integer)
-                else None
-            )
-            if codes is not None and not all_finite(codes, matrix.element):
+    # Every 4-bit or int8 code is a number, so those are read only when their scales or sums call for it.
+    reads_codes = needs_sums or not (matrix.packing or matrix.element.is_integer)
+    for rows, cols in tiles(span, matrix.cols, band_shape([matrix], None, LARGEST_BAND)):
+        grid = reader.grid(matrix, rows, cols)
+        if reads_codes:
+            codes = reader.codes(matrix, rows, cols)
+            if not all_finite(codes, matrix.element):
                 yield from not_finite(matrix.name).faults
-            if needs_sums and codes is not None:
+            if needs_sums:
                 cpu.add_row_sums(codes, sums[rows.start - span.start :])
-            yield from _scales(layer, matrix, grid, reader, rows, cols)
-            if grid.zero_points is not None:
-                yield from _zero_points(layer, grid.zero_points, is_ascend=is_ascend)
+        yield from _scales(layer, matrix, grid, reader, rows, cols)
+        if grid.zero_points is not None:
+            yield from _zero_points(layer, grid.zero_points, is_ascend=is_ascend)
     if "deq_scale" in layer.parts and "input_scale" in layer.parts:
-        yield from _ascend_static(checkpoint, layer, span, sums, reader)
+        yield from check_static(checkpoint, layer, span, sums, reader)
 
 
 def _scales(layer: Layer, matrix: Matrix, grid: Grid, reader: BandReader, rows: range, cols: range) -> Iterator[Fault]:
@@ -139,57 +130,12 @@ def _zero_points(layer: Layer, values: HostArray, *, is_ascend: bool) -> Iterato
             yield Fault("ignored-offset", name, f"{name} is not zero, but the NPU's kernel ignores it", CONVERT_AGAIN)
 
 
-def _ascend_static(
-    checkpoint: Checkpoint, layer: Layer, rows: range, sums: HostArray, reader: BandReader
-) -> Iterator[Fault]:
-    parts, own = layer.parts, (rows.start, len(rows))
-    deq_scale, input_scale = reader.floats(parts["deq_scale"], *own), reader.floats(parts["input_scale"])
-    with np.errstate(all="ignore"):
-        if "scale" in parts:
-            expected = input_scale * reader.floats(parts["scale"], *own)
-            if len(
-                wrong := np.flatnonzero(
-                    ~(
-                        np.abs(deq_scale - expected)
-                        <= np.abs(expected) * _BF16_STEP + _F16_STEP * (checkpoint.dtype.bias < 127)
-                    )
-                )
-            ):
-                name, at = parts["deq_scale"].name, wrong[0]
-                message = (
-                    f"{name}[{rows.start + at}] is {deq_scale[at]:.4g}, but "
-                    f"input_scale * weight_scale is {expected[at]:.4g}"
-                )
-                yield Fault("deq-scale", name, message, CONVERT_AGAIN)
-        if "quant_bias" not in parts or "input_zero_point" not in parts:
-            return
-        bias = checkpoint.tensors.get(f"{layer.name}.bias")
-        has_bias = bias and bias.numel == layer.rows and bias.dtype in FLOATS
-        steps_of_bias = (
-            reader.floats(bias, *own).astype(np.float64) / deq_scale if bias and has_bias else np.zeros(len(rows))
-        )
-        from_offset = reader.floats(parts["input_zero_point"]).astype(np.float64) * sums
-        expected, found = steps_of_bias - from_offset, reader.files.bits(parts["quant_bias"], *own)
-        slack = 1 + np.abs(steps_of_bias) * _BF16_STEP + np.abs(from_offset) * 2.0**-22
-        if len(wrong := np.flatnonzero(~(np.abs(found - expected) <= slack))):
-            name, at = parts["quant_bias"].name, wrong[0]
-            message = f"{name}[{rows.start + at}] is {found[at]}, but the weights and bias give {expected[at]:.0f}"
-            yield Fault("quant-bias", name, message, CONVERT_AGAIN)
-
-
 def _shared(checkpoint: Checkpoint, group: str, members: list[Layer], reader: BandReader) -> Iterator[Fault]:
     """The scalars of linears that an engine fuses."""
 
-    def differ(*parts: str) -> bool:
-        return (
-            len(
-                {
-                    tuple(reader.floats(t).tobytes() for part, t in sorted(layer.parts.items()) if part in parts)
-                    for layer in members
-                }
-            )
-            > 1
-        )
+    def differ(*parts: Part) -> bool:
+        stored = ([layer.parts[part] for part in parts if part in layer.parts] for layer in members)
+        return len({tuple(reader.floats(tensor).tobytes() for tensor in own) for own in stored}) > 1
 
     for layer in members:
         if "input_scale" in layer.parts:

@@ -1,0 +1,3 @@
+"""Exit codes other than 0."""
+
+FOUND_FAULT, COULD_NOT_RUN, INTERRUPTED = 1, 2, 130

@@ -1,0 +1,60 @@
+"""Whether a conversion may write where it is asked to."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.checkpoint.side_files import real_paths
+from ckptconv.conversion.plan import Plan
+from ckptconv.errors import refusal
+from ckptconv.storage.files import HUB_PREFIX, Location, io_failure
+from ckptconv.storage.staging import Staging
+from ckptconv.units import show_size
+
+_LONGEST_NAME = 230  # leaves the work folder's name within the usual 255
+_BYTES_PER_NAME = 400  # in a header, the index and a description
+
+
+def destination_of(output: Location, checkpoints: list[Checkpoint], other_inputs: list[Location]) -> Path:
+    """The output's real path, known to be clear of every input."""
+    text = os.fspath(output)
+    if not text or text.startswith(HUB_PREFIX):
+        raise refusal("bad-option", text, f"cannot write to {text!r}", "name a local folder for the output")
+    destination = Path(os.path.realpath(os.path.expanduser(text)))
+    if len(os.fsencode(destination.name)) > _LONGEST_NAME:
+        raise refusal("bad-option", text, f"the name of {text} is too long", f"keep it to {_LONGEST_NAME} bytes")
+    inputs = [Path(os.path.expanduser(path)).resolve() for path in other_inputs]
+    for checkpoint in checkpoints:
+        root = checkpoint.folder.root
+        inputs += [*real_paths(checkpoint), root.resolve()] if root else []
+        if root and not checkpoint.folder.only and _is_within(destination, root):
+            message = f"{text} is, or lies inside, the source {checkpoint.folder.location}"
+            raise refusal("output-overlaps", text, message, "name a folder outside it")
+    for path in inputs if destination.exists() else ():
+        if _is_within(path, destination):
+            raise refusal("output-overlaps", text, f"{text} contains the input {path}", "name a folder apart from it")
+    return destination
+
+
+def _is_within(path: Path, folder: Path) -> bool:
+    """By identity, not by name: a bind mount or a case-blind disk gives one folder two names."""
+    return any(ancestor.exists() and ancestor.samefile(folder) for ancestor in (path, *path.parents))
+
+
+def check_room(staging: Staging, plan: Plan, *, dry_run: bool) -> int:
+    """The free bytes on the output's disk. A dry run gets a note where a real one is refused."""
+    needed = plan.output_bytes + plan.tensor_count * _BYTES_PER_NAME
+    try:
+        free = staging.free_bytes()
+        if dry_run:
+            staging.check_vacant()
+    except OSError as error:
+        raise io_failure("write", staging.output, error) from error
+    if needed > free and not staging.is_publishing:
+        message = f"{staging.output} needs {show_size(needed)}, and its disk has {show_size(free)} free"
+        if not dry_run:
+            raise refusal("no-space", staging.output, message, "free some space, or name an output on another disk")
+        plan.notes.append(f"This would be refused: {message}.")
+    return free

@@ -1,0 +1,161 @@
+"""Comparing each element of a matrix or tensor with its source's, within what its format allows."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, runs_along_rows, segments_of, steps, tiles
+from ckptconv.checkpoint.plain import CHUNK_BYTES, read_plain
+from ckptconv.errors import Fault
+from ckptconv.formats.layer import Layer, Piece
+from ckptconv.formats.modelslim import ModelSlim
+from ckptconv.kernels import cpu
+from ckptconv.kernels.interface import LARGEST_BAND, Grid, HostArray
+from ckptconv.kernels.scales import widen
+from ckptconv.schemes import F32, FP4, INT8, PER_TENSOR, Block
+from ckptconv.storage.headers import Tensor
+from ckptconv.verification.passes import UNIT_BYTES, Unit
+
+SAME_MODEL = "CKPT is the conversion, and --against what it was made from; if so, convert it again"
+_NOT_ROUNDED = (
+    f"{SAME_MODEL}. GPTQ, AWQ and other tools' smoothing move weights on purpose: judge those with `ckptconv eval`"
+)
+_BF16_SLACK = 2.0**-7  # tools that divide in BF16 round twice
+_OFFSET_STEPS = 1.25  # with a zero point, those roundings are of the code, which is large where the value is not
+_TINY = 2.0**-23  # tools floor their scales about here, which flushes smaller blocks to zero
+
+
+class Bound(NamedTuple):
+    """An element may be `of_scale * scale + relative * |source|` from its source."""
+
+    of_scale: float
+    relative: float
+    headroom: float = np.inf  # a scale counts for at most this many times the source's peak, or any could hide a block
+
+
+def bound_of(layer: Layer, source: Layer, dialect: str) -> Bound:
+    scheme, element = layer.scheme, layer.element
+    if scheme is None:  # equal; or, from another type, within a rounding of the value and one of its scale
+        is_same = source.scheme is None and (source.element == element or element == F32)
+        relative = 2.0 ** -(element.mantissa_bits + (source.scheme is None)) if element != F32 else 2.0**-22
+        return Bound(0, 0) if is_same else Bound(element.min_value / 2, relative * 1.01)
+    if scheme.packing == FP4:
+        return Bound(0.25 * 1.02, 0.25 + _BF16_SLACK, 1)
+    if element.is_integer:
+        largest = 7.5 if scheme.packing else element.max_value
+        # A scale recovered from deq_scale is itself up to 0.6% off.
+        return Bound(0.5 * 1.02, _BF16_SLACK * (1 if "scale" in layer.parts else 2), 4 / largest)
+    clips = dialect == ModelSlim.name  # its MXFP8 rounds scales down, so up to 512 becomes 448
+    return Bound(
+        element.min_value / 2 * 1.02,
+        2.0 ** -(element.mantissa_bits + 1 - clips) + _BF16_SLACK,
+        2**-5 / element.min_value,
+    )
+
+
+def plain_units(found: Tensor, wanted: Tensor, factors: Tensor | None = None) -> list[Unit]:
+    spans = steps(range(found.nbytes), UNIT_BYTES)
+    return [Unit("against", 2 * len(span), partial(_compare_plain, found, wanted, factors, span)) for span in spans]
+
+
+def _compare_plain(
+    found: Tensor, wanted: Tensor, factors: Tensor | None, span: range, reader: BandReader
+) -> Iterator[Fault]:
+    for chunk in steps(span, CHUNK_BYTES):
+        ours, theirs = (reader.device.host_buffer(slot, (1, len(chunk)), INT8)[0] for slot in ("found", "wanted"))
+        reader.files.read_flat(found, chunk.start, ours)
+        read_plain(reader, wanted, found.dtype, chunk.start, theirs, factors)
+        if not np.array_equal(ours, theirs):
+            at = (chunk.start + int(np.flatnonzero(ours != theirs)[0])) // max(found.itemsize, 1)
+            message = f"{found.name} differs from the source's, first at element {at}"
+            yield Fault("value-mismatch", found.name, message, _NOT_ROUNDED)
+            return
+
+
+def linear_units(found: Piece, wanted: Piece, dialect: str) -> Iterator[Unit]:
+    ours, theirs = found.layer, wanted.layer
+    is_plain = ours.scheme is None and theirs.scheme is None and len(ours.shape) == len(theirs.shape) == 2
+    if is_plain and not wanted.is_smoothed:
+        yield from plain_units(ours.weight, theirs.weight)
+        return
+    bound = bound_of(ours, theirs, dialect)
+    if wanted.is_smoothed and ours.scheme is None:
+        bound = Bound(ours.element.min_value / 2, 2.0**-ours.element.mantissa_bits)
+    row_bytes = ours.weight.nbytes // ours.rows + theirs.weight.nbytes // theirs.rows
+    start = 0
+    for segment in segments_of([found], 0, found.rows):
+        side = segment.matrix.block.rows if segment.matrix.block.rows < segment.matrix.rows else 1
+        height = segment.rows if ours.transposed else max(UNIT_BYTES // max(row_bytes, 1) // side, 1) * side
+        for span in steps(range(segment.rows), height):
+            comparison = _Comparison(found.name, segment, wanted, start, span, bound)
+            yield Unit("against", len(span) * row_bytes, comparison.run)
+        start += segment.rows
+
+
+class _Comparison:
+    """Rows `span` of a segment, whose first row is row `start` of the source's linear."""
+
+    def __init__(self, name: str, segment: Segment, wanted: Piece, start: int, span: range, bound: Bound) -> None:
+        self._name, self._start, self._bound = name, start, bound
+        self._segment, self._sources, self._span = segment, segments_of([wanted], start, start + segment.rows), span
+        matrix, source = segment.matrix, self._sources[0].matrix
+        both_transposed = all(each.weight.transposed and runs_along_rows(each) for each in (matrix, source))
+        self._is_flipped = both_transposed and segment.rows == matrix.rows == source.rows and not wanted.is_smoothed
+        if self._is_flipped:  # read both as they lie
+            self._segment, self._span = Segment(matrix.flipped(), 0, matrix.cols), range(matrix.cols)
+            self._sources = [Segment(source.flipped(), 0, matrix.cols)]
+
+    def run(self, reader: BandReader) -> Iterator[Fault]:
+        matrix, device = self._segment.matrix, reader.device
+        block = matrix.block
+        fits_a_band = block.rows * min(block.cols, matrix.cols) <= LARGEST_BAND
+        whole = block if fits_a_band and self._segment.start % block.rows == 0 else None
+        shape = band_shape([matrix, *(source.matrix for source in self._sources)], whole, device.band_elements)
+        kept = original = 0.0
+        for rows, cols in tiles(self._span, matrix.cols, shape):
+            bits = device.buffer("found", (len(rows), len(cols)), F32)
+            reader.decode([self._segment], rows, cols, bits, F32)
+            if not device.stayed_finite():
+                raise reader.non_finite([self._segment], rows, cols, F32)
+            found, (values, element) = bits.view(np.float32), reader.values(self._sources, rows, cols)
+            peaks = device.peaks(values, element, block) if whole and matrix.scale else None
+            slack = self._slack(reader, rows, cols, peaks if min(block.cols, matrix.cols) <= shape[1] else None)
+            misses = cpu.count_misses(found, values, element, slack, self._bound.relative)
+            if not device.stayed_finite():
+                raise reader.non_finite(self._sources, rows, cols, F32)
+            if misses:
+                yield self._mismatch(found, widen(values, element.dtype), slack, rows, cols)
+                return
+            if block == PER_TENSOR and matrix.scale:
+                kept += float(np.abs(found[0]).sum())
+                original += float(np.abs(widen(values[0], element.dtype)).sum())
+        if kept < original / 2 and original > _TINY * matrix.cols:  # one huge scale would excuse any loss
+            message = f"{self._name} has lost most of the source's magnitude"
+            yield Fault("value-mismatch", self._name, message, _NOT_ROUNDED)
+
+    def _slack(self, reader: BandReader, rows: range, cols: range, peaks: HostArray | None) -> Grid:
+        """The part of the bound that follows the scale. `peaks` are the source's, if the band holds whole blocks."""
+        matrix, start = self._segment.matrix, self._segment.start
+        grid = reader.grid(matrix, range(start + rows.start, start + rows.stop), cols)
+        scales, block = np.abs(grid.scales), matrix.block
+        if grid.first_row:  # the band starts inside a block
+            scales, block = scales[(grid.first_row + np.arange(len(rows))) // block.rows], Block(1, block.cols)
+        elif peaks is not None:
+            scales = np.minimum(scales, peaks * np.float32(self._bound.headroom) + np.float32(_TINY))
+        is_offset = grid.zero_points is not None and grid.zero_points.any()
+        return Grid(scales * np.float32(_OFFSET_STEPS if is_offset else self._bound.of_scale), block)
+
+    def _mismatch(self, found: HostArray, wanted: HostArray, slack: Grid, rows: range, cols: range) -> Fault:
+        grid_rows, grid_cols = (np.arange(size) // side for size, side in zip(found.shape, slack.block, strict=True))
+        allowed = slack.scales[grid_rows][:, grid_cols] + np.float32(self._bound.relative) * np.abs(wanted)
+        at = np.unravel_index(np.argmax(np.abs(found - wanted) - allowed), found.shape)
+        row, col = (cols[at[1]], rows[at[0]]) if self._is_flipped else (rows[at[0]], cols[at[1]])
+        message = (
+            f"{self._name}[{self._start + row}, {col}] is {found[at]:.4g}, but {wanted[at]:.4g} in the source; "
+            f"its format allows a difference of {allowed[at]:.2g}"
+        )
+        return Fault("value-mismatch", self._name, message, _NOT_ROUNDED)
