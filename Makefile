@@ -6,7 +6,7 @@ GPU_PYTHON ?= $(PYTHON)
 # Options for the benchmarks, such as BENCH="--folder /mnt/nvme".
 BENCH ?=
 
-.PHONY: demo test lint format bench bench-all bench-quality test-gpu bench-gpu soak fuzz
+.PHONY: demo test lint format bench bench-all bench-quality test-gpu bench-gpu soak fuzz audit
 
 $(VENV)/demo: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -61,3 +61,6 @@ soak: $(VENV)/dev
 fuzz: $(VENV)/dev
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python tests/fuzz.py -max_total_time=300
+
+audit: $(VENV)/dev
+	PYTHONPATH=. $(BIN)/python tests/audit_architectures.py

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -42,9 +43,11 @@ def raise_if_any(faults: Iterable[Fault]) -> None:
         raise CkptconvError(*found)
 
 
-def missing_extra(feature: str, extra: str) -> CkptconvError:
-    hint = f"install the extra: in a checkout of ckptconv, `pip install '.[{extra}]'`"
-    return refusal("missing-extra", extra, f"{feature} needs {extra}, which is not installed", hint)
+def require_extra(feature: str, extra: str) -> None:
+    """Each extra is one package of the same name."""
+    if importlib.util.find_spec(extra) is None:
+        hint = f"run `pip install {extra}`, or install ckptconv with its `[{extra}]` extra"
+        raise refusal("missing-extra", extra, f"{feature} needs {extra}, which is not installed", hint)
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> CkptconvError:

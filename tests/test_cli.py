@@ -64,9 +64,17 @@ def test_a_terminal_gets_a_progress_bar_and_80_columns(source, out):
         assert max(map(len, re.sub(r"\x1b\[[\d;?]*\w", "", shown).splitlines())) <= 80
 
 
-def test_shell_completion():
-    variables = os.environ | {"_CKPTCONV_COMPLETE": "complete_bash", "COMP_WORDS": "ckptconv ver", "COMP_CWORD": "1"}
-    assert subprocess.check_output([sys.executable, "-m", "ckptconv"], env=variables, text=True).split() == ["verify"]
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [("ver", "verify"), ("convert --to mx", "mxfp8"), ("verify --engine sg", "sglang"), ("verify --gpu t", "t4")],
+)
+def test_shell_completion(typed, offered):
+    variables = os.environ | {
+        "_CKPTCONV_COMPLETE": "complete_bash",
+        "COMP_WORDS": f"ckptconv {typed}",
+        "COMP_CWORD": str(len(typed.split())),
+    }
+    assert subprocess.check_output([sys.executable, "-m", "ckptconv"], env=variables, text=True).split() == [offered]
 
 
 def loaded_by(*arguments):
@@ -89,7 +97,7 @@ def test_a_missing_extra_says_how_to_install_it(source, out, monkeypatch, extra,
     text = build.with_tokenizer(write(source, *build.model(layers=1)))
     monkeypatch.setitem(sys.modules, extra, None)
     arguments = ["fp8-to-bf16", source, out, *options] if options else ["calibrate", source, out, "--text", text]
-    assert f"pip install '.[{extra}]'" in cli(*arguments, code=2).stderr
+    assert f"pip install {extra}" in cli(*arguments, code=2).stderr
 
 
 def test_a_failure_to_run_never_looks_like_a_verdict(source, tmp_path):

@@ -59,19 +59,19 @@ def test_two_nodes_survive_a_killed_worker(source, out, tmp_path, expected, addr
     marks, shown = tmp_path / "marks", []
     marks.mkdir()
 
-    def dies_once(shard, *arguments):
+    def dies_once(work, *arguments):
         import ray
 
         from ckptconv.conversion.cluster import _write_shard
 
         (marks / ray.get_runtime_context().get_node_id()).touch()
-        if "00003" in shard.name and not (marks / "killed").exists():
+        if "00003" in work.shard.name and not (marks / "killed").exists():
             (marks / "killed").touch()
-            with open(arguments[1] / shard.name, "r+b") as half_written:
+            with open(work.path, "r+b") as half_written:
                 half_written.seek(-1000, os.SEEK_END)
                 half_written.write(b"x" * 1000)
             os.kill(os.getpid(), signal.SIGKILL)
-        return _write_shard(shard, *arguments)
+        return _write_shard(work, *arguments)
 
     monkeypatch.setattr(cluster, "_write_shard", dies_once)
     result = convert(source, out, ray=address, progress=lambda done, total: shown.append(done / total), **OPTIONS)

@@ -1,5 +1,7 @@
 """transformers and compressed-tensors load what we write."""
 
+import copy
+
 import build
 import pytest
 import torch
@@ -8,7 +10,7 @@ from build import read, write
 from compressed_tensors.entrypoints.convert import CompressedTensorsDequantizer, convert_checkpoint
 from oracle import assert_same_tensors
 
-from ckptconv import calibrate, convert, iter_tensors
+from ckptconv import calibrate, convert, iter_tensors, verify
 
 TOKENS = torch.arange(64).view(2, 32)
 CASES = {
@@ -89,3 +91,52 @@ def test_models_that_are_not_llama_shaped(source, out, kind, saved, loaded):
         )
     key = "logits" if kind == "t5" else "pooler_output"
     assert 0 < (found[key] - wanted[key]).norm() / wanted[key].norm() < 0.1
+
+
+TEXT = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 2}
+VISION = TEXT | {"image_size": 28, "patch_size": 14}
+PIXELS = {"pixel_values": build.random(1, 3, 28, 28, dtype=torch.float32) * 50}
+WITH_AN_IMAGE = PIXELS | {"input_ids": torch.tensor([[5, 90, 90, 90, 90, 6, 7]])}
+RENAMING = {
+    "llava": (
+        "ImageTextToText",
+        {"text_config": TEXT, "vision_config": VISION, "image_token_index": 90},
+        WITH_AN_IMAGE,
+    ),
+    "vit": ("ImageClassification", VISION, PIXELS),
+    "albert": ("MaskedLM", TEXT, {"input_ids": TOKENS}),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        *((kind, {}) for kind in RENAMING),
+        ("llava", {"keep": ["*.o_proj"], "rules": ["language_model.*.down_proj=fp8-channel"]}),
+    ],
+    ids=str,
+)
+def test_float_layers_stay_float_under_the_names_that_transformers_gives_them(source, out, kind, options):
+    task, settings, inputs = RENAMING[kind]
+    auto = getattr(transformers, f"AutoModelFor{task}")
+    torch.manual_seed(0)
+    original = auto.from_config(transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings))).eval()
+    original.save_pretrained(source)
+    convert(source, out, "w8a8", **options)
+    found, report = auto.from_pretrained(out, output_loading_info=True)
+    assert not any(report.values())
+    with torch.no_grad():
+        logits, wanted = found(**inputs).logits, original(**inputs).logits
+    assert 0 < (logits - wanted).norm() / wanted.norm() < 0.1
+
+
+def test_a_model_that_transformers_would_misread_is_refused_until_the_dialect_is_named(source, out):
+    tensors, config = build.model(layers=1)
+    build.refused(write(source, tensors, config | {"model_type": "exaone"}), out, "renames the linears", to="w8a8")
+    assert "for serving engines" in convert(source, out, "w8a8", dialect="compressed-tensors").notes[0]
+
+
+def test_mxfp8_needs_a_bf16_model(source, out):
+    result = convert(write(source, *build.model(layers=1, dtype=torch.float32)), out, "mxfp8")
+    assert "only in a BF16 model" in result.notes[0]
+    assert not verify(out, engine="transformers").ok

@@ -81,3 +81,11 @@ def test_a_stream_takes_transposed_experts_from_the_config():
     pairs = {name: build.ones(1, 128, 448), f"{name}_scale_inv": torch.tensor([[[1.0, 2, 3, 4]]])}
     found = dict(dequantize_stream(pairs.items(), config={"model_type": "qwen3_vl_moe"}, expert_grid="per-half"))
     assert found[name][0, 0, [223, 224, 351, 352]].tolist() == [2, 3, 3, 4]
+
+
+def test_a_stream_takes_a_dict_and_names_a_config_that_it_cannot_use():
+    assert_same_tensors(dict(dequantize_stream(build.base())), {f"{build.P}.weight": build.tiles()})
+    other = {"quantization_config": {"quant_method": "compressed-tensors"}}
+    for config, cause in ((other, "only `fp8`"), (object(), "not a mapping")):
+        with pytest.raises(CkptconvError, match=cause):
+            dequantize_stream(build.base(), config=config)

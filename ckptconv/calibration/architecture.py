@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -13,7 +12,7 @@ import torch
 from ckptconv import limits
 from ckptconv.calibration.text import read_text
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.errors import missing_extra, refusal
+from ckptconv.errors import refusal, require_extra
 from ckptconv.model.config import CONFIG_NAME
 from ckptconv.storage.files import Location, read_bytes
 from ckptconv.storage.jsonfile import encode_json
@@ -25,8 +24,7 @@ _CHARACTERS_PER_TOKEN = 12  # at most, in any text worth calibrating on
 
 
 def _transformers() -> Any:
-    if importlib.util.find_spec("transformers") is None:
-        raise missing_extra("running a model", "transformers")
+    require_extra("running a model", "transformers")
     import transformers
 
     return transformers

@@ -13,7 +13,7 @@ from ckptconv.checkpoint.torch_types import describe, float_element
 from ckptconv.errors import Fault, raise_if_any, refusal
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Part
-from ckptconv.model.config import ModelConfig
+from ckptconv.model.config import ModelConfig, word
 from ckptconv.schemes import CODES, Element
 from ckptconv.storage.files import Folder
 
@@ -21,7 +21,7 @@ Pair = tuple[str, torch.Tensor]
 
 
 def dequantize_stream(
-    pairs: Iterable[Pair],
+    pairs: Iterable[Pair] | Mapping[str, torch.Tensor],
     block: tuple[int, int] | None = None,
     *,
     dtype: torch.dtype = torch.bfloat16,
@@ -37,15 +37,23 @@ def dequantize_stream(
 
     `config`, the contents of config.json, gives the block too, and tells of transposed experts and chunked qkv.
     """
+    if not isinstance(config, Mapping | None):
+        hint = "pass the contents of config.json, or a transformers config's `.to_dict()`"
+        raise refusal("bad-option", "config", f"`config` is a {type(config).__name__}, not a mapping", hint)
     model = dict(config or {})
-    settings = ModelConfig(model).quantization | {"quant_method": "fp8"}
+    method = word(ModelConfig(model).quantization.get("quant_method"))
+    if method and not Fp8.is_used_by(ModelConfig(model), Folder("", {})):
+        message = f"the config has `quant_method` {method}, and only `fp8` is dequantized from a stream"
+        raise refusal("unsupported", "config", message, "use `iter_tensors`, which reads every format")
+    settings = ModelConfig(model).quantization | {"quant_method": method or "fp8"}
     if block:
         settings["weight_block_size"] = block
     if expert_grid == "per-half" and config is None:
         message = "per-half grids need the model's config, which tells which axis holds the halves"
         raise refusal("bad-option", "expert_grid", message, "pass `config=`, the contents of config.json")
     dialect = Fp8(ModelConfig(model | {"quantization_config": settings}), Folder("", {}))
-    return _stream(pairs, LayerBuilder(dialect, expert_grid, {}), float_element(dtype), device)
+    items = pairs.items() if isinstance(pairs, Mapping) else pairs
+    return _stream(items, LayerBuilder(dialect, expert_grid, {}), float_element(dtype), device)
 
 
 def _stream(pairs: Iterable[Pair], builder: LayerBuilder, target: Element, device: DeviceName) -> Iterator[Pair]:

@@ -17,6 +17,8 @@ from ckptconv.cli.exits import COULD_NOT_RUN, INTERRUPTED
 from ckptconv.cli.text import console, print_json, say
 from ckptconv.errors import SHOWN_FAULTS, CkptconvError, Fault
 
+_SHOWN_ALIKE = 2
+
 
 @contextmanager
 def reporting(*, as_json: bool = False, resumes: bool = False) -> Iterator[None]:
@@ -61,12 +63,17 @@ def guarded(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _varied(error: CkptconvError) -> list[Fault]:
-    """Every bad file, and the first few of each other kind of fault."""
-    seen: Counter[str] = Counter()
+    """Every bad file, and the first few of each other kind of fault, with only a few for like layers and experts."""
+    from ckptconv.model.roles import pattern_of
+
+    seen: Counter[object] = Counter()
     shown = []
     for fault in error.faults:
-        seen[fault.code] += 1
-        if seen[fault.code] <= SHOWN_FAULTS or fault.subject.endswith(".safetensors"):
+        kind = fault.code, pattern_of(fault.subject)
+        seen[kind] += 1
+        is_new = seen[kind] <= _SHOWN_ALIKE or kind[1] == fault.subject
+        seen[fault.code] += is_new
+        if (is_new and seen[fault.code] <= SHOWN_FAULTS) or fault.subject.endswith(".safetensors"):
             shown.append(fault)
     return shown
 
@@ -91,6 +98,7 @@ def progress_bar(description: str, *, in_bytes: bool = True) -> Iterator[Callabl
         def advance(done: int, total: int) -> None:
             if not tasks:  # starting from what was resumed keeps the rate true
                 tasks.append(bar.add_task(description, total=total, completed=done))
-            bar.update(tasks[0], completed=done, total=total)
+            else:
+                bar.update(tasks[0], completed=done, total=total)
 
         yield advance

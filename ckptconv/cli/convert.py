@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ckptconv.cli import options
+from ckptconv.cli import completion, options
 from ckptconv.cli.boundary import progress_bar, reporting
 from ckptconv.cli.text import count, print_json, say, table
 from ckptconv.units import show_size
@@ -37,7 +37,10 @@ def fp8_to_bf16(
 def convert(
     source: options.Source,
     output: options.Destination,
-    to: Annotated[str | None, Option(metavar="FORMAT", help="The target; `ckptconv formats` lists them.")] = None,
+    to: Annotated[
+        str | None,
+        Option(metavar="FORMAT", help="The target; `ckptconv formats` lists them.", autocompletion=completion.formats),
+    ] = None,
     like: Annotated[str | None, Option(metavar="REF", help="Quantize as this checkpoint was quantized.")] = None,
     recipe: Annotated[str | None, Option(metavar="FILE", help="Take the target and rules from a TOML file.")] = None,
     keep: Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these layers unquantized.")] = None,
@@ -68,7 +71,7 @@ def convert(
 
     \b
     Examples:
-      ckptconv convert model-fp8/ out/ --to w8a8 --keep '*.down_proj'
+      ckptconv convert model-fp8/ out/ --to w8a8 --keep '*.o_proj'
       ckptconv convert tuned/ tuned-fp8/ --like model-fp8/
     """
     arguments: dict[str, Any] = locals() | {"keep": keep or (), "rules": rules or (), "smooth": not no_smooth}

@@ -4,6 +4,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from ckptconv.cli import completion
+
 Source = Annotated[str, Argument(metavar="SRC", help="A folder, a .safetensors file, or hf://org/name[@revision].")]
 Destination = Annotated[str, Argument(metavar="DST", help="The folder to write.")]
 Checked = Annotated[str, Argument(metavar="CKPT", help="A folder, a .safetensors file, or hf://org/name[@revision].")]
@@ -18,7 +20,12 @@ ExpertGrid = Annotated[
     str | None,
     Option(metavar="per-half|continuous", help="Whether a stacked gate_up grid restarts at the up half."),
 ]
-Engine = Annotated[str | None, Option(metavar="NAME", help="vllm, sglang, tokenspeed, vllm-ascend or transformers.")]
+Engine = Annotated[
+    str | None,
+    Option(
+        metavar="NAME", help="vllm, sglang, tokenspeed, vllm-ascend or transformers.", autocompletion=completion.engines
+    ),
+]
 Tp = Annotated[int, Option(metavar="N", help="Tensor-parallel ranks.")]
 Ep = Annotated[int, Option(metavar="N", help="Groups that the ranks form for routed experts.")]
 KvDtype = Annotated[str, Option(metavar="bf16|fp8", help="The KV cache's type.")]

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ckptconv.cli import options
+from ckptconv.cli import completion, options
 from ckptconv.cli.boundary import progress_bar, reporting
 from ckptconv.cli.exits import FOUND_FAULT
 from ckptconv.cli.text import print_json
@@ -18,7 +18,12 @@ def verify(
     engine: options.Engine = None,
     tp: options.Tp = 1,
     ep: options.Ep = 1,
-    gpu: Annotated[str | None, Option(metavar="NAME", help="A card (h100, mi355x) or an architecture (sm_90).")] = None,
+    gpu: Annotated[
+        str | None,
+        Option(
+            metavar="NAME", help="A card (h100, mi355x) or an architecture (sm_90).", autocompletion=completion.gpus
+        ),
+    ] = None,
     kv_dtype: options.KvDtype = "bf16",
     headers_only: Annotated[bool, Option("--headers-only", help="Read no weights.")] = False,
     junit: Annotated[str | None, Option(metavar="FILE", help="Also write a JUnit XML report.")] = None,

@@ -19,7 +19,7 @@ from ckptconv.conversion.planner import Planner
 from ckptconv.conversion.recipe import Recipe, Rules, read_recipe
 from ckptconv.conversion.static import DEFAULT_MAX_STATIC_ERROR, load_calibration
 from ckptconv.conversion.summary import Conversion, summarize_formats
-from ckptconv.errors import refusal
+from ckptconv.errors import refusal, require_extra
 from ckptconv.kernels import devices
 from ckptconv.storage.files import Location
 from ckptconv.storage.staging import Staging
@@ -122,7 +122,7 @@ def _runner(source: Checkpoint, ray: str | None, device: str, threads: int | Non
     if not ray:
         count = thread_count(threads, mostly_waits=source.folder.is_remote)
         return functools.partial(run_locally, device=device, threads=count)
-    from ckptconv.conversion.cluster import check_installed, run_on_ray
+    from ckptconv.conversion.cluster import run_on_ray
 
-    check_installed()
+    require_extra("--ray", "ray")
     return functools.partial(run_on_ray, address=ray, device=device, threads=threads)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import logging
 import os
 import signal
@@ -15,7 +14,7 @@ from ckptconv import __version__
 from ckptconv.checkpoint.workers import thread_count
 from ckptconv.conversion.execution import Done, Work, run_locally
 from ckptconv.conversion.plan import Job, TensorJob
-from ckptconv.errors import CkptconvError, Fault, missing_extra, raise_if_any, refusal
+from ckptconv.errors import CkptconvError, Fault, raise_if_any, refusal
 from ckptconv.kernels import devices
 from ckptconv.storage.files import File, LocalFile, io_failure, read_bytes
 from ckptconv.storage.headers import Tensor
@@ -24,11 +23,6 @@ from ckptconv.storage.staging import sync
 _PROBE_SECONDS = 120
 _RETRIES = 5  # of a task whose worker died; writing the same bytes again is harmless
 _SHARE_PATHS = "mount the source and the output's folder at the same paths on every node"
-
-
-def check_installed() -> None:
-    if importlib.util.find_spec("ray") is None:
-        raise missing_extra("--ray", "ray")
 
 
 @contextmanager

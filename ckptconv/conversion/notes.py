@@ -6,12 +6,15 @@ from collections.abc import Iterator
 
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.conversion.plan import Draft, LayerJob
-from ckptconv.formats.catalog import FORMATS
+from ckptconv.formats.catalog import FLOAT_NAMES, FORMATS
+from ckptconv.formats.compressed_tensors import CompressedTensors
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.misplaced import divides_evenly, is_ragged
 from ckptconv.model.folding import fold
 from ckptconv.model.groups import expert_of
+from ckptconv.model.renamed import RENAMED_ON_LOAD
 from ckptconv.model.roles import pattern_of
+from ckptconv.schemes import BF16, MX_BLOCK, WHOLE
 from ckptconv.storage.shards import missing_numbers
 
 _MOST_FOLDED = 7
@@ -27,6 +30,8 @@ def notes_on(source: Checkpoint, draft: Draft) -> list[str]:
     notes = [*_source_notes(source, draft), *_expert_notes(source, jobs), *_dynamic_notes(draft)]
     if draft.dialect == Fp8.name:
         notes += _block_notes(jobs)
+    if draft.dialect == CompressedTensors.name:
+        notes += _compressed_tensors_notes(source, jobs)
     if draft.extra_shards:
         notes.append("Smoothed: per-channel factors moved between norms and linears. The model computes the same.")
     return notes
@@ -51,11 +56,11 @@ def _source_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:
     if not source.config.exists:
         yield "The source has no config.json, so the output needs one before anything can load it."
     if draft.outcomes and not source.is_quantized and all(o.format == o.source_format for o in draft.outcomes):
-        yield f"The source is not quantized, and is already {draft.outcomes[0].format}."
+        yield f"The source is not quantized, and is already {FLOAT_NAMES[source.dtype]}."
     if source.dialect.settings and not source.is_quantized:
         yield "The source's config claims a quantization, but none of its tensors is quantized."
     if unknown := [outcome.name for outcome in draft.outcomes if "not known" in outcome.reason]:
-        yield f"Left unquantized, as they are not known to be linear layers: {examples(unknown)}."
+        yield f"Left unquantized, as not known to be linear layers: {examples(unknown)}. A --rule can add them."
     written = {tensor.name for job in draft.jobs for tensor in job.outputs} if source.cache_scales else set()
     if dropped := [tensor.name for tensor in source.cache_scales if tensor.name not in written]:
         yield (
@@ -73,6 +78,17 @@ def _expert_notes(source: Checkpoint, jobs: list[LayerJob]) -> Iterator[str]:
         )
     if any(layer.scheme and layer.scheme.activations == "mix" for layer in experts):
         yield "W8A8_MIX experts load in vllm-ascend up to v0.25.1rc1, and in no later version."
+
+
+def _compressed_tensors_notes(source: Checkpoint, jobs: list[LayerJob]) -> Iterator[str]:
+    experts = {job.target.scheme for job in jobs if expert_of(job.target.name)}
+    schemes = {job.target.scheme for job in jobs}
+    if source.config.model_type in RENAMED_ON_LOAD:
+        yield "This is for serving engines: transformers renames this model's linears, and can misread it."
+    elif any(scheme and (scheme.element.is_integer or scheme.block.cols < WHOLE) for scheme in experts):
+        yield "This is for serving engines: transformers does not load INT8 or block-scaled experts in this dialect."
+    elif source.dtype != BF16 and any(scheme and scheme.block == MX_BLOCK for scheme in schemes):
+        yield "transformers runs MXFP8 only in a BF16 model. For it, convert the source --to bf16 first."
 
 
 def _block_notes(jobs: list[LayerJob]) -> Iterator[str]:

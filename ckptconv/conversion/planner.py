@@ -25,6 +25,7 @@ from ckptconv.formats.misplaced import misplaced_groups
 from ckptconv.formats.modelslim import MTP_ROTATION, ModelSlim
 from ckptconv.model.config import CONFIG_NAME
 from ckptconv.model.groups import expert_of
+from ckptconv.model.roles import is_lookup_table
 from ckptconv.schemes import F32, FLOATS, PER_TENSOR, Element
 from ckptconv.storage.headers import Tensor
 
@@ -114,7 +115,7 @@ class Planner:
                 jobs.append(self._quantized_job(arranged, target))
             else:
                 jobs.append(float_job(arranged, self._float_element(origin, target)))
-                if self._writer and self._source.role(origin.name).kind != "embedding":
+                if self._writer and not is_lookup_table(origin.name):
                     unquantized += _skip_names(arranged)
         return jobs, unquantized
 

@@ -11,10 +11,12 @@ from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.conversion.recipe import Recipe, Rule
 from ckptconv.errors import Fault, raise_if_any, refusal
 from ckptconv.formats.catalog import FLOAT_FORMATS, FORMATS, WRITERS
+from ckptconv.formats.compressed_tensors import CompressedTensors
 from ckptconv.formats.dialect import Writer
 from ckptconv.formats.layer import Layer
 from ckptconv.formats.misplaced import loses_scales_to_reordering
 from ckptconv.model.groups import expert_of, scheme_group
+from ckptconv.model.renamed import RENAMED_ON_LOAD
 from ckptconv.model.roles import WHY_UNQUANTIZED, pattern_of
 from ckptconv.schemes import DEFAULT_BLOCK, Element, Scheme
 
@@ -63,7 +65,20 @@ def decide(source: Checkpoint, recipe: Recipe, writer: Writer | None) -> dict[st
         if source.config.family.conv1d:
             hint = "this architecture can only be converted between float types"
         raise refusal("nothing-to-do", source.folder.location, f"nothing would be quantized ({why})", hint)
+    if writer and writer.name == CompressedTensors.name and recipe.dialect is None:
+        _check_names_survive(source)
     return decisions
+
+
+def _check_names_survive(source: Checkpoint) -> None:
+    """Models with routed experts are converted for serving engines, and get a note instead."""
+    kind = source.config.model_type
+    if kind in RENAMED_ON_LOAD and not any(map(expert_of, source.layers)):
+        message = f"transformers renames the linears of {kind} models, and can then misread compressed-tensors"
+        hint = (
+            "for transformers, use --to fp8-block; for an engine that keeps the names, add --dialect compressed-tensors"
+        )
+        raise refusal("unsupported", kind, message, hint)
 
 
 class _Decider:
@@ -163,6 +178,10 @@ class _Decider:
                 fnmatch.fnmatchcase(t.name.rpartition(".")[0], rule.glob) for t in self._source.others
             ):
                 continue  # a norm, say, which stays unquantized anyway
+            elif "lm_head" in rule.glob and self._source.config.ties_head:
+                if rule.format is None:
+                    continue
+                message, hint = f"{rule} cannot apply: the head is tied to the embedding", "leave that rule out"
             else:
                 patterns = {pattern_of(name) for name in self._source.layers}
                 tails = {f"*.{pattern.rpartition('.')[2]}" for pattern in patterns}
@@ -175,7 +194,8 @@ class _Decider:
 
 
 def _split_group(group: str, rule: Rule, members: list[str]) -> Fault:
-    message = f"{rule} splits {group}, which engines load as one: it covers only {', '.join(members[:3])}"
+    covered = ", ".join(members[:3]) + (" and more" if len(members) > 3 else "")
+    message = f"{rule} splits {group}, which engines load as one: it covers only {covered}"
     parent = pattern_of(group)
     if group.endswith("experts"):
         return Fault("split-group", group, message, f"cover all of a layer's experts: '{parent}.*'")

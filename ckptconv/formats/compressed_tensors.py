@@ -17,8 +17,8 @@ from ckptconv.formats.dialect import (
     unsupported,
 )
 from ckptconv.formats.layer import Layer, Part, Parts
+from ckptconv.model.aliases import aliases, any_of, float_patterns
 from ckptconv.model.config import ModelConfig, names, section, whole_number, word
-from ckptconv.model.families import Family
 from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.schemes import (
     EXPONENT_DTYPES,
@@ -227,10 +227,10 @@ class CompressedTensorsWriter(Writer):
                 layer.scheme if _is_mx(layer.scheme) else layer.scheme._replace(scale_dtype="F32", power_of_two=False)
             )
             members.setdefault(plain, []).append(layer.name)
-        family, groups = output.config.family, {}
+        groups = {}
         for number, (scheme, modules) in enumerate(members.items()):
             heads = [module for module in modules if module.endswith("lm_head")]  # no `Linear` to an engine
-            targets = _targets(modules, family) if len(members) > 1 else ["Linear", *heads]
+            targets = _targets(modules, output.config) if len(members) > 1 else ["Linear", *heads]
             groups[f"group_{number}"] = _describe_group(scheme, targets)
         formats = {group["format"] for group in groups.values()}
         return {
@@ -238,34 +238,31 @@ class CompressedTensorsWriter(Writer):
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": groups,
-            "ignore": _ignored(output.unquantized, family),
+            "ignore": _ignored(output),
             "kv_cache_scheme": None,
         }, {}
 
 
-def _any_of(modules: list[str]) -> str:
-    return f"(?:{'|'.join(map(re.escape, modules))})"
-
-
-def _targets(modules: list[str], family: Family) -> list[str]:
+def _targets(modules: list[str], config: ModelConfig) -> list[str]:
     """Every name that some loader looks these modules up by."""
     parents = list(dict.fromkeys(expert.parent for module in modules if (expert := expert_of(module))))
     dense = [module for module in modules if not expert_of(module)]
     fused = [fused_name(module) for module in dense]  # for most models, SGLang knows no others
     targets = list(dict.fromkeys(modules + fused))
     if parents:  # transformers finds the experts' group by a regex that mentions them
-        targets.append(f"re:{_any_of(parents)}[.]")
-    if aliases := family.aliases(list(dict.fromkeys(dense + fused + parents))):
-        targets.append(f"re:(?:.*[.])?{_any_of(aliases)}(?:[.]|$)")
+        targets.append(f"re:{any_of(parents)}[.]")
+    if others := aliases(list(dict.fromkeys(dense + fused + parents)), config):
+        targets.append(f"re:(?:.*[.])?{any_of(others)}(?:[.]|$)")
     return targets
 
 
-def _ignored(modules: list[str], family: Family) -> list[str]:
-    """Engines ask about the first expert's linears, under these names whatever the checkpoint calls them."""
-    parents = [module for module in modules if module.endswith(".experts")]
+def _ignored(output: Output) -> list[str]:
+    # Engines ask about the first expert's linears, under these names whatever the checkpoint calls them.
+    parents = [module for module in output.unquantized if module.endswith(".experts")]
     probes = [f"{parent}.0.{leaf}_proj" for parent in parents for leaf in ("gate", "up", "down")]
-    own = list(dict.fromkeys(modules + probes))
-    return own + family.aliases(own)
+    own = list(dict.fromkeys(output.unquantized + probes))
+    patterns = float_patterns(own, [layer.name for layer in output.layers], output.config)
+    return own + aliases(own, output.config) + [f"re:{pattern}" for pattern in patterns]
 
 
 def _describe_group(scheme: Scheme, targets: list[str]) -> Json:

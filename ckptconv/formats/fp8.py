@@ -19,6 +19,7 @@ from ckptconv.formats.dialect import (
     weight_name,
 )
 from ckptconv.formats.layer import Layer, Part, Parts
+from ckptconv.model.aliases import aliases, tied_head_patterns
 from ckptconv.model.config import ModelConfig, names, word
 from ckptconv.model.groups import expert_of
 from ckptconv.model.roles import role_of
@@ -153,7 +154,9 @@ class Fp8Writer(Writer):
     def describe(self, output: Output) -> tuple[Json | None, dict[str, Json]]:
         scheme = output.layers[0].scheme
         assert scheme
-        skipped = output.unquantized + output.config.family.aliases(output.unquantized)
+        skipped = output.unquantized + aliases(output.unquantized, output.config)
+        # Only transformers takes an entry for a regex.
+        skipped += tied_head_patterns([layer.name for layer in output.layers], output.config)
         for module in output.unquantized:
             if module.endswith(".experts"):  # TokenSpeed tests the block that holds the experts; others ignore `re:`
                 skipped.append(f"re:{re.escape(module.removesuffix('.experts'))}$")

@@ -29,8 +29,9 @@ def compile_loop(variant: tuple[object, ...], kinds: str, name: str) -> bytes:
     entry = numba.cfunc(signature, error_model="numpy", _nrt=False)(lambda words: loop(*unpacked(words)))
     module = binding.parse_assembly(entry.inspect_llvm())
     module.get_function(entry.native_name).name = name
+    # The linker may put code and constants over 2 GB apart, which only the large code model reaches across.
     machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), opt=3, reloc="pic", codemodel="small"
+        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), opt=3, reloc="pic", codemodel="large"
     )
     return machine.emit_object(module)  # type: ignore[no-any-return]
 

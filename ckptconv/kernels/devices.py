@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import re
 import threading
 from typing import TYPE_CHECKING
 
-from ckptconv.errors import missing_extra, refusal
+from ckptconv.errors import refusal, require_extra
 from ckptconv.kernels.cpu import Cpu
 from ckptconv.kernels.interface import Device
 
 if TYPE_CHECKING:
     import torch
+
+_OLDEST_TRITON = (3, 6)  # before it, exact division flushes denormals
 
 
 def resolve(name: object) -> str:
@@ -24,8 +25,8 @@ def resolve(name: object) -> str:
     match = re.fullmatch(r"cuda(?::(\d+))?", spelled)
     if not match:
         raise refusal("bad-option", name, f"unknown device {name!r}", "use auto, cpu, cuda or cuda:N (AMD GPUs too)")
-    if importlib.util.find_spec("triton") is None:
-        raise missing_extra(f"device {spelled}", "triton")
+    require_extra(f"device {spelled}", "triton")
+    _check_triton_version()
     if _interpreted():
         return "cuda:0"
     import torch
@@ -36,6 +37,15 @@ def resolve(name: object) -> str:
         message = f"device {spelled} is not there: torch {torch.__version__} sees {count} GPUs"
         raise refusal("no-gpu", name, message, "use --device cpu, which writes the same bytes")
     return f"cuda:{index}"
+
+
+def _check_triton_version() -> None:
+    """torch brings its own Triton, which may be older than our extra asks for."""
+    import triton
+
+    if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
+        message = f"the GPU kernels need Triton {'.'.join(map(str, _OLDEST_TRITON))}, and this is {triton.__version__}"
+        raise refusal("missing-extra", "triton", message, "upgrade torch and triton, or use --device cpu")
 
 
 def _interpreted() -> bool:

@@ -81,6 +81,10 @@ class ModelConfig:
         return next((element for name in spelled for element in FLOATS.values() if element.name == name), None)
 
     @property
+    def is_multimodal(self) -> bool:
+        return bool(self._text_key or self.raw.get("vision_config") or self.raw.get("audio_config"))
+
+    @property
     def ties_head(self) -> bool | None:
         """None where the config leaves it to the architecture's default."""
         tied = (self.raw.get("tie_word_embeddings"), self.text.get("tie_word_embeddings"))

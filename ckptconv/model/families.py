@@ -18,19 +18,18 @@ class Family(NamedTuple):
     declares_expert_dtype: bool = False
     unmodelled_cache: str | None = None  # why its KV cache has no one size per token
 
-    def aliases(self, modules: list[str]) -> list[str]:
-        """The names under which a loader may look these modules up, other than their own."""
-        if self.renamed is None:
-            return []
-        return [module.replace(*self.renamed, 1) for module in modules if self.renamed[0] in module]
+
+_ENCODER_HEADS = (
+    *("cls.predictions.decoder", "lm_head.decoder", "vocab_projector"),
+    *("pooler.dense", "pre_classifier", "classifier", "qa_outputs"),
+)
 
 
 def _encoder(prefix: str, *linears: str) -> Family:
     """Encoders are often loaded with no head, and then without the first word of their names."""
-    heads = ("cls.predictions.decoder", "lm_head.decoder", "vocab_projector", "pooler.dense")
     return Family(
         linears=linears or ("query", "key", "value", "dense"),
-        tied_heads=(*heads, "pre_classifier", "classifier", "qa_outputs"),
+        tied_heads=_ENCODER_HEADS,
         renamed=(f"{prefix}.", ""),
         is_encoder=True,
         unmodelled_cache="an encoder keeps none",
@@ -44,8 +43,11 @@ _QWEN3_VL = Family(renamed=("model.language_model.", "language_model."))
 _QWEN3_VL_MOE = _QWEN3_VL._replace(transposed_experts=True, stacked_fp8=True)
 
 FAMILIES = {
+    "beit": _encoder("beit"),
     "bert": _encoder("bert"),
     "deepseek_v4": Family(declares_expert_dtype=True, unmodelled_cache="it is compressed"),
+    "deit": _encoder("deit"),
+    "dinov2": _encoder("dinov2"),
     "distilbert": _encoder("distilbert", "q_lin", "k_lin", "v_lin", "out_lin", "lin1", "lin2"),
     "gpt2": Family(conv1d=True),
     "gpt_bigcode": Family(linears=("c_attn", "c_proj", "c_fc")),
@@ -53,13 +55,17 @@ FAMILIES = {
     "llama4": _LLAMA4,
     "llama4_text": _LLAMA4,
     "minimax_m2": Family(renamed=("block_sparse_moe", "mlp")),  # in vLLM
+    "nemotron_h": Family(renamed=("backbone.", "model.")),
     "openai-gpt": Family(conv1d=True),
+    "modernbert-decoder": Family(tied_heads=("decoder",)),
+    "phimoe": Family(renamed=("block_sparse_moe.gate", "mlp.router")),
     "qwen3_vl": _QWEN3_VL,
     "qwen3_vl_moe": _QWEN3_VL_MOE,
     "qwen3_vl_moe_text": _QWEN3_VL_MOE,
     "roberta": _encoder("roberta"),
     "starcoder2": Family(linears=("c_proj", "c_fc")),
     "t5": Family(linears=("q", "k", "v", "o", "wi", "wi_0", "wi_1")),
+    "vit": _encoder("vit"),
     "whisper": Family(tied_heads=("proj_out",)),
     "xlm-roberta": _encoder("roberta"),
 }

@@ -15,12 +15,24 @@ _LINEARS = frozenset(
     kv_a_proj_with_mqa kv_b_proj w1 w2 w3 wq wk wv wo wqkv wq_a wq_b wkv wkv_a wkv_b wo_a wo_b fc1 fc2
     query_key_value dense_h_to_4h dense_4h_to_h in_proj_qkv in_proj_z in_proj_qkvz W_pack""".split()  # noqa: SIM905
 )
+_TABLES = frozenset(
+    """embed embed_in embed_tokens embed_positions tok_embeddings word_embeddings position_embeddings
+    token_type_embeddings wte wpe shared relative_attention_bias""".split()  # noqa: SIM905
+)
 _ATTENTION_LINEARS = frozenset({"out_proj", "dense"})  # elsewhere, as in Mamba, code may use their weights directly
+TOWER_WORDS = (
+    r"(visual\w*|vision\w*|\w+_tower|\w*projector|audio_\w+|mlp1|merger|vpm|resampler|embed_(?:vision|audio)"
+    r"|sam_model|perception|\w+_tokenizer_encoder)"
+)
+HEAD_WORDS = (
+    r"(\w*lm_heads?|head|embed_out|proj_out|output_(?:layer|projection)|score|classifier|pooler|cls|qa_outputs|^output$"
+    r"|\w*predictions|ctc_head)"
+)
 # Each pattern matches whole components of a name; the first that matches decides.
 _PATTERNS: dict[Kind, str] = {
     "embedding": r"(\w*embed(?:dings?)?(?:_tokens\w*|_positions|_in)?|wte|wpe|shared|relative_attention_bias)$",
-    "tower": r"(visual|vision\w*|\w+_tower|\w*projector|audio_\w+|mlp1|merger|vpm|resampler|embed_(?:vision|audio))",
-    "head": r"(lm_head|head|embed_out|proj_out|output_layer|score|classifier|pooler|cls|qa_outputs|^output$)",
+    "tower": TOWER_WORDS,
+    "head": HEAD_WORDS,
     "router": r"(gate$|gate(?=\.wg)|router|shared_expert_gate)",
     "sensitive": r"(eh_proj|weights_proj|compressor|in_proj_a|in_proj_b|in_proj_ba|mtp\.fc|DenseReluDense\.wo)",
 }
@@ -63,6 +75,15 @@ def _role(pattern: str, family: Family) -> Role:
     in_attention = "attn" in parent or "attention" in parent
     known = leaf in _LINEARS or leaf in family.linears or (leaf in _ATTENTION_LINEARS and in_attention)
     return Role("linear" if known else "unknown", leaf)
+
+
+def is_common_linear(leaf: str) -> bool:
+    return leaf in _LINEARS or leaf in _ATTENTION_LINEARS
+
+
+def is_lookup_table(module: str) -> bool:
+    """Other modules with `embed` in their names, such as a patch embedding, may be linears."""
+    return module.rpartition(".")[2] in _TABLES
 
 
 def is_learned(tensor: str) -> bool:

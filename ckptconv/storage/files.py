@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -12,6 +13,7 @@ from ckptconv import limits
 from ckptconv.errors import CkptconvError, refusal
 
 HUB_PREFIX = "hf://"
+_REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)")
 Location = str | os.PathLike[str]
 Buffer = Any  # a contiguous array, bytearray or memoryview
 
@@ -136,6 +138,8 @@ def open_folder(location: Location) -> Folder:
     except OSError as error:
         raise io_failure("read", error.filename or text, error) from error
     hint = f"give a checkpoint's folder, a .safetensors file, or {HUB_PREFIX}org/name for a model on the hub"
+    if repository := _REPOSITORY.fullmatch(text):
+        hint = f"check the path; for that model on the hub, write {HUB_PREFIX}{repository[1]}"
     raise refusal("not-found", text, f"{text!r} does not exist", hint)
 
 

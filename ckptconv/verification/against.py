@@ -16,6 +16,7 @@ from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Reader
 from ckptconv.verification.elements import SAME_MODEL, linear_units, plain_units
 from ckptconv.verification.passes import Unit
+from ckptconv.verification.settings import compare_settings
 
 Units = dict[str, list[Unit]]  # by the checkpoint's layer or tensor
 
@@ -34,6 +35,7 @@ def comparison(checkpoint: Checkpoint, source: Checkpoint, *, reads_values: bool
         return [fault._replace(code="not-comparable") for fault in error.faults], {}
     units: Units = {}
     faults = [*_pair_linears(checkpoint, source, factors, units), *_pair_others(checkpoint, source, factors, units)]
+    faults += compare_settings(checkpoint, source)
     return faults, units if reads_values else {}
 
 

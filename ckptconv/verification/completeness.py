@@ -87,6 +87,11 @@ def _layers(checkpoint: Checkpoint, stack: str, layers: dict[int, set[str]], *, 
     declared = checkpoint.config.layer_count if is_main else None
     for number in _absent(layers, declared or max(layers)) if declared or not stack.startswith("mtp") else ():
         yield Fault("missing-layer", f"{stack}.{number}", f"{stack}.{number} has no tensors", _WHOLE_MODEL)
+    for number in sorted(layers) if declared else ():
+        name = f"{stack}.{number}"
+        if declared and number >= declared and not checkpoint.is_mtp(f"{name}."):
+            message = f"{name} is stored, but the config has only {declared} layers"
+            yield Fault("extra-layer", name, message, "check `num_hidden_layers`")
     declares_mtp = declared and checkpoint.config.number("num_nextn_predict_layers")
     if declares_mtp and not any(map(checkpoint.is_mtp, checkpoint.layers)):
         message = "the config declares an MTP layer, but none is stored"

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from ckptconv.formats.misplaced import shifts_its_neighbour
 from ckptconv.model.groups import fused_name
-from ckptconv.schemes import DEFAULT_BLOCK, MX_BLOCK, PER_ROW, PER_TENSOR, WHOLE
+from ckptconv.model.renamed import RENAMED_ON_LOAD
+from ckptconv.schemes import BF16, DEFAULT_BLOCK, MX_BLOCK, PER_ROW, PER_TENSOR, WHOLE
 from ckptconv.verification.deployment import Case
 from ckptconv.verification.engine_table import ASCEND_MOE_TYPES
 
@@ -194,6 +195,15 @@ RULES: dict[str, tuple[Rule, ...]] = {
         _fails(
             lambda c: c.is_ct8 and c.is_expert and (c.is_int8 or c.scheme.block.cols < WHOLE),
             "of 8-bit compressed-tensors experts it reads only per-channel or per-tensor FP8",
+        ),
+        _fails(
+            lambda c: c.is_ct8 and c.scheme.block == MX_BLOCK and c.deployment.checkpoint.dtype != BF16,
+            "it runs MXFP8 only in a BF16 model",
+        ),
+        _caveat(
+            lambda c: c.is_ct8 and c.model_type in RENAMED_ON_LOAD,
+            "it renames this model's linears, and `ignore` and `targets` must have its names",
+            "load it once, and see that no key is reported missing or unexpected",
         ),
         _caveat(
             lambda c: c.is_ct8 and c.scheme.block.cols < WHOLE and len(c.deployment.dense_blocks) > 1,

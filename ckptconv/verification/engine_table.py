@@ -42,7 +42,7 @@ _CARDS = {
     "gfx942": "mi300a mi300x mi325x",
     "gfx950": "mi350x mi355x",
 }
-_GPUS = {
+GPUS = {
     name: Gpu(name, kind, None) if isinstance(kind, int) else Gpu(name, None, str(kind))
     for kind, names in _CARDS.items()
     for name in (*names.split(), f"sm{kind}" if isinstance(kind, int) else str(kind))
@@ -53,9 +53,9 @@ def gpu_named(typed: str) -> Gpu:
     name = re.sub(r"[\s_-]|nvidia|amd", "", typed.lower())
     if match := re.fullmatch(r"sm([1-9]\d{1,2})a?", name):
         return Gpu(typed, int(match[1]))
-    if name not in _GPUS:
-        raise unknown_name("GPU", typed, _GPUS)
-    return _GPUS[name]
+    if name not in GPUS:
+        raise unknown_name("GPU", typed, GPUS)
+    return GPUS[name]
 
 
 class Support(NamedTuple):

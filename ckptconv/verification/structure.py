@@ -52,7 +52,9 @@ def _files(checkpoint: Checkpoint) -> Iterator[Fault]:
         total = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
         hint = f'set "metadata": {{"total_size": {total}}}'
         if shards.metadata is None:
-            yield Fault("index-size", index, f"{index} has no `metadata`, which transformers needs", hint)
+            yield Fault(
+                "index-size", index, f"{index} has no `metadata`, which transformers needs to load shards", hint
+            )
         elif (claimed := shards.metadata.get("total_size", total)) != total:
             yield Fault("index-size", index, f"{index} claims {claimed!r:.30} bytes of {total:,}", hint)
 
