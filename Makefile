@@ -43,8 +43,8 @@ format: $(VENV)/dev
 bench: $(VENV)/dev .venv-llmcompressor/ready
 	$(BIN)/python -m benchmarks.headline --peers .venv-llmcompressor/bin/python $(BENCH)
 
-bench-all: $(VENV)/dev
-	PYTHONPATH=tests $(BIN)/python -m benchmarks.survey $(BENCH)
+bench-all: $(VENV)/dev .venv-llmcompressor/ready
+	PYTHONPATH=tests $(BIN)/python -m benchmarks.survey --peers .venv-llmcompressor/bin/python $(BENCH)
 
 bench-quality: $(VENV)/dev .venv-llmcompressor/ready .venv-msmodelslim/ready
 	$(BIN)/python -m benchmarks.quality --llm-compressor .venv-llmcompressor/bin/python --msmodelslim .venv-msmodelslim/bin/msmodelslim $(BENCH)

@@ -1,6 +1,6 @@
 """The floor: read a checkpoint's bytes and write as many as a conversion does, flushed, with no math.
 
-    python floor.py SOURCE[,SOURCE...] [OUTPUT SHARD_SIZE...]
+    python floor.py THREADS SOURCE[,SOURCE...] [OUTPUT SHARD_SIZE...]
 
 It uses the converter's own tricks for I/O: threads, cache-sized pieces, one writer to a file, early write-back.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 TASK_BYTES, PIECE_BYTES = 32 << 20, 512 << 10
 
 
-def main(sources, output=None, *sizes):
+def main(threads, sources, output=None, *sizes):
     paths = [path for source in sources.split(",") for path in sorted(Path(source).glob("*.safetensors"))]
     inputs = [(os.open(path, os.O_RDONLY), path.stat().st_size) for path in paths]
     outputs = []
@@ -36,7 +36,7 @@ def main(sources, output=None, *sizes):
         if is_write:
             os.posix_fadvise(file, start, size, os.POSIX_FADV_DONTNEED)
 
-    with ThreadPoolExecutor(min(max(len(os.sched_getaffinity(0)), 2), 8)) as pool:
+    with ThreadPoolExecutor(int(threads)) as pool:
         list(pool.map(move, tasks))
     for file, _ in outputs:
         os.fsync(file)

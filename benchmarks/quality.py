@@ -11,6 +11,7 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
+from benchmarks.peers import PRESETS, peer_command
 from benchmarks.timing import Timing, ckptconv, heading, python, row, timed
 from ckptconv import evaluate, iter_tensors
 
@@ -18,11 +19,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SECTIONS = ("weights", "quality", "speed")
 FORTUNES, LICENCE = Path("/usr/share/games/fortunes"), Path("/usr/share/common-licenses/GFDL-1.3")
 SCORED_TOKENS, CALIBRATION_TOKENS, SEQUENCE_TOKENS = 1024, 8192, 512
-PRESETS = {"fp8-block": "FP8_BLOCK", "fp8-channel": "FP8_DYNAMIC", "w8a8": "W8A8", "mxfp8": "MXFP8"}
-LLM_COMPRESSOR = """
-import sys
-from llmcompressor import model_free_ptq
-model_free_ptq(sys.argv[1], sys.argv[2], sys.argv[3], ignore=["lm_head", "re:.*embed.*"], device="cpu")
+FORWARD = """
+import sys, torch, transformers
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32).requires_grad_(False)
+for tokens in torch.randint(1000, (int(sys.argv[2]) // 512, 1, 512)):
+    (model if sys.argv[3] == "logits" else model.base_model)(tokens, use_cache=False)
 """
 MODELSLIM_RECIPE = """\
 apiversion: modelslim_v1
@@ -85,11 +86,11 @@ def weights(bench, peer):
     tensors = iter_tensors(bench.source, dtype=torch.float32)
     exact = {name: tensor for name, tensor in tensors if name.endswith("_proj.weight")}
     heading(f"Relative RMS error of the weights of {len(exact)} linears", "format", "ckptconv", "llm-compressor")
-    for target, preset in PRESETS.items():
+    for target in PRESETS:
         bench.convert(target)
         ours, theirs = weight_error(exact, bench.output), "not installed"
         if peer:
-            bench.run(python(LLM_COMPRESSOR, bench.source, bench.output, preset, interpreter=peer))
+            bench.run(peer_command(bench.source, bench.output, "bf16", target, peer))
             theirs = weight_error(exact, bench.output)
         row(target, ours, theirs)
 
@@ -149,6 +150,21 @@ def speed(bench, peer):
     mix = bench.convert("ascend-w8a8-mix", "--calibration", bench.calibration)
     both = Timing(calibration.seconds + mix.seconds, max(calibration.megabytes, mix.megabytes))
     compare("W8A8 MIX, with calibration", both, texts, scope="pd_mix", symmetric="false")
+
+    bench.convert("w8a8")
+    scoring = timed(ckptconv("eval", bench.output, "--against", bench.source, "--text", bench.text))
+    heading("Beside transformers, with the whole model in memory", "command", "s", "MB", "floor, s", "MB", "over floor")
+    # eval scores 2,048 tokens, with two models.
+    for name, ours, work in (("calibrate", calibration, (CALIBRATION_TOKENS, "")), ("eval", scoring, (4096, "logits"))):
+        least = timed(python(FORWARD, bench.source, *work))
+        row(
+            name,
+            ours.seconds,
+            round(ours.megabytes),
+            least.seconds,
+            round(least.megabytes),
+            f"{ours.seconds / least.seconds:.2f}x",
+        )
 
 
 def main():

@@ -7,19 +7,22 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import checkpoints
-from benchmarks.headline import Bench, arguments
-from benchmarks.timing import ckptconv, floor, heading, python, row, timed
+from benchmarks.headline import Bench, arguments, conversion_heading, reading_heading
+from benchmarks.timing import ckptconv, heading, python, row, shard_sizes, timed, touch_free_memory
 from ckptconv.formats.catalog import FORMATS
 from ckptconv.storage.headers import Tensor
 
 SHAPE, COUNT = (4864, 4608), 40  # 0.9 G weights
+MANY_LAYERS = 500  # where ours is at its worst, so the peer is timed too
 STACK = {"leaf": "mlp.experts.gate_up_proj"}
 TRANSPOSED = STACK | {"config": {"model_type": "qwen3_vl_moe"}}
 SHAPES = {
     "odd widths, 3001x5003": ((3001, 5003), 60, {}),
     "very narrow, 2,000,000x48": ((2_000_000, 48), 9, {}),
+    "wide, 8192x28672": ((8192, 28672), 4, {}),
     "very wide, 200x1,500,000": ((200, 1_500_000), 3, {}),
-    "9,000 small, 256x384": ((256, 384), 9000, {}),
+    "860 small experts, 512x2048": ((512, 2048), 860, {}),
+    "9,000 tiny, 256x384": ((256, 384), 9000, {}),
     "stacked experts": ((48, 1536, 3072), 4, STACK),
     "transposed experts": ((48, 3072, 1536), 4, TRANSPOSED),
 }
@@ -44,17 +47,15 @@ def copies(folder):
     return (numpy.concatenate([t.view(torch.int8).numpy()] * 2) for _, t in pairs(folder))
 def stream(folder):
     return ckptconv.dequantize_stream(pairs(folder))
-ways = {"iter_tensors": ckptconv.iter_tensors, "dequantize_stream": stream, "eager": eager, "copies": copies}
-for folder in sys.argv[2:]:
+def convert(folder):
+    return [ckptconv.convert(folder, sys.argv[2], "bf16", overwrite=True)]
+ways = {"iter_tensors": ckptconv.iter_tensors, "dequantize_stream": stream}
+ways |= {"convert": convert, "eager": eager, "copies": copies}
+for folder in sys.argv[3:]:
     start = time.perf_counter()
     for _ in ways[sys.argv[1]](folder): pass
 print(time.perf_counter() - start)
 """
-
-
-def case(bench, name, source, *options, cold=False, start_up=0.0):
-    ours, least = bench.beside_floor(source, *options, cold=cold)
-    row(name, ours.seconds, round(ours.megabytes), least, f"{(ours.seconds - start_up) / least:.2f}x")
 
 
 def four_bit(folder, kind):
@@ -80,54 +81,61 @@ def four_bit(folder, kind):
     return checkpoints.write(folder, tensors, {"quantization_config": settings})
 
 
-def formats(bench, sources, start_up):
-    heading("Formats, 0.9 G weights", "conversion", "ours, s", "MB", "floor, s", "over floor")
+def formats(bench, sources):
+    conversion_heading("Formats, 0.9 G weights")
     dynamic = [name for name, found in FORMATS.items() if not found.dynamic]
-    pairs = [
-        *(("bf16", name) for name in ("fp16", *dynamic)),
-        *(("fp8", name) for name in ("bf16", "fp16", "fp32", *dynamic[:6])),
-    ]
-    for kind, target in pairs:
-        case(bench, f"{kind} to {target}", sources[kind], "--to", target, start_up=start_up)
-    case(bench, "bf16, --like fp8", sources["bf16"], "--like", sources["fp8"], start_up=start_up)
-    case(bench, "fp8 to bf16, one thread", sources["fp8"], "--to", "bf16", "--threads", 1, start_up=start_up)
-    case(bench, "fp8 to bf16, cold cache", sources["fp8"], "--to", "bf16", cold=True, start_up=start_up)
+    from_fp8 = ("bf16", "fp16", "fp32", *(name for name in dynamic if name not in ("ascend-w8a16", "ascend-mxfp8")))
+    for kind, targets in {"bf16": ("fp16", *dynamic), "fp8": from_fp8}.items():
+        for target in targets:
+            bench.compare(f"{kind} to {target}", sources[kind], "--to", target, pair=(kind, target))
+    bench.compare("bf16, --like fp8", sources["bf16"], "--like", sources["fp8"])
+    bench.compare("fp8 to bf16, one thread", sources["fp8"], "--to", "bf16", threads=1)
     other = bench.work / "other"
     for kind in ("w8a8", "mxfp8", "ascend-w8a8-dynamic", "mxfp4", "nvfp4", "int4"):
         if kind in FORMATS:
             subprocess.run(ckptconv("convert", sources["bf16"], other, "--to", kind), check=True, capture_output=True)
         else:
             four_bit(other, kind)
-        case(bench, f"{kind} to bf16", other, "--to", "bf16", start_up=start_up)
+        bench.compare(f"{kind} to bf16", other, "--to", "bf16", pair=(kind, "bf16"))
         shutil.rmtree(other)
 
 
-def shapes(bench, start_up):
-    heading("Shapes, 0.9 G weights", "conversion", "ours, s", "MB", "floor, s", "over floor")
+def cold(bench, sources):
+    conversion_heading("From a cold cache, 0.9 G weights")
+    for kind, target in (("fp8", "bf16"), ("fp8", "w8a8"), ("fp8", "fp8-tensor"), ("bf16", "mxfp8")):
+        bench.compare(f"{kind} to {target}", sources[kind], "--to", target, cold=True)
+
+
+def shapes(bench):
+    conversion_heading("Shapes, 0.9 G weights")
     for name, (shape, count, options) in SHAPES.items():
-        for fp8, targets in ((True, ["bf16"]), (False, ["fp8-block", "w8a8"])):
-            source = checkpoints.repeated(bench.work / "shaped", shape, count, fp8=fp8, **options)
+        for kind, targets in {"fp8": ["bf16"], "bf16": ["fp8-block", "w8a8"]}.items():
+            source = checkpoints.repeated(bench.work / "shaped", shape, count, fp8=kind == "fp8", **options)
             for target in targets:
-                case(bench, f"{name}: to {target}", source, "--to", target, start_up=start_up)
+                pair = (kind, target) if count > MANY_LAYERS else None
+                bench.compare(f"{name}: to {target}", source, "--to", target, pair=pair)
             shutil.rmtree(source)
 
 
 def reading(bench, sources):
-    source = sources["fp8"]
-    heading("Reading, 0.9 G FP8 weights", "path", "s", "MB")
-    commands = {
-        "inspect --scales": ckptconv("inspect", source, "--scales"),
-        "inspect --html": ckptconv("inspect", source, "--html", bench.work / "page.html"),
-        "verify": ckptconv("verify", source),
-        "reading every byte": floor([source]),
-    }
-    for name, command in commands.items():
-        best = min(timed(command, sources=[source]) for _ in range(bench.repeats))
-        row(name, best.seconds, round(best.megabytes))
+    source, converted = sources["fp8"], bench.work / "converted"
+    subprocess.run(ckptconv("convert", sources["bf16"], converted, "--to", "w8a8"), check=True, capture_output=True)
+    reading_heading("Reading, 0.9 G weights")
+    bench.compare_reading("inspect --scales", ["inspect", source, "--scales"], [source])
+    bench.compare_reading("inspect --html", ["inspect", source, "--html", bench.work / "page.html"], [source])
+    bench.compare_reading("verify", ["verify", source], [source])
+    against = ["verify", converted, "--against", sources["bf16"]]
+    bench.compare_reading("verify --against", against, [converted, sources["bf16"]])
+    shutil.rmtree(converted)
+    heading("From Python, once started, 0.9 G FP8 weights to BF16", "function", "s")
     labels = {"copies": "floor: copying as many bytes into new arrays", "eager": "torch eager"}
-    for way in ("iter_tensors", "dequantize_stream", "copies", "eager"):
-        command = python(API, way, bench.tiny[True], source)
-        row(labels.get(way, way), min(float(subprocess.check_output(command)) for _ in range(bench.repeats)), "")
+    for way in ("convert", "iter_tensors", "dequantize_stream", "copies", "eager"):
+        times = []
+        for _ in range(bench.repeats):
+            shutil.rmtree(bench.output, ignore_errors=True)
+            touch_free_memory(5 * sum(shard_sizes(source)))
+            times.append(float(subprocess.check_output(python(API, way, bench.output, bench.tiny[True], source))))
+        row(labels.get(way, way), min(times))
 
 
 def growth(bench):
@@ -190,26 +198,18 @@ def calibration_memory(bench):
 
 def main():
     options = arguments(__doc__).parse_args()
-    wanted = options.only or ("formats", "reading", "shapes", "growth", "cluster", "calibration")
+    wanted = options.only or ("formats", "cold", "reading", "shapes", "growth", "cluster", "calibration")
     with tempfile.TemporaryDirectory(dir=options.folder) as work:
-        bench = Bench(Path(work), options.repeats)
-        start_up = bench.start_up(True, "--to", "bf16")
-        print(f"Start-up, taken off each ratio: {start_up:.2f} s")
-        if {"formats", "reading"} & set(wanted):
-            sources = {
-                kind: checkpoints.repeated(bench.work / kind, SHAPE, COUNT, fp8=kind == "fp8")
-                for kind in ("fp8", "bf16")
-            }
-        sections = {
-            "formats": lambda: formats(bench, sources, start_up),
-            "reading": lambda: reading(bench, sources),
-            "shapes": lambda: shapes(bench, start_up),
-            "growth": lambda: growth(bench),
-            "cluster": lambda: cluster(bench),
-            "calibration": lambda: calibration_memory(bench),
-        }
+        bench = Bench(Path(work), options.repeats, options.peers)
+        with_sources = {"formats": formats, "cold": cold, "reading": reading}
+        others = {"shapes": shapes, "growth": growth, "cluster": cluster, "calibration": calibration_memory}
+        kinds = ("fp8", "bf16") if with_sources.keys() & wanted else ()
+        sources = {kind: checkpoints.repeated(bench.work / kind, SHAPE, COUNT, fp8=kind == "fp8") for kind in kinds}
         for name in wanted:
-            sections[name]()
+            if name in with_sources:
+                with_sources[name](bench, sources)
+            else:
+                others[name](bench)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from ckptconv.checkpoint.workers import thread_count
+
 ROOT = Path(__file__).resolve().parent.parent
 # A child's peak memory starts from its parent's, so a small process stands between this one and what is timed.
 _TIMER = """
@@ -79,13 +81,9 @@ def shard_sizes(folder):
     return [path.stat().st_size for path in sorted(Path(folder).glob("*.safetensors"))]
 
 
-def floor(sources, output=None, sizes=()):
-    return [
-        sys.executable,
-        ROOT / "benchmarks" / "floor.py",
-        ",".join(map(str, sources)),
-        *([output, *sizes] if sizes else []),
-    ]
+def floor(sources, output=None, sizes=(), threads=None):
+    script, folders = ROOT / "benchmarks" / "floor.py", ",".join(map(str, sources))
+    return [sys.executable, script, thread_count(threads), folders, *([output, *sizes] if sizes else [])]
 
 
 def row(*cells):

@@ -15,25 +15,33 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ckptconv.kernels.interface import HostArray
 from ckptconv.storage.staging import write_whole
 
 _SOURCES = ("cpu_compiler.py", "cpu_elements.py", "cpu_loops.py", "cpu_tiles.py", "../schemes.py")
 _ENTRY = "entry"
-_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)  # a call releases the GIL
+_BRIEF_ELEMENTS = 1 << 15  # a loop over fewer ends sooner than the GIL can change hands
 _DIGEST_BYTES = 32
 
 Variant = tuple[object, ...]  # the name of a factory in `cpu_loops`, and its arguments
+
+
+class _Loop(NamedTuple):
+    holding_gil: Callable[[bytes], int]
+    releasing_gil: Callable[[bytes], int]
+    library: object  # which unloads the code when it is dropped
+
+
 _linking = threading.Lock()
-_linked: dict[tuple[Variant, str], Callable[[bytes], int]] = {}
+_linked: dict[tuple[Variant, str], _Loop] = {}
 
 
-def run(variant: Variant, *arguments: HostArray | int) -> int:
-    """Call a loop on integers and contiguous 2-D arrays."""
+def run(variant: Variant, data: HostArray, *others: HostArray | int) -> int:
+    """Call a loop on contiguous 2-D arrays and integers."""
     words, kinds = [], ""
-    for argument in arguments:
+    for argument in (data, *others):
         if isinstance(argument, int):
             words.append(argument)
             kinds += "."
@@ -46,10 +54,11 @@ def run(variant: Variant, *arguments: HostArray | int) -> int:
     if loop is None:
         with _linking:
             loop = _linked[key] = _linked.get(key) or _link(*key)
-    return loop(struct.pack(f"{len(words)}q", *words))
+    call = loop.holding_gil if data.size < _BRIEF_ELEMENTS else loop.releasing_gil
+    return call(struct.pack(f"{len(words)}q", *words))
 
 
-def _link(variant: Variant, kinds: str) -> Callable[[bytes], int]:
+def _link(variant: Variant, kinds: str) -> _Loop:
     from llvmlite import binding
 
     name = hashlib.sha256(_toolchain() + repr((variant, kinds)).encode()).hexdigest()
@@ -64,9 +73,8 @@ def _link(variant: Variant, kinds: str) -> Callable[[bytes], int]:
             write_whole(path, hashlib.sha256(code).digest() + code)
     builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(_ENTRY)
     library = builder.link(_linker(), name)
-    loop: Any = _SIGNATURE(library[_ENTRY])
-    loop.library = library  # which unloads the code when it is dropped
-    return loop  # type: ignore[no-any-return]
+    signature, address = (ctypes.c_int64, ctypes.c_char_p), library[_ENTRY]
+    return _Loop(ctypes.PYFUNCTYPE(*signature)(address), ctypes.CFUNCTYPE(*signature)(address), library)
 
 
 def _load(path: Path) -> bytes | None:
