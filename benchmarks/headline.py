@@ -30,13 +30,14 @@ class Bench:
         command = ckptconv("convert", source, self.output, *options, *(("--threads", threads) if threads else ()))
         timed(command, **settings)  # compiles its kernels
         sizes = shard_sizes(self.output)
+        settings["needs"] = sum(sizes)
         for _ in range(self.repeats):
             ours.append(timed(command, **settings))
             floors.append(timed(floor([source], self.output, sizes, threads), **settings))
         best, least = min(ours), min(floors).seconds - self.floor_start_up
         cells = [""] * 3
         if theirs := pair and peer_command(source, self.output, *pair, self.peers):
-            peer = timed(theirs, **settings)
+            peer = timed(theirs, **settings | {"needs": 2 * sum(sizes) + sum(shard_sizes(source))})
             cells = [peer.seconds, round(peer.megabytes), f"{peer.seconds / best.seconds:.1f}x"]
         shutil.rmtree(self.output)
         row(name, best.seconds, round(best.megabytes), least, f"{(best.seconds - self.start_up) / least:.2f}x", *cells)

@@ -50,20 +50,20 @@ def set_cache(folders, *, cold):
 
 def touch_free_memory(size):
     """A VM may hand idle pages back to its host. Whichever run met them next would pay for faulting them in."""
-    size = min(size, os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE * 3 // 4)
+    size = min(size * 3 // 2 + (1 << 30), os.sysconf("SC_AVPHYS_PAGES") * mmap.PAGESIZE * 3 // 4)
     with mmap.mmap(-1, size, mmap.MAP_PRIVATE) as memory:
         memory.madvise(mmap.MADV_HUGEPAGE)
         memory[:: mmap.PAGESIZE] = bytes(-(-size // mmap.PAGESIZE))
 
 
-def timed(command, *, output=None, sources=(), cold=False, environment=None):
-    """Wall time until the output is on disk, and peak resident memory."""
+def timed(command, *, output=None, sources=(), cold=False, needs=0, environment=None):
+    """Wall time until the output is on disk, and peak resident memory. `needs` is the bytes that it will write."""
     if output:
         shutil.rmtree(output, ignore_errors=True)
     set_cache(sources, cold=cold)
     os.sync()
-    if output and sources:
-        touch_free_memory(min(5 * sum(shard_sizes(sources[0])), 12 << 30))  # more than the run writes
+    if needs:
+        touch_free_memory(needs)
     with tempfile.NamedTemporaryFile("r") as result:
         variables = os.environ | {"PYTHONPATH": str(ROOT)} | (environment or {})
         done = subprocess.run(
