@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import pytest
 from build import FP8, P, base, read, tiles, write
 from oracle import assert_same_bits
 
@@ -53,3 +54,13 @@ print(*set(codes[0]))
 def test_a_kernel_runs_with_its_code_and_constants_gigabytes_apart():
     for _ in ("perhaps compiled", "cached"):
         assert subprocess.check_output([sys.executable, "-c", IN_A_CROWDED_ADDRESS_SPACE], text=True) == "-96\n"
+
+
+@pytest.mark.parametrize(
+    "setting", [{"NUMBA_BOUNDSCHECK": "1"}, {"NUMBA_OPT": "0"}, {"NUMBA_DISABLE_JIT": "1"}], ids=str
+)
+def test_numba_set_up_for_debugging_is_named_and_spoils_nothing(source, out, tmp_path, setting):
+    command = [sys.executable, "-m", "ckptconv", "fp8-to-bf16", write(source, base(), quantization=FP8), out]
+    variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")} | setting
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+    assert (done.returncode, "hint: unset NUMBA" in done.stderr, (tmp_path / "cache").exists()) == (2, True, False)

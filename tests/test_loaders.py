@@ -73,10 +73,27 @@ class TestRaggedBlocks:
             False,
         ]
 
+    def test_like_keeps_one_scale_when_a_fine_tune_outgrows_it(self, source, out, tmp_path):
+        tensors, config = build.model(size=192, layers=1)
+        convert(write(source, tensors, config), reference := tmp_path / "reference", "fp8-block")
+        tuned = {name: tensor * 1.1 if ".mlp." in name else tensor for name, tensor in tensors.items()}
+        convert(write(source, tuned, config), out, like=reference)
+        assert verify(out, against=source, engine="vllm").findings == engine_findings(out, "transformers") == []
+
+    def test_a_tiny_block_under_the_one_scale_is_no_damage(self, source, out):
+        tensors, config = build.model(size=192, layers=1)
+        tensors[f"{L}.mlp.up_proj.weight"][128:] /= 20000
+        convert(write(source, tensors, config), out, "fp8-block")
+        assert verify(out, against=source).findings == []
+        build.rewrite(out, lambda stored: stored[f"{L}.mlp.up_proj.weight"].view(torch.uint8).zero_())
+        build.rewrite(out, lambda stored: stored[f"{L}.mlp.up_proj.weight_scale_inv"].fill_(1e6))
+        assert not verify(out, against=source).ok
+
     def test_scales_that_differ_are_reported(self, source, out):
         tensors, config = build.model(size=224, layers=1)
         write(source, build.as_fp8(tensors), config, quantization=FP8 | {"ignored_layers": ["lm_head"]})
         assert "fused scales are misplaced" in engine_findings(source, "vllm")[0][1]
+        assert "keep the scales that they came with" in convert(source, out, "fp8-block", dry_run=True).notes[0]
         convert(source, out, "fp8-block", dialect=CT)
         assert "must be whole blocks" in engine_findings(out, "vllm")[0][1]
 
@@ -150,6 +167,12 @@ class TestNames:
         groups = {group["weights"]["type"]: group["targets"] for group in settings(out)["config_groups"].values()}
         assert [matches(groups[kind], f"{L}.mlp.experts.0.gate_proj") for kind in ("float", "int")] == [True, False]
         assert verify(out, against=source).findings == []
+
+    def test_no_regex_for_float_layers_matches_a_quantized_one(self, source, out):
+        expert = f"{L}.mlp.vision_moe.experts.0.down_proj"
+        tensors = build.as_fp8({f"{expert}.weight": random(128, 128)}) | {"visual.fc1.weight": random(8, 8)}
+        convert(write(source, tensors, quantization=FP8), out, "fp8-channel")
+        assert not matches(settings(out)["ignore"], expert)
 
     def test_qwen3_vl_has_names_that_sglang_does_not_rewrite(self, source, out):
         write(source, *family("qwen3_vl", rename=lambda name: name.replace("model.", "model.language_model.")))

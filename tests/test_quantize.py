@@ -173,6 +173,12 @@ class TestLike:
         convert(tmp_path / "tuned", tmp_path / "again", like=release)
         assert_same_tensors(read(tmp_path / "again"), read(release))
 
+    @pytest.mark.parametrize("shrinkage", [3, 6, 10])
+    def test_every_scale_that_is_kept_passes_verify(self, source, tmp_path, out, shrinkage):
+        convert(write(source, {W: random(256, 256)}), tmp_path / "release", "w8a8")
+        convert(write(source, {W: random(256, 256) / shrinkage}), out, like=tmp_path / "release")
+        assert ckptconv.verify(out, against=source).findings == []
+
     def test_another_model_is_refused(self, source, tmp_path, out):
         write(source, base(), quantization=FP8)
         refused(write(tmp_path / "a", {W: random(256, 128)}), out, "256x256 in the reference", to=None, like=source)

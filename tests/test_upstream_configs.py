@@ -87,13 +87,22 @@ def test_files_in_the_hub_caches_shared_store_are_copied(tmp_path, out):
 
 def test_settings_are_compared_with_the_sources(source, out):
     tensors, settings = build.model()
-    convert(write(source, tensors, settings | {"pad_token_id": None}), out, "w8a8")
+    convert(
+        write(source, tensors, settings | {"pad_token_id": 1, "sliding_window": 4096, "limit": float("nan")}),
+        out,
+        "w8a8",
+    )
     edit_json(out, "config.json", lambda config: config.update(transformers_version="9", use_cache=False, added=1))
     assert verify(out, against=source).findings == []
-    edit_json(out, "config.json", lambda config: config.update(rms_norm_eps=0.1, num_hidden_layers=1, pad_token_id=0))
+    edit_json(
+        out,
+        "config.json",
+        lambda config: config.update(rms_norm_eps=0.1, num_hidden_layers=1, pad_token_id=0, sliding_window=None),
+    )
     assert {(finding.code, finding.tensor) for finding in verify(out, against=source).findings} == {
         ("config-differs", "rms_norm_eps"),
         ("config-differs", "num_hidden_layers"),
         ("config-tuned", "pad_token_id"),
+        ("config-tuned", "sliding_window"),
         ("extra-layer", "model.layers.1"),
     }

@@ -60,11 +60,10 @@ class Encoding(MatrixStep):
 
     def _prior_peaks(self, prior: Matrix, rows: range) -> HostArray:
         """The peaks of the reference's own blocks, which are seldom needed."""
-        assert self._job.prior
         segments = [Segment(prior, 0, prior.rows)]
         with closing(BandReader(Cpu())) as reader:  # this thread's own buffers are in use
             if self._job.shares_scale_with:
-                return self._shared.of_pieces(reader, [self._job.prior.whole()], signed=False)
+                return self._shared.of_pieces(reader, self._job.shared_priors, signed=False)
             if self._has_one_scale:
                 return self._shared.of(reader, (self._target.name, self._index, "prior"), [segments], signed=False)
             strips = steps(rows, prior.block.rows)

@@ -14,9 +14,11 @@ from ckptconv.conversion.jobs import (
 )
 from ckptconv.conversion.notes import examples, notes_on
 from ckptconv.conversion.plan import Draft, Job, LayerJob, Outcome, TensorJob
+from ckptconv.conversion.shared_scales import share_scales
 from ckptconv.errors import Fault, raise_if_any, refusal, show_shape
 from ckptconv.formats.catalog import format_of
 from ckptconv.formats.layer import Layer, Piece
+from ckptconv.formats.misplaced import have_one_scale, misplaced_groups
 from ckptconv.formats.modelslim import ModelSlim
 from ckptconv.model.config import CONFIG_NAME
 from ckptconv.schemes import E4M3, FLOATS, WHOLE, Element
@@ -62,7 +64,7 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
         draft.jobs.append(TensorJob(Tensor(tensor.name, dtype, tensor.shape), tensor))
     taken = {tensor.name for tensor in source.others}
     draft.jobs += [TensorJob.unchanged(tensor) for tensor in reference.cache_scales if tensor.name not in taken]
-    draft.jobs = in_source_order(draft.jobs)
+    draft.jobs = in_source_order(share_scales(draft.jobs, _groups_with_one_scale(reference)))
 
     config = source.config if source.config.exists else reference.config
     if config.exists:
@@ -80,6 +82,13 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
             "Static input scales are the reference's. If tuning moved the activations, calibrate afresh."
         )
     return draft
+
+
+def _groups_with_one_scale(reference: Checkpoint) -> set[str]:
+    """Rescaling only some of their blocks would make loaders misread them."""
+    quantized = [layer for layer in reference.layers.values() if layer.scheme]
+    groups = misplaced_groups(quantized, reference.dialect.name, reference.config)
+    return {name for name, members in groups.items() if have_one_scale(members)}
 
 
 def _check_writable(reference: Checkpoint) -> None:
@@ -122,5 +131,7 @@ def _jobs(layer: Layer, pieces: tuple[Piece, ...], name: str, source_dtype: Elem
         return [float_job(arranged, float_element(origin, source_dtype, layer.element))]
     target = layer._replace(parts={part: Tensor(*layer.parts[part][:3]) for part in ("weight", "scale")})
     copies = [TensorJob.unchanged(tensor) for part, tensor in layer.parts.items() if part not in target.parts]
-    shared = pieces if layer.parts["scale"].numel == 1 else ()
-    return [LayerJob(target, pieces, "encode", name, shared, prior=layer), *copies]
+    job = LayerJob(target, pieces, "encode", name, prior=layer)
+    if layer.parts["scale"].numel == 1:  # for a whole stack, perhaps
+        job = job._replace(shares_scale_with=pieces, shared_priors=(layer.whole(),))
+    return [job, *copies]

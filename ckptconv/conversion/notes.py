@@ -9,9 +9,9 @@ from ckptconv.conversion.plan import Draft, LayerJob
 from ckptconv.formats.catalog import FLOAT_NAMES, FORMATS
 from ckptconv.formats.compressed_tensors import CompressedTensors
 from ckptconv.formats.fp8 import Fp8
-from ckptconv.formats.misplaced import divides_evenly, is_ragged
+from ckptconv.formats.misplaced import divides_evenly, is_ragged, misplaced_groups
 from ckptconv.model.folding import fold
-from ckptconv.model.groups import expert_of
+from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.model.renamed import RENAMED_ON_LOAD
 from ckptconv.model.roles import pattern_of
 from ckptconv.schemes import BF16, MX_BLOCK, WHOLE
@@ -29,7 +29,7 @@ def notes_on(source: Checkpoint, draft: Draft) -> list[str]:
     jobs = [job for job in draft.jobs if isinstance(job, LayerJob)]
     notes = [*_source_notes(source, draft), *_expert_notes(source, jobs), *_dynamic_notes(draft)]
     if draft.dialect == Fp8.name:
-        notes += _block_notes(jobs)
+        notes += _block_notes(source, jobs)
     if draft.dialect == CompressedTensors.name:
         notes += _compressed_tensors_notes(source, jobs)
     if draft.extra_shards:
@@ -91,16 +91,21 @@ def _compressed_tensors_notes(source: Checkpoint, jobs: list[LayerJob]) -> Itera
         yield "transformers runs MXFP8 only in a BF16 model. For it, convert the source --to bf16 first."
 
 
-def _block_notes(jobs: list[LayerJob]) -> Iterator[str]:
-    if shared := [job.target.name for job in jobs if job.shares_scale_with and not job.prior]:
+def _block_notes(source: Checkpoint, jobs: list[LayerJob]) -> Iterator[str]:
+    misplaced = misplaced_groups([job.target for job in jobs if job.target.scheme], Fp8.name, source.config)
+    exposed = [job for job in jobs if fused_name(job.target.name) in misplaced] if misplaced else []
+    danger = "they end inside a block, where vLLM or transformers misplaces scales that differ"
+    if shared := [job.target.name for job in exposed if job.shares_scale_with]:
+        yield f"{len(shared)} layers have one scale in all their blocks ({examples(shared, 1)}): {danger}."
+    if kept := [job.target.name for job in exposed if not job.shares_scale_with]:
         yield (
-            f"{len(shared)} layers have one scale in all their blocks ({examples(shared, 1)}): "
-            "they end inside a block, where vLLM or transformers would misplace scales that differ."
+            f"{len(kept)} layers keep the scales that they came with ({examples(kept, 1)}), but {danger}. "
+            "`ckptconv verify --engine` tells; converting to bf16 and then to fp8-block mends it."
         )
-    exposed = (job.target for job in jobs if not (job.shares_scale_with and divides_evenly(job.target)))
-    if ragged := [layer.name for layer in exposed if is_ragged(layer)]:
+    ragged = [job.target for job in jobs if is_ragged(job.target)]
+    if names := [layer.name for layer in ragged if not (divides_evenly(layer) and fused_name(layer.name) in misplaced)]:
         yield (
-            f"{len(ragged)} layers have ragged edge blocks ({examples(ragged, 1)}), which transformers reads only on "
+            f"{len(names)} layers have ragged edge blocks ({examples(names, 1)}), which transformers reads only on "
             "an FP8 GPU. Elsewhere use fp8-channel, or a --block that divides them."
         )
     if any(job.target.scheme and len(job.target.shape) == 3 for job in jobs):

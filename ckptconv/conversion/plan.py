@@ -33,6 +33,7 @@ class LayerJob(NamedTuple):
     format: str
     shares_scale_with: tuple[Piece, ...] = ()  # all that its one scale spans
     prior: Layer | None = None  # whose scales to reuse
+    shared_priors: tuple[Piece, ...] = ()  # the reference's own weights under that one scale
     inputs: InputScale | None = None
     bias: TensorJob | None = None
 

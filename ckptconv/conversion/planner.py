@@ -19,12 +19,11 @@ from ckptconv.errors import refusal
 from ckptconv.formats.calibration_file import SMOOTHING_RECORD, Calibration, Factors, record_metadata
 from ckptconv.formats.catalog import FLOAT_FORMATS, FLOAT_NAMES, FORMATS, format_of
 from ckptconv.formats.dialect import InputScale, Output
-from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Layer, Piece
 from ckptconv.formats.misplaced import misplaced_groups
 from ckptconv.formats.modelslim import MTP_ROTATION, ModelSlim
 from ckptconv.model.config import CONFIG_NAME
-from ckptconv.model.groups import expert_of
+from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.model.roles import is_lookup_table
 from ckptconv.schemes import F32, FLOATS, PER_TENSOR, Element
 from ckptconv.storage.headers import Tensor
@@ -71,9 +70,10 @@ class Planner:
         decisions = self._decide()
         jobs, unquantized = self._layer_jobs(decisions)
         quantized = [job.target for job in jobs if isinstance(job, LayerJob) and job.target.scheme]
-        # Tensors with no architecture to load them into meet no loader, and so none of its slips.
-        is_loaded_as_fp8 = writer and writer.name == Fp8.name and source.config.raw.get("architectures")
-        jobs = share_scales(jobs, misplaced_groups(quantized) if is_loaded_as_fp8 else set())
+        # vLLM would requantize a fused matrix to the largest of its members' per-tensor scales.
+        per_tensor = [layer for layer in quantized if layer.scheme and layer.scheme.block == PER_TENSOR]
+        misplaced = misplaced_groups(quantized, writer.name if writer else None, source.config)
+        jobs = share_scales(jobs, {fused_name(layer.name) for layer in per_tensor} | misplaced.keys())
         biased = {f"{layer.name}.bias" for layer in quantized} if writer and writer.bias_dtype else set()
         others = without_stale_input_scales(source.others, quantized)
         jobs += [self._tensor_job(tensor, is_quantized_bias=tensor.name in biased) for tensor in others]

@@ -13,7 +13,7 @@ from ckptconv.kernels.cpu import choose_scales
 from ckptconv.kernels.interface import DeviceArray, HostArray
 from ckptconv.schemes import F32, PER_TENSOR, Block, Element, Scheme
 
-_FEWEST_STEPS = 16  # from zero to a block's peak; with fewer, rounding costs it over 7%
+_FEWEST_STEPS = 32  # from zero to a block's peak; with fewer, rounding costs over 3%, and `verify --against` objects
 
 
 def band_peaks(reader: BandReader, values: DeviceArray, element: Element, block: Block, *, signed: bool) -> HostArray:

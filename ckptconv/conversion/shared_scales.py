@@ -1,27 +1,21 @@
-"""Which linears get one scale between them."""
+"""Giving linears one scale between them."""
 
 from __future__ import annotations
 
 from ckptconv.conversion.plan import Job, LayerJob
-from ckptconv.formats.layer import Piece
 from ckptconv.model.groups import fused_name
-from ckptconv.schemes import PER_TENSOR
 
 
-def share_scales(jobs: list[Job], misplaced: set[str]) -> list[Job]:
-    """One scale for each fused matrix that is scaled per tensor, or is among the `misplaced`.
-
-    vLLM would requantize the first kind to its largest scale. The second reads the same however its blocks are cut.
-    """
+def share_scales(jobs: list[Job], fused_names: set[str]) -> list[Job]:
+    """The jobs, with one scale throughout each of those fused matrices, unless its codes are only copied."""
     groups: dict[str, dict[int, LayerJob]] = {}
-    for at, job in enumerate(jobs):
-        if isinstance(job, LayerJob) and job.mode == "encode" and job.target.scheme:
-            group = fused_name(job.target.name)
-            if job.target.scheme.block == PER_TENSOR or group in misplaced:
-                groups.setdefault(group, {})[at] = job
+    for at, job in enumerate(jobs if fused_names else ()):
+        if isinstance(job, LayerJob) and job.mode == "encode" and (name := fused_name(job.target.name)) in fused_names:
+            groups.setdefault(name, {})[at] = job
     shared = list(jobs)
     for members in groups.values():
-        pieces: tuple[Piece, ...] = tuple(piece for job in members.values() for piece in job.pieces)
+        pieces = tuple(piece for job in members.values() for piece in job.pieces)
+        priors = tuple(job.prior.whole() for job in members.values() if job.prior)
         for at, job in members.items():
-            shared[at] = job._replace(shares_scale_with=pieces)
+            shared[at] = job._replace(shares_scale_with=pieces, shared_priors=priors)
     return shared

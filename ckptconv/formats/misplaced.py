@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Layer
 from ckptconv.model.config import ModelConfig
 from ckptconv.model.groups import fused_name, is_fused_before_another
 from ckptconv.schemes import PER_TENSOR, WHOLE, Block
+from ckptconv.storage.windows import Reader
 
 
 def _ragged_sides(layer: Layer) -> list[tuple[int, int]]:
@@ -32,10 +35,22 @@ def shifts_its_neighbour(layer: Layer) -> bool:
     return side < WHOLE and layer.matrix_rows % side != 0 and is_fused_before_another(layer.name)
 
 
-def misplaced_groups(layers: Sequence[Layer]) -> set[str]:
-    """The fused names of the linears that some loader of `quant_method: fp8` would misread."""
+def misplaced_groups(layers: Sequence[Layer], dialect: str | None, config: ModelConfig) -> dict[str, list[Layer]]:
+    """The fused matrices, with their members, that some loader misreads unless each has one scale throughout."""
+    if dialect != Fp8.name or not config.raw.get("architectures"):  # without which no loader meets them
+        return {}
     misread: Iterable[Layer] = filter(is_ragged, layers) if all(map(divides_evenly, layers)) else ()
-    return {fused_name(layer.name) for layer in (*misread, *filter(shifts_its_neighbour, layers)) if layer.stack == 1}
+    exposed = (*misread, *filter(shifts_its_neighbour, layers))
+    groups: dict[str, list[Layer]] = {fused_name(layer.name): [] for layer in exposed if layer.stack == 1}
+    for layer in layers if groups else ():
+        groups.get(fused_name(layer.name), []).append(layer)
+    return groups
+
+
+def have_one_scale(layers: Iterable[Layer]) -> bool:
+    with Reader(sequential=False) as reader:
+        scales = [reader.bits(layer.parts["scale"]) for layer in layers if "scale" in layer.parts]
+    return len(np.unique(np.concatenate(scales))) == 1
 
 
 def loses_scales_to_reordering(module: str, block: Block, dialect: str, config: ModelConfig) -> bool:

@@ -17,6 +17,12 @@ def _width(block: Block) -> int:
     return block.cols if block.cols in _UNROLLED_WIDTHS else 0
 
 
+def _check_fit(data: HostArray, out: HostArray, grid: Grid) -> None:
+    """The loops check no bounds."""
+    rows, cols = data.shape
+    assert out.shape == data.shape and grid.scales.shape == grid.block.grid(grid.first_row + rows, cols)
+
+
 def _aligned_bytes(size: int) -> HostArray:
     padded = np.empty(size + _CACHE_LINE, np.int8)
     start = -padded.ctypes.data % _CACHE_LINE
@@ -37,6 +43,7 @@ def transpose(data: HostArray, out: HostArray, first: int = 0) -> None:
 
 def count_misses(found: HostArray, wanted: HostArray, element: Element, slack: Grid, relative: float) -> int:
     """How many float32 values are further from the wanted ones than `slack + relative * |wanted|`."""
+    _check_fit(wanted, found, slack)
     share = np.array([[relative]], np.float32)
     return run(("misses_loop", element), found, wanted, slack.scales, share, *slack.block)
 
@@ -80,11 +87,13 @@ class Cpu:
         floats *= factors
 
     def decode(self, codes: HostArray, source: Element, grid: Grid, out: HostArray, target: Element) -> None:
+        _check_fit(codes, out, grid)
         scales, block, first_row, zeros = grid
         variant = "decode_loop", source, target, _width(block), zeros is not None
         self._finite &= bool(run(variant, codes, scales, scales if zeros is None else zeros, out, *block, first_row))
 
     def encode(self, values: HostArray, source: Element, grid: Grid, out: HostArray, target: Element) -> None:
+        _check_fit(values, out, grid)
         run(("encode_loop", source, target, _width(grid.block)), values, grid.scales, out, *grid.block, grid.first_row)
 
     def peaks(self, values: HostArray, source: Element, block: Block, *, positive: bool = False) -> HostArray:

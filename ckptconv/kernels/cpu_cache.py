@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 from ckptconv.kernels.interface import HostArray
 from ckptconv.storage.staging import write_whole
 
-_SOURCES = ("cpu_compiler.py", "cpu_elements.py", "cpu_loops.py", "cpu_tiles.py", "../schemes.py")
+_SOURCES = ("cpu_compiler.py", "cpu_elements.py", "cpu_loops.py", "cpu_tiles.py", "interface.py", "../schemes.py")
 _ENTRY = "entry"
 _BRIEF_ELEMENTS = 1 << 15  # a loop over fewer ends sooner than the GIL can change hands
 _DIGEST_BYTES = 32
@@ -63,16 +63,17 @@ def _link(variant: Variant, kinds: str) -> _Loop:
 
     name = hashlib.sha256(_toolchain() + repr((variant, kinds)).encode()).hexdigest()
     path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ckptconv", "kernels", name)
-    code = _load(path)
+    code = cached = _load(path)
     if code is None:
         from ckptconv.kernels.cpu_compiler import compile_loop
 
         code = compile_loop(variant, kinds, _ENTRY)
+    builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(_ENTRY)
+    library = builder.link(_linker(), name)
+    if cached is None:
         with suppress(OSError):  # with nowhere to keep it, the next run compiles again
             path.parent.mkdir(parents=True, exist_ok=True)
             write_whole(path, hashlib.sha256(code).digest() + code)
-    builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(_ENTRY)
-    library = builder.link(_linker(), name)
     signature, address = (ctypes.c_int64, ctypes.c_char_p), library[_ENTRY]
     return _Loop(ctypes.PYFUNCTYPE(*signature)(address), ctypes.CFUNCTYPE(*signature)(address), library)
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 
 from ckptconv.model.config import ModelConfig
 from ckptconv.model.groups import expert_of
-from ckptconv.model.roles import HEAD_WORDS, TOWER_WORDS, is_common_linear, role_of
+from ckptconv.model.roles import HEAD_WORDS, TOWER_WORDS, is_common_linear, pattern_of, role_of
 
 _LANGUAGE_MODEL = re.compile(r"^(?:language_model\.model|model)\.(?=layers\.)")
 
@@ -50,5 +50,5 @@ def tied_head_patterns(quantized: list[str], config: ModelConfig) -> list[str]:
 
 
 def _sparing(patterns: list[str], quantized: list[str]) -> list[str]:
-    dense = [module for module in quantized if not expert_of(module)] if patterns else []
-    return [pattern for pattern in patterns if not any(map(re.compile(pattern).match, dense))]
+    kinds = {pattern_of(module) for module in quantized} if patterns else set()
+    return [pattern for pattern in patterns if not any(map(re.compile(pattern).match, kinds))]

@@ -6,17 +6,20 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.formats.catalog import format_of
 from ckptconv.formats.compressed_tensors import CompressedTensors
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Layer
-from ckptconv.formats.misplaced import divides_evenly, is_ragged, loses_scales_to_reordering, shifts_its_neighbour
+from ckptconv.formats.misplaced import (
+    divides_evenly,
+    have_one_scale,
+    is_ragged,
+    loses_scales_to_reordering,
+    shifts_its_neighbour,
+)
 from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.schemes import WHOLE, Scheme
-from ckptconv.storage.windows import Reader
 from ckptconv.verification.engine_table import FIRST_FP8_GPU, Gpu
 
 
@@ -58,9 +61,7 @@ class Deployment:
 
     def has_one_scale(self, layer: Layer) -> bool:
         """Whether all the blocks of its fused matrix have the same scale, so that none can be misplaced."""
-        scales = [member.parts["scale"] for member in self._fused[fused_name(layer.name)] if "scale" in member.parts]
-        with Reader(sequential=False) as reader:
-            return len(np.unique(np.concatenate([reader.bits(scale) for scale in scales]))) == 1
+        return have_one_scale(self._fused[fused_name(layer.name)])
 
 
 class Case(NamedTuple):

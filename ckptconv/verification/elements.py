@@ -11,7 +11,7 @@ import numpy as np
 from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, runs_along_rows, segments_of, steps, tiles
 from ckptconv.checkpoint.plain import CHUNK_BYTES, read_plain
 from ckptconv.errors import Fault
-from ckptconv.formats.layer import Layer, Piece
+from ckptconv.formats.layer import Layer, Matrix, Piece
 from ckptconv.formats.modelslim import ModelSlim
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import LARGEST_BAND, Grid, HostArray
@@ -96,6 +96,14 @@ def linear_units(found: Piece, wanted: Piece, dialect: str) -> Iterator[Unit]:
         start += segment.rows
 
 
+def _is_uniform(reader: BandReader, matrix: Matrix) -> bool:
+    """Whether its tall blocks are several, and all have one scale, which then need not suit each of them."""
+    if matrix.block.rows == 1:
+        return False
+    scales = reader.grid(matrix, range(matrix.rows), range(matrix.cols)).scales
+    return bool(scales.size > 1 and scales.min() == scales.max())
+
+
 class _Comparison:
     """Rows `span` of a segment, whose first row is row `start` of the source's linear."""
 
@@ -115,6 +123,8 @@ class _Comparison:
         fits_a_band = block.rows * min(block.cols, matrix.cols) <= LARGEST_BAND
         whole = block if fits_a_band and self._segment.start % block.rows == 0 else None
         shape = band_shape([matrix, *(source.matrix for source in self._sources)], whole, device.band_elements)
+        has_one_scale = matrix.scale is not None and (block == PER_TENSOR or _is_uniform(reader, matrix))
+        is_capped = whole and matrix.scale and (block == PER_TENSOR or not has_one_scale)
         kept = original = 0.0
         for rows, cols in tiles(self._span, matrix.cols, shape):
             bits = device.buffer("found", (len(rows), len(cols)), F32)
@@ -122,7 +132,7 @@ class _Comparison:
             if not device.stayed_finite():
                 raise reader.non_finite([self._segment], rows, cols, F32)
             found, (values, element) = bits.view(np.float32), reader.values(self._sources, rows, cols)
-            peaks = device.peaks(values, element, block) if whole and matrix.scale else None
+            peaks = device.peaks(values, element, block) if is_capped else None
             slack = self._slack(reader, rows, cols, peaks if min(block.cols, matrix.cols) <= shape[1] else None)
             misses = cpu.count_misses(found, values, element, slack, self._bound.relative)
             if not device.stayed_finite():
@@ -130,7 +140,7 @@ class _Comparison:
             if misses:
                 yield self._mismatch(found, widen(values, element.dtype), slack, rows, cols)
                 return
-            if block == PER_TENSOR and matrix.scale:
+            if has_one_scale:
                 kept += float(np.abs(found[0]).sum())
                 original += float(np.abs(widen(values[0], element.dtype)).sum())
         if kept < original / 2 and original > _TINY * matrix.cols:  # one huge scale would excuse any loss

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from ckptconv.formats.compressed_tensors import CompressedTensors
+from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.misplaced import shifts_its_neighbour
 from ckptconv.model.groups import fused_name
 from ckptconv.model.renamed import RENAMED_ON_LOAD
@@ -12,7 +14,7 @@ from ckptconv.schemes import BF16, DEFAULT_BLOCK, MX_BLOCK, PER_ROW, PER_TENSOR,
 from ckptconv.verification.deployment import Case
 from ckptconv.verification.engine_table import ASCEND_MOE_TYPES
 
-_FP8, _CT = "fp8", "compressed-tensors"
+_FP8, _CT = Fp8.name, CompressedTensors.name
 
 
 class Verdict(NamedTuple):

@@ -59,7 +59,10 @@ CODES = {
     "unequal-scales": ("warning", "Fused linears have different per-tensor scales, so engines requantize them."),
     "value-mismatch": ("error", "Values differ from the source's by more than the scheme allows."),
     "config-differs": ("error", "A setting in the config is not the source's."),
-    "config-tuned": ("warning", "The same, for a token id or the context length, which deployments often change."),
+    "config-tuned": (
+        "warning",
+        "The same, for a token id, the context length, or a setting that one side leaves null.",
+    ),
     "extra-tensor": ("warning", "A tensor is not in the source."),
     "not-comparable": ("error", "It cannot be compared with the source: it is rotated, or cannot be read."),
     "bad-calibration": ("error", "The record of its smoothing is damaged."),

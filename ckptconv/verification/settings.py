@@ -19,12 +19,9 @@ def compare_settings(checkpoint: Checkpoint, source: Checkpoint) -> Iterator[Fau
     found, wanted = (each.config.rewritten(source.dtype, None) for each in (checkpoint, source))
     for key, ours, theirs in _differences(found, wanted, ""):
         message = f"config.json has `{key}` {ours!r:.40}, but the source's has {theirs!r:.40}"
-        yield Fault(
-            "config-tuned" if _OFTEN_TUNED.search(key) else "config-differs",
-            key,
-            message,
-            "restore it, unless the change is meant",
-        )
+        is_mild = _OFTEN_TUNED.search(key) or ours is None or theirs is None  # saving clears settings that are unused
+        hint = "restore it, unless the change is meant"
+        yield Fault("config-tuned" if is_mild else "config-differs", key, message, hint)
 
 
 def _differences(found: Json, wanted: Json, prefix: str) -> Iterator[tuple[str, object, object]]:
@@ -32,5 +29,5 @@ def _differences(found: Json, wanted: Json, prefix: str) -> Iterator[tuple[str, 
         ours = found.get(key, theirs)
         if isinstance(ours, dict) and isinstance(theirs, dict):
             yield from () if key in _INCIDENTAL else _differences(ours, theirs, f"{prefix}{key}.")
-        elif ours != theirs and key not in _INCIDENTAL and not key.startswith("_"):
-            yield prefix + key, ours, theirs
+        elif ours != theirs and repr(ours) != repr(theirs) and key not in _INCIDENTAL and not key.startswith("_"):
+            yield prefix + key, ours, theirs  # by its repr, NaN equals itself
