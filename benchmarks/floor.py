@@ -2,7 +2,8 @@
 
     python floor.py THREADS SOURCE[,SOURCE...] [OUTPUT SHARD_SIZE...]
 
-It uses the converter's own tricks for I/O: threads, cache-sized pieces, one writer to a file, early write-back.
+It uses the converter's own tricks for I/O: threads, cache-sized pieces, one writer to a file, long read-ahead,
+early write-back.
 """
 
 import os
@@ -16,6 +17,8 @@ TASK_BYTES, PIECE_BYTES = 32 << 20, 512 << 10
 def main(threads, sources, output=None, *sizes):
     paths = [path for source in sources.split(",") for path in sorted(Path(source).glob("*.safetensors"))]
     inputs = [(os.open(path, os.O_RDONLY), path.stat().st_size) for path in paths]
+    for file, _ in inputs:
+        os.posix_fadvise(file, 0, 0, os.POSIX_FADV_SEQUENTIAL)
     outputs = []
     for number, size in enumerate(map(int, sizes)):
         os.makedirs(output, exist_ok=True)

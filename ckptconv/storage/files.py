@@ -80,6 +80,8 @@ class _LocalHandle:
         if (status.st_size, status.st_mtime_ns) != (file.size, file.modified_ns):
             self.close()
             raise self._changed()
+        if hasattr(os, "posix_fadvise"):  # a longer read-ahead keeps the disk busy while a band is computed
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
     def _changed(self) -> CkptconvError:
         label = self._file.label
