@@ -26,7 +26,7 @@ def core_count() -> int:
 
 
 def thread_count(requested: int | None, *, mostly_waits: bool = False) -> int:
-    """Threads beyond the cores get in each other's way, unless reads are slow to start: remote, or scattered."""
+    """Threads beyond the cores get in each other's way, unless they spend their time waiting for reads."""
     if requested is not None and requested < 1:
         raise refusal("bad-option", requested, f"cannot run on {requested} threads", "ask for 1 or more")
     return requested or min(max(core_count(), _WAITING_THREADS if mostly_waits else _FEWEST_THREADS), _MOST_THREADS)

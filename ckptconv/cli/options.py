@@ -11,7 +11,7 @@ Destination = Annotated[str, Argument(metavar="DST", help="The folder to write."
 Checked = Annotated[str, Argument(metavar="CKPT", help="A folder, a .safetensors file, or hf://org/name[@revision].")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda[:N]", help="Where the math runs.")]
-Threads = Annotated[int | None, Option(metavar="N", help="Worker threads.  [default: one per core, 2 to 8]")]
+Threads = Annotated[int | None, Option(metavar="N", help="Worker threads.  [default: 2 to 8, by the cores]")]
 MaxShardSize = Annotated[str, Option(metavar="SIZE", help="The largest shard to write.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show the plan and the disk space that it needs; write nothing.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace DST, once the new output is whole.")]

@@ -85,7 +85,8 @@ def verify(
             notes.append(
                 f"Engine rules are as read from the source of {VERSIONS[engine]}; the engine itself was not run."
             )
-    count = thread_count(threads, mostly_waits=folder.is_remote or bool(source and source.folder.is_remote))
+    # With no source there is next to no arithmetic.
+    count = thread_count(threads, mostly_waits=source is None or folder.is_remote or source.folder.is_remote)
     faults += run_units([unit for own in units.values() for unit in own], count, progress)
     if headers_only:
         notes.append("No values were read, so damage inside a tensor cannot show.")
