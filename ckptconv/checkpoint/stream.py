@@ -40,18 +40,18 @@ def dequantize_stream(
     if not isinstance(config, Mapping | None):
         hint = "pass the contents of config.json, or a transformers config's `.to_dict()`"
         raise refusal("bad-option", "config", f"`config` is a {type(config).__name__}, not a mapping", hint)
-    model = dict(config or {})
-    method = word(ModelConfig(model).quantization.get("quant_method"))
-    if method and not Fp8.is_used_by(ModelConfig(model), Folder("", {})):
+    model = ModelConfig(dict(config or {}))
+    method = word(model.quantization.get("quant_method"))
+    if method and not Fp8.is_used_by(model, Folder("", {})):
         message = f"the config has `quant_method` {method}, and only `fp8` is dequantized from a stream"
         raise refusal("unsupported", "config", message, "use `iter_tensors`, which reads every format")
-    settings = ModelConfig(model).quantization | {"quant_method": method or "fp8"}
+    settings = model.quantization | {"quant_method": method or "fp8"}
     if block:
         settings["weight_block_size"] = block
     if expert_grid == "per-half" and config is None:
         message = "per-half grids need the model's config, which tells which axis holds the halves"
         raise refusal("bad-option", "expert_grid", message, "pass `config=`, the contents of config.json")
-    dialect = Fp8(ModelConfig(model | {"quantization_config": settings}), Folder("", {}))
+    dialect = Fp8(ModelConfig(model.raw | {"quantization_config": settings}), Folder("", {}))
     items = pairs.items() if isinstance(pairs, Mapping) else pairs
     return _stream(items, LayerBuilder(dialect, expert_grid, {}), float_element(dtype), device)
 

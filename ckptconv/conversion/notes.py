@@ -9,6 +9,7 @@ from ckptconv.conversion.plan import Draft, LayerJob
 from ckptconv.formats.catalog import FLOAT_NAMES, FORMATS
 from ckptconv.formats.compressed_tensors import CompressedTensors
 from ckptconv.formats.fp8 import Fp8
+from ckptconv.formats.layer import Layer
 from ckptconv.formats.misplaced import divides_evenly, is_ragged, misplaced_groups
 from ckptconv.model.folding import fold
 from ckptconv.model.groups import expert_of, fused_name
@@ -27,11 +28,12 @@ def examples(names: list[str], most: int = 3) -> str:
 
 def notes_on(source: Checkpoint, draft: Draft) -> list[str]:
     jobs = [job for job in draft.jobs if isinstance(job, LayerJob)]
-    notes = [*_source_notes(source, draft), *_expert_notes(source, jobs), *_dynamic_notes(draft)]
+    experts = [job.target for job in jobs if expert_of(job.target.name)]
+    notes = [*_source_notes(source, draft), *_expert_notes(source, experts), *_dynamic_notes(draft)]
     if draft.dialect == Fp8.name:
         notes += _block_notes(source, jobs)
     if draft.dialect == CompressedTensors.name:
-        notes += _compressed_tensors_notes(source, jobs)
+        notes += _compressed_tensors_notes(source, jobs, experts)
     if draft.extra_shards:
         notes.append("Smoothed: per-channel factors moved between norms and linears. The model computes the same.")
     return notes
@@ -69,8 +71,7 @@ def _source_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:
         )
 
 
-def _expert_notes(source: Checkpoint, jobs: list[LayerJob]) -> Iterator[str]:
-    experts = [job.target for job in jobs if expert_of(job.target.name)]
+def _expert_notes(source: Checkpoint, experts: list[Layer]) -> Iterator[str]:
     if source.config.family.transposed_experts and any(len(layer.shape) == 2 for layer in experts):
         yield (
             "The experts are split, which vLLM and SGLang load. transformers loads this model's experts only "
@@ -80,12 +81,12 @@ def _expert_notes(source: Checkpoint, jobs: list[LayerJob]) -> Iterator[str]:
         yield "W8A8_MIX experts load in vllm-ascend up to v0.25.1rc1, and in no later version."
 
 
-def _compressed_tensors_notes(source: Checkpoint, jobs: list[LayerJob]) -> Iterator[str]:
-    experts = {job.target.scheme for job in jobs if expert_of(job.target.name)}
+def _compressed_tensors_notes(source: Checkpoint, jobs: list[LayerJob], experts: list[Layer]) -> Iterator[str]:
+    routed = {layer.scheme for layer in experts}
     schemes = {job.target.scheme for job in jobs}
     if source.config.model_type in RENAMED_ON_LOAD:
         yield "This is for serving engines: transformers renames this model's linears, and can misread it."
-    elif any(scheme and (scheme.element.is_integer or scheme.block.cols < WHOLE) for scheme in experts):
+    elif any(scheme and (scheme.element.is_integer or scheme.block.cols < WHOLE) for scheme in routed):
         yield "This is for serving engines: transformers does not load INT8 or block-scaled experts in this dialect."
     elif source.dtype != BF16 and any(scheme and scheme.block == MX_BLOCK for scheme in schemes):
         yield "transformers runs MXFP8 only in a BF16 model. For it, convert the source --to bf16 first."

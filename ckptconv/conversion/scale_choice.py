@@ -75,4 +75,5 @@ def reuse_scales(peaks: HostArray, prior: HostArray, scheme: Scheme, prior_peaks
         is_coarse &= peaks[0] < prior_peaks()[0] / 2
     survives = (reach[0] > element.min_value / 2) & ~is_coarse
     is_empty = (peaks[0] == 0) & np.isfinite(prior) & (prior >= 0)
-    return np.where((fits & survives) | is_empty, prior, choose_scales(peaks[0], scheme))
+    is_kept = (fits & survives) | is_empty
+    return prior if is_kept.all() else np.where(is_kept, prior, choose_scales(peaks[0], scheme))

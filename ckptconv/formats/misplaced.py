@@ -41,9 +41,14 @@ def misplaced_groups(layers: Sequence[Layer], dialect: str | None, config: Model
         return {}
     misread: Iterable[Layer] = filter(is_ragged, layers) if all(map(divides_evenly, layers)) else ()
     exposed = (*misread, *filter(shifts_its_neighbour, layers))
-    groups: dict[str, list[Layer]] = {fused_name(layer.name): [] for layer in exposed if layer.stack == 1}
-    for layer in layers if groups else ():
-        groups.get(fused_name(layer.name), []).append(layer)
+    names = {fused_name(layer.name) for layer in exposed if layer.stack == 1}
+    return {name: members for name, members in fused_groups(layers).items() if name in names} if names else {}
+
+
+def fused_groups(layers: Iterable[Layer]) -> dict[str, list[Layer]]:
+    groups: dict[str, list[Layer]] = {}
+    for layer in layers:
+        groups.setdefault(fused_name(layer.name), []).append(layer)
     return groups
 
 

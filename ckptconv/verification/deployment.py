@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 from ckptconv.checkpoint.opening import Checkpoint
@@ -13,6 +14,7 @@ from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Layer
 from ckptconv.formats.misplaced import (
     divides_evenly,
+    fused_groups,
     have_one_scale,
     is_ragged,
     loses_scales_to_reordering,
@@ -53,15 +55,14 @@ class Deployment:
         return {layer.scheme.block for layer in self.layers if layer.scheme and not expert_of(layer.name)}
 
     @cached_property
-    def _fused(self) -> dict[str, list[Layer]]:
-        groups: dict[str, list[Layer]] = {}
-        for layer in self.layers:
-            groups.setdefault(fused_name(layer.name), []).append(layer)
-        return groups
+    def _group_has_one_scale(self) -> Callable[[str], bool]:
+        """Each member of a group asks, under several rules, and its scales are read once."""
+        groups = fused_groups(self.layers)
+        return cache(lambda name: have_one_scale(groups[name]))
 
     def has_one_scale(self, layer: Layer) -> bool:
         """Whether all the blocks of its fused matrix have the same scale, so that none can be misplaced."""
-        return have_one_scale(self._fused[fused_name(layer.name)])
+        return self._group_has_one_scale(fused_name(layer.name))
 
 
 class Case(NamedTuple):
