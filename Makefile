@@ -6,7 +6,7 @@ GPU_PYTHON ?= $(PYTHON)
 # Options for the benchmarks, such as BENCH="--folder /mnt/nvme".
 BENCH ?=
 
-.PHONY: demo test lint format bench bench-all bench-quality test-gpu bench-gpu soak fuzz audit
+.PHONY: demo test lint format bench bench-all bench-quality bench-fine-tune test-gpu bench-gpu soak fuzz audit
 
 $(VENV)/demo: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -48,6 +48,9 @@ bench-all: $(VENV)/dev .venv-llmcompressor/ready
 
 bench-quality: $(VENV)/dev .venv-llmcompressor/ready .venv-msmodelslim/ready
 	$(BIN)/python -m benchmarks.quality --llm-compressor .venv-llmcompressor/bin/python --msmodelslim .venv-msmodelslim/bin/msmodelslim $(BENCH)
+
+bench-fine-tune: $(VENV)/dev
+	$(BIN)/python -m benchmarks.fine_tune $(BENCH)
 
 test-gpu:
 	CKPTCONV_REQUIRE_GPU=1 $(GPU_PYTHON) -m pytest -m gpu tests/test_kernels.py tests/test_gpu.py

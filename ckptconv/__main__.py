@@ -13,6 +13,9 @@ def main() -> None:
     if not {"calibrate", "eval"} & set(sys.argv[1:2]):  # there, a cycle can hold a layer's weights
         gc.set_threshold(3_000_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here uses NumPy's BLAS, whose threads spin at import
+    for name in ("stdin", "stdout", "stderr"):  # a closed one would give its number to the next file opened
+        if getattr(sys, name) is None:
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

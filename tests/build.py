@@ -59,6 +59,11 @@ def files(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def published(folder):
+    """Its files, less those of a run that has not ended."""
+    return {name: data for name, data in files(folder).items() if "ckptconv-partial" not in name}
+
+
 def ones(*shape):
     return torch.ones(shape).to(E4M3)
 

@@ -13,6 +13,8 @@ if not torch.cuda.is_available():
         )
     os.environ["TRITON_INTERPRET"] = "1"
 os.environ.pop("GITHUB_ACTIONS", None)
+# Else huggingface_hub, when its cache is cold, asks the endpoint for a list to report its caller by.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)

@@ -119,3 +119,18 @@ def test_an_early_interrupt_is_quiet_and_a_bug_is_no_verdict(tmp_path, error, co
     command = [sys.executable, "-m", "ckptconv", "verify", "model"]
     done = subprocess.run(command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, check=False)
     assert (done.returncode, b"Traceback" in done.stderr) == (code, code == 2)
+
+
+def test_closed_streams_are_no_error(source, out):
+    command = f"{sys.executable} -m ckptconv fp8-to-bf16 {write(source, base())} {out} <&- >&- 2>&-"
+    assert subprocess.run(command, shell=True, check=False).returncode == 0
+    assert (out / "config.json").exists()
+
+
+@pytest.mark.parametrize("name", ["::error::boom", "  ::error::boom", "a ##[error]boom", "a ##vso[task.complete]"])
+def test_a_name_is_never_a_command_to_a_ci_runner(source, out, name):
+    write(source, {key.replace("model", name): tensor for key, tensor in base().items()})
+    for arguments in (("inspect", source), ("convert", source, out, "--to", "w8a8", "--dry-run")):
+        for more in ((), ("--json",)):
+            assert not re.search(r"^\s*::|##\w*\[", shown := cli(*arguments, *more).stdout, re.MULTILINE)
+        assert name in str(json.loads(shown))

@@ -1,5 +1,6 @@
 """`hf://` sources, from a loopback server that misbehaves on request, and from the real hub."""
 
+import hashlib
 import json
 import logging
 import re
@@ -18,6 +19,10 @@ from ckptconv.storage import hub
 
 COMMIT, TOKEN, MODEL = "a" * 40, "hf_secret_token_of_this_test", "hf://org/model"
 ERRORS = {"gated": (403, "GatedRepo"), "absent": (404, "RepoNotFound"), "old": (404, "RevisionNotFound")}
+
+
+def git_hash(data):
+    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -46,20 +51,25 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(mishap)
         if is_listing:
             tree = [
-                {"type": "file", "oid": "0", "path": name, "size": len(data)}
+                {"type": "file", "oid": git_hash(data), "path": name, "size": len(data)}
                 for name, data in (server.files | {"../escape": b""}).items()
             ]
             return self.reply(
                 200, json.dumps(tree if f"/tree/{COMMIT}" in self.path else {"id": "org/model", "sha": COMMIT}).encode()
             )
-        data = server.files[self.path.partition(f"/resolve/{COMMIT}/")[2]]
+        name = self.path.partition(f"/resolve/{COMMIT}/")[2]
+        first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+        data, etag = server.swap(name, last - first) or (server.files[name], git_hash(server.files[name]))
+        if etag is None:  # a proxy's own page
+            self.send_response(200)
+            self.end_headers()
+            self.close_connection = True
+            return self.wfile.write(data)
         if mishap == "ignore range":
             return self.reply(200, data)
-        first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
         server.sent += last + 1 - first
-        return self.reply(
-            206, data[first : last + 1], cut=mishap == "cut", Content_Range=f"bytes {first}-{last}/{len(data)}"
-        )
+        headers = {"Content_Range": f"bytes {first}-{last}/{len(data)}", "ETag": f'"{etag}"'}
+        return self.reply(206, data[first : last + 1], cut=mishap == "cut", **headers)
 
 
 @pytest.fixture
@@ -73,6 +83,7 @@ def server(source, tmp_path, monkeypatch):
             expected=files(tmp_path / "local"),
             mishaps=[],
             always=None,
+            swap=lambda name, size: None,
             sent=0,
             authorizations=set(),
         )
@@ -141,14 +152,62 @@ def test_a_repository_that_cannot_be_read_never_shows_the_token(server, caplog, 
     assert TOKEN not in result.output + caplog.text
 
 
-@pytest.mark.parametrize("offline", [False, True])
-def test_cached_files_are_used(server, out, tmp_path, monkeypatch, offline):
+@pytest.mark.parametrize(
+    ("swapped", "etag", "words"),
+    [
+        ("tokenizer.json", "the same", "hash that the repository lists"),
+        ("tokenizer.json", None, "hash that the repository lists"),
+        ("late ranges", "another", "ETag changed"),
+        ("late ranges", None, "byte ranges asked for"),
+        ("all ranges", "b" * 40, "another file than the one that it lists"),
+    ],
+)
+def test_bytes_that_are_not_the_listed_files_are_refused(server, out, swapped, etag, words):
+    def swap(name, size):
+        is_shard = name.endswith(".safetensors")
+        if name == swapped or (is_shard and (swapped == "all ranges" or (swapped == "late ranges" and size > 50_000))):
+            return b" " * len(server.files[name]), etag
+
+    server.swap = swap
+    with pytest.raises(CkptconvError, match=words):
+        convert(MODEL, out, "bf16")
+    assert not out.exists()
+
+
+def test_a_mirror_may_have_etags_of_its_own(server, out):
+    server.swap = lambda name, _: (server.files[name], f"W/{name}-7")
+    convert(MODEL, out, "bf16")
+    assert files(out) == server.expected
+
+
+@pytest.fixture
+def cache(server, tmp_path):
     repository = tmp_path / "cache" / "models--org--model"
     (repository / "snapshots" / COMMIT).mkdir(parents=True)
     (repository / "refs").mkdir()
     (repository / "refs" / "main").write_text(COMMIT)
     for name, data in server.files.items():
         (repository / "snapshots" / COMMIT / name).write_bytes(data)
+    return repository
+
+
+@pytest.mark.parametrize("has_listing", [False, True])
+@pytest.mark.parametrize("absent", ["tokenizer.json", "model-00002-of-00002.safetensors"])
+def test_a_partial_cache_is_refused_offline(server, cache, out, monkeypatch, has_listing, absent):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    if has_listing:
+        (cache / "trees").mkdir()
+        listing = {"format_version": 1, "files": {name: {} for name in (*server.files, "onnx/model.onnx", "README.md")}}
+        (cache / "trees" / f"{COMMIT}.json").write_text(json.dumps(listing))
+    assert verify(MODEL).ok
+    (cache / "snapshots" / COMMIT / absent).unlink()
+    with pytest.raises(CkptconvError, match=absent[:9]):
+        convert(MODEL, out, "bf16")
+    assert not verify(MODEL).ok
+
+
+@pytest.mark.parametrize("offline", [False, True])
+def test_cached_files_are_used(server, cache, out, monkeypatch, offline):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
     convert(MODEL, out, "bf16")
     assert (files(out), server.sent, bool(server.authorizations)) == (server.expected, 0, not offline)

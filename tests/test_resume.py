@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,7 +15,6 @@ import pytest
 from build import files, refused, write
 
 from ckptconv import CkptconvError, convert
-from ckptconv.storage import staging
 
 OPTIONS = {"max_shard_size": "600KB", "overwrite": True}
 
@@ -66,7 +66,7 @@ def test_an_io_error_keeps_what_was_written(source, out, clean, monkeypatch, cal
 
 def test_nothing_is_journalled_unless_it_was_flushed(source, out, clean, monkeypatch):
     with monkeypatch.context() as patch:
-        fail_after(patch, "fsync", 1, OSError(errno.EIO, "flush failed"))
+        fail_after(patch, "fsync", 2, OSError(errno.EIO, "flush failed"))
         with pytest.raises(CkptconvError, match="flush failed"):
             convert(source, out, "fp8-block", **OPTIONS)
     assert assert_finishes(source, out, clean).bytes_resumed == 0
@@ -86,16 +86,26 @@ def test_a_resumed_run_skips_finished_work_and_reports_the_same_errors(source, o
     assert resumed.formats == convert(source, out, "fp8-block", **OPTIONS).formats
 
 
-@pytest.mark.parametrize("change", ["target", "source", "version", "lost shard"])
+@pytest.mark.parametrize("change", ["target", "source", "source with its old time", "version", "lost shard"])
 def test_old_work_is_never_mixed_with_new(source, out, clean, monkeypatch, change):
     interrupt(source, out, "fp8-block-ue8m0" if change == "target" else "fp8-block")
     if change == "source":
         os.utime(source / "model.safetensors", ns=(1, 1))
+    elif change == "source with its old time":
+        shutil.copy2(source / "model.safetensors", source / "copy").replace(source / "model.safetensors")
     elif change == "version":
         monkeypatch.setattr("ckptconv.conversion.execution.__version__", "99")
     elif change == "lost shard":
         next(out.parent.glob(".*/new/*.safetensors")).unlink()
     assert assert_finishes(source, out, clean).bytes_resumed == 0
+
+
+@pytest.mark.parametrize("line", [b"12\n", b"\0\0\0\n", b'00000000 ["model.safetensors", 0, 1, {}]\n', b"cut sh"])
+def test_a_journal_line_that_we_did_not_write_is_passed_over(source, out, clean, line):
+    interrupt(source, out)
+    journal = next(out.parent.glob(".*/journal"))
+    journal.write_bytes(journal.read_bytes() + line)
+    assert assert_finishes(source, out, clean).bytes_resumed > 0
 
 
 def test_two_runs_on_one_output_exclude_each_other(source, out, clean):
@@ -115,15 +125,21 @@ def test_a_source_that_changes_mid_run_is_refused(source, out, clean):
     assert not out.exists()
 
 
+def assert_old_new_or_unloadable(out, old, new):
+    visible = build.published(out)
+    assert visible in (old, new) or "config.json" not in visible
+
+
 class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_stop_at_any_step_of_publishing_loses_neither_output(source, out, clean, monkeypatch, in_place):
-    monkeypatch.setattr(staging, "_stays_in_place", lambda _: in_place)
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_stop_at_any_step_of_publishing_loses_neither_output(source, out, clean, monkeypatch, exists):
     for step in itertools.count():
-        convert(source, out, "w8a8", overwrite=True)
+        shutil.rmtree(out, ignore_errors=True)
+        if exists:
+            convert(source, out, "w8a8")
         old = files(out)
         with monkeypatch.context() as patch:
             fail_after(patch, "rename", step, Killed())
@@ -132,8 +148,7 @@ def test_a_stop_at_any_step_of_publishing_loses_neither_output(source, out, clea
                 break
             except Killed:
                 pass
-        visible = {name: data for name, data in files(out).items() if "ckptconv-partial" not in name}
-        assert visible in (old, clean) or "config.json" not in visible
+        assert_old_new_or_unloadable(out, old, clean)
         assert_finishes(source, out, clean)
     assert step >= 2
 
@@ -164,7 +179,7 @@ def deadly(real, weight):
         return real(*arguments, **options)
     return call
 
-for name, weight in dict(pwrite=1, fsync=2, ftruncate=2, rename=12, mkdir=4, unlink=4, rmdir=4).items():
+for name, weight in dict(pwrite=1, fsync=2, ftruncate=2, rename=6, mkdir=4, unlink=4, rmdir=4).items():
     setattr(os, name, deadly(getattr(os, name), weight))
 convert(sys.argv[1], sys.argv[2], "fp8-block", max_shard_size="600KB", overwrite=True)
 """
@@ -177,11 +192,11 @@ def test_killed_at_random_points(source, out, clean):
         old = files(out)
         while (
             code := subprocess.run(
-                [sys.executable, "-c", VICTIM, source, out, str(chance.randrange(260))], check=False
+                [sys.executable, "-c", VICTIM, source, out, str(chance.randrange(330))], check=False
             ).returncode
         ) != 0:
             assert code == -signal.SIGKILL
-            assert files(out) in (old, clean, {})
+            assert_old_new_or_unloadable(out, old, clean)
             kills += 1
             if chance.random() < 0.3:
                 assert_finishes(source, out, clean)

@@ -11,7 +11,6 @@ import torch
 from build import FP8, TILES, L, P, base, files, ones, random, read, read_json, tiles, write
 from oracle import E4M3, assert_same_bits, assert_same_tensors
 from safetensors import safe_open
-from safetensors.torch import save_file
 
 from ckptconv import convert
 
@@ -177,7 +176,6 @@ def test_shards_index_and_side_files(source, out):
     for name in side + stale:
         (source / name).parent.mkdir(exist_ok=True)
         (source / name).write_text(name)
-    save_file({W: ones(2, 2)}, source / "model.safetensors")
     before, result = files(source), convert(source, out, "bf16", max_shard_size="0.5MB")
 
     assert files(source) == before
@@ -208,7 +206,7 @@ def test_a_hub_cache_of_links_converts_but_a_stray_link_is_not_followed(tmp_path
     assert not (out / "README.md").exists()
 
 
-def test_one_file_or_some_shards_of_a_model_convert(source, out):
+def test_one_file_of_a_model_converts(source, out):
     write(
         source,
         base(weight=ones(128, 128)) | {"other.weight": random(4)},
@@ -217,10 +215,6 @@ def test_one_file_or_some_shards_of_a_model_convert(source, out):
     )
     expected = {W: tiles()[::2, ::2]}
     assert_same_tensors(converted(source / "model-00001-of-00002.safetensors", out), expected)
-    for name in ("model.safetensors.index.json", "model-00002-of-00002.safetensors"):
-        (source / name).unlink()
-    assert "only part of a model" in convert(source, out, "bf16", overwrite=True).notes[0]
-    assert_same_tensors(read(out), expected)
 
 
 @pytest.mark.parametrize(

@@ -103,6 +103,6 @@ def test_settings_are_compared_with_the_sources(source, out):
         ("config-differs", "rms_norm_eps"),
         ("config-differs", "num_hidden_layers"),
         ("config-tuned", "pad_token_id"),
-        ("config-tuned", "sliding_window"),
+        ("config-differs", "sliding_window"),
         ("extra-layer", "model.layers.1"),
     }

@@ -113,7 +113,7 @@ def lose_row(found, name):
 
 
 def lose_tensor(found, name):
-    found[f"{name}.weight"].view(torch.uint8).zero_()
+    found[f"{name}.weight"].view(torch.uint8).fill_(0x80)  # minus zero
     found[f"{name}.weight_scale"].fill_(1e4)
 
 
@@ -301,7 +301,7 @@ def test_official_releases_pass_with_their_loose_skip_lists(source):
 
 
 def test_what_loads_correctly_is_at_most_a_warning(sound, out):
-    put("weight_scale", 0.5)(shutil.copytree(sound("fp8-tensor")[0], out), f"{build.L}.{V}")
+    replace("weight_scale", lambda scale: scale * 1.5)(shutil.copytree(sound("fp8-tensor")[0], out), f"{build.L}.{V}")
     result = verify(out)
     assert (result.ok, [finding.code for finding in result.findings]) == (True, ["unequal-scales"])
 

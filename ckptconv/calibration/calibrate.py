@@ -27,7 +27,7 @@ from ckptconv.formats.layer import Piece
 from ckptconv.kernels import devices
 from ckptconv.model.groups import expert_of, input_group
 from ckptconv.schemes import F16
-from ckptconv.storage.files import LocalFile, Location, io_failure
+from ckptconv.storage.files import LocalFile, Location, io_failure, local_path
 from ckptconv.storage.staging import write_whole
 
 _ENOUGH_TOKENS = 2000
@@ -84,7 +84,7 @@ def calibrate(
 
 
 def _destination(output: Location, checkpoint: Checkpoint) -> Path:
-    path, root = Path(os.path.expanduser(output)).resolve(), checkpoint.folder.root
+    path, root = local_path(output).resolve(), checkpoint.folder.root
     if root and root.resolve() in path.parents:
         message = f"{output} lies inside the source, where engines would load it as weights"
         raise refusal("output-overlaps", output, message, "name a file outside it")

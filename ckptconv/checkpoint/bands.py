@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptconv.errors import CkptconvError, refusal
+from ckptconv.checkpoint.damage import CODE_SAMPLE, check_not_codes, check_scales, not_finite, overflow
+from ckptconv.errors import CkptconvError
 from ckptconv.formats.layer import Matrix, Piece
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import BITS, LARGEST_BAND, Device, DeviceArray, Grid, HostArray
@@ -131,11 +132,22 @@ class BandReader:
         zero_points = matrix.zero_point and self.small(matrix.zero_point, *span)
         return Grid(scales, block, rows.start % block.rows if block.rows < WHOLE else 0, zero_points)
 
+    def sound_grid(self, matrix: Matrix, rows: range, cols: range) -> Grid:
+        """`grid`, refusing scales that are zero or negative where that is damage. It may read the codes."""
+        grid = self.grid(matrix, rows, cols)
+        if matrix.scale and matrix.scheme:
+            name = matrix.scale.tensor.name
+            check_scales(name, matrix.scheme, grid, lambda: self.device.download(self.codes(matrix, rows, cols)))
+        return grid
+
     def codes(self, matrix: Matrix, rows: range, cols: range) -> DeviceArray:
         """A rectangle's elements on the device, with 4-bit codes widened to 8."""
         device, packing = self.device, matrix.packing
         if packing is None:
-            return device.upload(self.stored(matrix.weight, rows, cols, matrix.element), "in")
+            bits = self.stored(matrix.weight, rows, cols, matrix.element)
+            if matrix.scale is None and rows.start == cols.start == 0:
+                check_not_codes(matrix.name, bits.reshape(-1)[:CODE_SAMPLE], matrix.element)
+            return device.upload(bits, "in")
         stored = (grid_span(rows, 2), cols) if packing.along_rows else (rows, grid_span(cols, 2))
         packed = device.upload(self.stored(matrix.weight, *stored, INT8), "in")
         height = 2 * len(stored[0]) if packing.along_rows else len(rows)
@@ -152,7 +164,7 @@ class BandReader:
             return
         for segment, own_rows, place in overlaps(segments, rows):
             matrix = segment.matrix
-            scales, block, first_row, zeros = self.grid(matrix, own_rows, cols)
+            scales, block, first_row, zeros = self.sound_grid(matrix, own_rows, cols)
             grid = Grid(device.upload(scales), block, first_row, None if zeros is None else device.upload(zeros))
             device.decode(self.codes(matrix, own_rows, cols), matrix.element, grid, out[place], target)
             if segment.row_factors:
@@ -193,16 +205,6 @@ class BandReader:
 
     def close(self) -> None:
         self.files.close()
-
-
-def not_finite(name: str) -> CkptconvError:
-    return refusal("non-finite", name, f"{name} holds NaN or infinity", "the tensor is damaged: get a sound copy")
-
-
-def overflow(name: str, target: Element) -> CkptconvError:
-    message = f"{name} has values that overflow {target.name}, whose largest is {target.max_value:.6g}"
-    hint = "convert to bf16 or fp32, which have the range" if target.name == "float16" else "its scales are damaged"
-    return refusal("overflow", name, message, hint)
 
 
 def runs_along_rows(matrix: Matrix) -> bool:

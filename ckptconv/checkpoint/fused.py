@@ -98,7 +98,7 @@ def _copy(reader: BandReader, piece: Piece, rows: range, cols: range, out: HostA
     if start % matrix.block.rows:
         message = f"{matrix.name} has blocks that span its gate and up halves"
         raise refusal("split-cuts-block", matrix.name, message, "convert it --to fp8-block --experts split first")
-    scales: HostArray = reader.grid(matrix, range(start, start + len(rows)), cols).scales
+    scales: HostArray = reader.sound_grid(matrix, range(start, start + len(rows)), cols).scales
     for band in steps(range(len(rows)), band_shape([matrix], None, reader.device.band_elements)[0]):
         own = range(start + band.start, start + band.stop)
         # One read of whole rows beats a read for each row's part.

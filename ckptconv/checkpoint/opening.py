@@ -15,7 +15,7 @@ from ckptconv.formats.catalog import dialect_of
 from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.layer import Layer, Piece
 from ckptconv.formats.modelslim import MTP_ROTATION, ROTATION_FILE
-from ckptconv.model.config import ModelConfig
+from ckptconv.model.config import DRAFT_KEYS, ModelConfig
 from ckptconv.model.groups import decoder_layer
 from ckptconv.model.roles import Role, role_of
 from ckptconv.schemes import BF16, Element
@@ -40,14 +40,22 @@ class Checkpoint:
     def tensors(self) -> dict[str, Tensor]:
         return self.shards.tensors
 
+    @property
+    def shard_bytes(self) -> int:
+        return sum(self.folder.files[name].size for name in self.shards.files if name in self.folder.files)
+
     def role(self, module: str) -> Role:
         return role_of(module, self.config.family)
 
     def is_mtp(self, name: str) -> bool:
         """Whether it belongs to a multi-token-prediction layer, which only speculative decoding runs."""
         place, count = decoder_layer(name), self.config.layer_count
-        is_past = bool(place and count and place[1] >= count and self.config.number("num_nextn_predict_layers"))
+        is_past = bool(place and count and place[1] >= count and self.config.number(*DRAFT_KEYS))
         return is_past or name.startswith("mtp.") or ".mtp." in name
+
+    @cached_property
+    def has_draft_layers(self) -> bool:
+        return any(map(self.is_mtp, self.tensors))
 
     @cached_property
     def is_quantized(self) -> bool:
@@ -97,7 +105,7 @@ def examine(location: Location | Folder, expert_grid: str | None = None) -> Chec
     with without_collection():
         shards = read_shards(folder, dialect.shard_stems, config.weights_file)
         layers, others, cache_scales, faults = pair(shards.tensors, dialect, expert_grid, shards.unreadable)
-    if shards.faults and not shards.index_name:  # a bad shard may hide any tensor's partner
+    if shards.hides_unknown_tensors:  # any tensor's partner among them
         faults = [fault for fault in faults if fault.code not in ("missing-scale", "orphan-scale")]
     obstacles = dialect.obstacles(shards.tensors)
     return Checkpoint(folder, config, dialect, shards, layers, others, cache_scales, shards.faults + faults, obstacles)

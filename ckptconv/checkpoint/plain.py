@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ckptconv.checkpoint.bands import UNIT_GRID, BandReader, not_finite, overflow
+from ckptconv.checkpoint.bands import UNIT_GRID, BandReader
+from ckptconv.checkpoint.damage import CODE_SAMPLE, check_not_codes, not_finite, overflow
 from ckptconv.kernels.cpu import Cpu
 from ckptconv.kernels.interface import BITS, HostArray
 from ckptconv.kernels.scales import all_finite, narrow, widen
@@ -23,8 +24,10 @@ def read_plain(
     element = FLOATS.get(source.dtype)
     if dtype == source.dtype and factors is None:
         reader.files.read_flat(source, start, out)
-        if element and is_learned(source.name) and not all_finite(out.view(BITS[element.itemsize]), element):
-            raise not_finite(source.name)
+        if element and is_learned(source.name):
+            if not all_finite(out.view(BITS[element.itemsize]), element):
+                raise not_finite(source.name)
+            _check_start(source, start, out)
         return
     assert element
     target = FLOATS[dtype]
@@ -32,6 +35,7 @@ def read_plain(
     first, count = start // target.itemsize, len(result)
     bits = reader.device.host_buffer("in", (1, count * element.itemsize), INT8).view(BITS[element.itemsize])
     reader.files.read_flat(source, first * element.itemsize, bits)
+    _check_start(source, start, bits[0])
     if factors is None and source.numel > _SMALL:
         cpu = Cpu()
         cpu.decode(bits, element, UNIT_GRID, result[None], target)
@@ -43,3 +47,8 @@ def read_plain(
     result[:] = narrow(values if factors is None else values * reader.floats(factors, first, count), dtype)
     if not all_finite(result[np.isfinite(values)], target):
         raise overflow(source.name, target)
+
+
+def _check_start(tensor: Tensor, start: int, data: HostArray) -> None:
+    if start == 0 and data.size and len(tensor.shape) > 1 and is_learned(tensor.name):
+        check_not_codes(tensor.name, data.view(BITS[tensor.itemsize])[:CODE_SAMPLE], FLOATS[tensor.dtype])

@@ -1,62 +1,104 @@
-"""Which of a checkpoint's other files belong in its conversion."""
+"""Which of a checkpoint's other files belong in its conversion.
+
+A file is copied unless it is known not to belong: a model may need a file of any name.
+"""
 
 from __future__ import annotations
 
-import fnmatch
 import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.formats.calibration_file import SMOOTHING_RECORD
-from ckptconv.formats.modelslim import ROTATION_FILE
-from ckptconv.model.config import CONFIG_NAME
-from ckptconv.storage.files import File
-from ckptconv.storage.shards import PICKLES, SUFFIX
+from ckptconv.errors import CkptconvError, Fault
+from ckptconv.model.config import CONFIG_NAME, ModelConfig
+from ckptconv.storage.file_kinds import SUFFIX, TENSOR_SUFFIXES, FileKind, kind_of_file
+from ckptconv.storage.files import File, Gap
+from ckptconv.storage.headers import read_header
 
-_WEIGHTS = (SUFFIX, *PICKLES, ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite", ".mlmodel", ".keras")
-_STALE = re.compile(
-    "|".join(
-        fnmatch.translate(pattern)
-        for pattern in (
-            CONFIG_NAME,
-            "*.index.json",
-            "quantization_config.json",
-            "quantize_config.json",
-            "quant_config.json",
-            "hf_quant_config.json",
-            "quant_model_description*.json",
-            "recipe.yaml",
-            "*_best_practice.yaml",
-            "params.json",  # it would send vLLM looking for Mistral's own weight files
-        )
-    )
-)
+_REWRITTEN = (FileKind.DESCRIPTION, FileKind.INDEX)
+_NEVER_COPIED = (FileKind.WEIGHTS, FileKind.ADAPTER, FileKind.EXPORT, FileKind.TRAINING)
+_NEEDED = (FileKind.DESCRIPTION, FileKind.PREPROCESSING, FileKind.SETTINGS, FileKind.CODE)
+_SMALL_BYTES = 64 << 20
 _HUB_BLOB = re.compile(r"/blobs/(?:[^/]+|[0-9a-f]{2}/[0-9a-f]{64})$")  # of one repository, or shared by the cache
 _TEXT_AND_VOCABULARY = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken")
+_FOLLOW_LINKS = "if you trust its links, copy the folder with `cp -rL`, and convert the copy"
+_WAYS_OUT = {
+    Gap.DANGLING: "finish the download, or restore what it points to",
+    Gap.LINKED_FOLDER: _FOLLOW_LINKS,
+    Gap.LEADS_ELSEWHERE: _FOLLOW_LINKS,
+    Gap.UNREADABLE: "make it readable",
+    Gap.NOT_CACHED: "run `hf download` on the repository while online",
+}
 
 
-def side_files(checkpoint: Checkpoint) -> tuple[dict[str, File], list[str]]:
-    """The files to copy, and those left behind that a user might miss."""
-    folder = checkpoint.folder
+class SideFiles(NamedTuple):
+    copied: dict[str, File]
+    left: list[str]  # not this model's to keep: other copies of its weights, and training state
+    gaps: dict[str, Gap]  # what would be copied, and cannot be
+
+
+def side_files(checkpoint: Checkpoint) -> SideFiles:
+    folder, found = checkpoint.folder, SideFiles({}, [], {})
     if folder.only:
-        return {}, []
-    homes = _homes(checkpoint)
-    copied, left = {}, []
-    for name, file in folder.files.items():
-        if name in checkpoint.shards.files or ("/" not in name and _STALE.fullmatch(name)):
+        return found
+    shards = set(checkpoint.shards.files)
+    kinds = {name: kind_of_file(name) for name in folder.files if name not in shards}
+    copies, homes = _other_copies(checkpoint, kinds), _homes(checkpoint)
+    for name, kind in kinds.items():
+        if kind in _REWRITTEN:
             continue
-        is_weights = name.endswith((*_WEIGHTS, ".index.json")) and name not in (ROTATION_FILE, SMOOTHING_RECORD)
-        if is_weights or (folder.root and _leads_elsewhere(folder.root / name, homes)):
-            left.append(name)
+        if kind in _NEVER_COPIED or _top_level(name) in copies:
+            found.left.append(name)
+        elif folder.root and _leads_elsewhere(folder.root / name, homes):
+            found.gaps[name] = Gap.LEADS_ELSEWHERE
         else:
-            copied[name] = file
-    return copied, left
+            found.copied[name] = folder.files[name]
+    found.gaps.update((name, gap) for name, gap in folder.gaps.items() if kind_of_file(name) not in _NEVER_COPIED)
+    return found
+
+
+def missing_files(gaps: Mapping[str, Gap], location: str) -> Iterator[Fault]:
+    """Those of the gaps that the model needs, or may need."""
+    for name, gap in gaps.items():
+        kind = kind_of_file(name)
+        may_be_needed = kind is FileKind.OTHER and (gap is Gap.UNREADABLE or name.endswith(TENSOR_SUFFIXES))
+        if kind in _NEEDED or may_be_needed:
+            yield Fault("missing-file", name, f"{name} of {location} {gap.value}", _WAYS_OUT[gap])
 
 
 def real_paths(checkpoint: Checkpoint) -> list[Path]:
     """Where its files truly are, behind any links."""
     root = checkpoint.folder.root
     return [(root / name).resolve() for name in checkpoint.folder.files] if root else []
+
+
+def _top_level(name: str) -> str:
+    return "".join(name.partition("/")[:2])
+
+
+def _other_copies(checkpoint: Checkpoint, kinds: dict[str, FileKind]) -> set[str]:
+    """The files and folders that hold this model once more, such as an earlier save or another conversion."""
+    files = checkpoint.folder.files
+    sizes: Counter[str] = Counter()
+    for name, kind in kinds.items():
+        if kind is FileKind.OTHER and name.endswith(TENSOR_SUFFIXES):
+            sizes[_top_level(name)] += files[name].size
+    most_for_a_part = max(checkpoint.shard_bytes // 2, _SMALL_BYTES)
+    return {name for name, size in sizes.items() if size > most_for_a_part or _is_same_model(checkpoint, name)}
+
+
+def _is_same_model(checkpoint: Checkpoint, name: str) -> bool:
+    folder = checkpoint.folder
+    with suppress(CkptconvError):
+        if name.endswith(SUFFIX):
+            return any(tensor.name in checkpoint.tensors for tensor in read_header(folder.files[name]).tensors)
+        if name + CONFIG_NAME in folder.files:
+            return ModelConfig.read(folder, name + CONFIG_NAME).model_type == checkpoint.config.model_type != ""
+    return False
 
 
 def _homes(checkpoint: Checkpoint) -> set[Path]:

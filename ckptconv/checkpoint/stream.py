@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
+from ckptconv.checkpoint.damage import bad_scale
 from ckptconv.checkpoint.pairing import LayerBuilder, is_ordinary_scale, part_of
 from ckptconv.checkpoint.tensor_math import DeviceName, decode_layer
 from ckptconv.checkpoint.torch_types import describe, float_element
 from ckptconv.errors import Fault, raise_if_any, refusal
 from ckptconv.formats.fp8 import Fp8
-from ckptconv.formats.layer import Part
+from ckptconv.formats.layer import Layer, Part
 from ckptconv.model.config import ModelConfig, word
-from ckptconv.schemes import CODES, Element
+from ckptconv.schemes import CODES, F32, Element
 from ckptconv.storage.files import Folder
 
 Pair = tuple[str, torch.Tensor]
@@ -83,6 +84,7 @@ def _stream(pairs: Iterable[Pair], builder: LayerBuilder, target: Element, devic
                 layer, _ = builder.build(module, [(part, describe(name, t)) for part, name, t in waiting.pop(module)])
                 assert layer
                 decoded.add(module)
+                _check_scales(layer, parts["weight"], parts["scale"], device)
                 yield layer.weight.name, decode_layer(layer, parts["weight"], parts["scale"], None, target, device)
             else:  # some loaders reuse their buffer for the next tensor
                 members[-1] = part, name, tensor.clone()
@@ -96,3 +98,11 @@ def _stream(pairs: Iterable[Pair], builder: LayerBuilder, target: Element, devic
                     Fault(code, name, f"{name} stayed unpaired: no {lack} came for it", "pass every shard's tensors")
                 )
     raise_if_any(faults)
+
+
+def _check_scales(layer: Layer, codes: torch.Tensor, scale: torch.Tensor, device: DeviceName) -> None:
+    """Under a scale that is not positive, the codes must be zeros."""
+    if scale.itemsize > 1 and (unsound := scale <= 0).any():
+        name = layer.parts["scale"].name
+        if decode_layer(layer, codes, unsound.float(), None, F32, device).any():
+            raise bad_scale(name, float(scale.min()))

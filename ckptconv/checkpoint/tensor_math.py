@@ -8,7 +8,8 @@ from contextlib import nullcontext
 
 import torch
 
-from ckptconv.checkpoint.bands import grid_span, not_finite, overflow, steps
+from ckptconv.checkpoint.bands import grid_span, steps
+from ckptconv.checkpoint.damage import not_finite, overflow
 from ckptconv.checkpoint.pairing import scale_fits, scale_misfit
 from ckptconv.checkpoint.torch_types import TORCH_BITS, TORCH_DTYPES, describe, empty, float_element
 from ckptconv.checkpoint.workers import Workers, core_count
@@ -18,12 +19,14 @@ from ckptconv.formats.dialect import code_element, config_block, evident_block, 
 from ckptconv.formats.layer import Layer
 from ckptconv.kernels import devices
 from ckptconv.kernels.cpu import Cpu, choose_scales
-from ckptconv.kernels.interface import Device, DeviceArray, Grid
+from ckptconv.kernels.interface import Device, DeviceArray, Grid, HostArray
+from ckptconv.kernels.rounding import Dither, Survey
 from ckptconv.schemes import DEFAULT_BLOCK, EXPONENT_DTYPES, PER_TENSOR, WHOLE, Block, Element, Scheme
 from ckptconv.units import parse_block
 
 DeviceName = str | torch.device | None
 _THREAD_ELEMENTS = 2 << 20  # less than this is done before a thread has started
+_WORTH_A_CLOSER_LOOK = 0.025  # of an update, lost or gained by rounding to nearest
 _gpus = threading.local()
 
 
@@ -49,13 +52,18 @@ class _Runner:
         scales = scales.detach().to(self.device)
         return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
 
+    def kernels(self) -> Device:
+        if self.is_cpu:
+            return Cpu()
+        from ckptconv.kernels.gpu import Gpu
+
+        key = str(self.device)
+        return vars(_gpus).get(key) or vars(_gpus).setdefault(key, Gpu(self.device))  # type: ignore[no-any-return]
+
     def run(self, work: Callable[[Device, range], object], rows: int, cols: int, side: int) -> bool:
         """Whether everything stayed finite."""
         if not self.is_cpu:
-            from ckptconv.kernels.gpu import Gpu
-
-            key = str(self.device)
-            gpu = vars(_gpus).get(key) or vars(_gpus).setdefault(key, Gpu(self.device))
+            gpu = self.kernels()
             with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
                 work(gpu, range(rows))
                 return bool(gpu.stayed_finite())
@@ -163,19 +171,27 @@ def dequantize(
 
 
 def quantize(
-    weight: torch.Tensor, format: str = "fp8-block", *, block: tuple[int, int] | None = None, device: DeviceName = None
+    weight: torch.Tensor,
+    format: str = "fp8-block",
+    *,
+    block: tuple[int, int] | None = None,
+    device: DeviceName = None,
+    name: str = "weight",
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The codes and scales that `convert` would write for a `[..., out, in]` weight. Scales are `[..., rows, cols]`."""
+    """The codes and scales that `convert` would write for a `[..., out, in]` weight. Scales are `[..., rows, cols]`.
+
+    A light fine-tune is rounded by chance, as `convert` rounds it, and the tensor's `name` seeds that.
+    """
     _check_matrix("weight", weight)
-    source, name = float_element(weight.dtype), format_name(format)
-    if name not in FORMATS:
-        raise refusal("bad-option", name, f"{name} is not a quantized format", "use `weight.to(dtype)`")
-    scheme = FORMATS[name].scheme_for(source)
+    source, format = float_element(weight.dtype), format_name(format)
+    if format not in FORMATS:
+        raise refusal("bad-option", format, f"{format} is not a quantized format", "use `weight.to(dtype)`")
+    scheme = FORMATS[format].scheme_for(source)
     if block:
         if scheme.block != DEFAULT_BLOCK:
-            raise refusal("bad-option", name, f"{name} has no choice of block", "leave `block` out")
+            raise refusal("bad-option", format, f"{format} has no choice of block", "leave `block` out")
         scheme = scheme._replace(block=parse_block(block))
-    runner, layer = _Runner(device, weight), Layer("weight", {}, tuple(weight.shape))
+    runner, layer = _Runner(device, weight), Layer(name.removesuffix(".weight"), {}, tuple(weight.shape))
     codes = empty(layer.shape, TORCH_DTYPES[scheme.element.dtype], runner.device)
     values, out, count = runner.bits(weight), runner.bits(codes), _matrices(layer, scheme.block)
     rows = layer.rows // count
@@ -184,6 +200,7 @@ def quantize(
         for top in range(0, layer.rows, rows)
     ]
     scales = (grids[0] if count == 1 else torch.cat(grids)).view(layer.grid_shape(scheme.block))
+    _keep_updates(runner, layer._replace(scheme=scheme), values, source, scales, out)
     if scheme.scale_dtype in EXPONENT_DTYPES:
         return codes, scales.to(torch.float8_e8m0fnu).view(torch.uint8)
     return codes, scales.to(TORCH_DTYPES[scheme.scale_dtype])
@@ -215,6 +232,33 @@ def _encode(runner: _Runner, values: DeviceArray, source: Element, scheme: Schem
 
     runner.run(encode, len(values), values.shape[1], 1)
     return torch.from_numpy(grid.scales)
+
+
+def _keep_updates(
+    runner: _Runner, layer: Layer, values: DeviceArray, source: Element, scales: torch.Tensor, codes: DeviceArray
+) -> None:
+    """Round again each band that lies near its grid."""
+    assert layer.scheme
+    block, target, height = layer.scheme.block, layer.scheme.element, layer.matrix_rows
+    grids = scales.cpu().numpy().reshape(-1, *block.grid(height, layer.cols))
+    for index in range(layer.stack):
+        own, grid = slice(index * height, (index + 1) * height), Grid(grids[index % len(grids)], block)
+        # A look at each band would cost a GPU more than its encoding does, so one look at the whole comes first.
+        if abs(Survey(runner.kernels(), values[own], source, grid, target).shortfall) < _WORTH_A_CLOSER_LOOK:
+            continue
+        weights, result = (torch.as_tensor(array[own]).cpu() for array in (values, codes))
+        matrix = weights.numpy(), result.numpy(), grid, layer.dither(index)
+
+        def work(cpu: Device, band: range, matrix: tuple[HostArray, HostArray, Grid, Dither] = matrix) -> None:
+            bits, out, grid, dither = matrix
+            span, at = grid_span(band, block.rows), slice(band.start, band.stop)
+            survey = Survey(cpu, bits[at], source, Grid(grid.scales[span.start : span.stop], block), target)
+            if update := survey.update(is_own_grid=False):
+                update.round_without_bias(bits[at], dither.at(band.start), out[at])
+
+        _Runner("cpu", weights).run(work, height, layer.cols, block.rows)
+        if not runner.is_cpu:
+            codes[own] = result
 
 
 def _check_matrix(name: str, tensor: torch.Tensor) -> None:

@@ -20,6 +20,7 @@ def fp8_to_bf16(
     device: options.Device = "auto",
     threads: options.Threads = None,
     max_shard_size: options.MaxShardSize = "5GB",
+    partial: options.Partial = False,
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,
     ray: options.Ray = None,
@@ -60,6 +61,7 @@ def convert(
     device: options.Device = "auto",
     threads: options.Threads = None,
     max_shard_size: options.MaxShardSize = "5GB",
+    partial: options.Partial = False,
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,
     ray: options.Ray = None,
@@ -112,6 +114,9 @@ def _show(result: "Conversion") -> None:
         if found.error is not None:
             line += f", error {found.error:.2%} (worst {found.worst_error:.2%}: {found.worst_layer})"
         say(line)
+        if found.update_kept is not None:
+            tuned = f"{count(found.tuned_layers, 'layer')} with a light fine-tune"
+            say(f"    {tuned}: rounded without bias, which keeps {found.update_kept:.0%} of the update")
     for note in result.notes:
         say(note, "note:", "bold yellow")
 

@@ -14,7 +14,8 @@ Device = Annotated[str, Option(metavar="auto|cpu|cuda[:N]", help="Where the math
 Threads = Annotated[int | None, Option(metavar="N", help="Worker threads.  [default: 2 to 8, by the cores]")]
 MaxShardSize = Annotated[str, Option(metavar="SIZE", help="The largest shard to write.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show the plan and the disk space that it needs; write nothing.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace DST, once the new output is whole.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the checkpoint in DST, and leave its other files.")]
+Partial = Annotated[bool, Option("--partial", help="Convert SRC even if shards, layers or files of it are missing.")]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on a Ray cluster; `local` starts one here.")]
 ExpertGrid = Annotated[
     str | None,

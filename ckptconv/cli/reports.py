@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import os
-from pathlib import Path
-
 from ckptconv.errors import refusal
-from ckptconv.storage.files import io_failure
+from ckptconv.storage.files import io_failure, local_path
 
 
 def check_report_path(name: str) -> None:
     """A slip such as `--html model/config.json` must not cost a checkpoint's file."""
-    path = Path(os.path.expanduser(name))
+    path = local_path(name)
     if path.is_dir() or (
         path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm", ".xml")
     ):
@@ -19,7 +16,7 @@ def check_report_path(name: str) -> None:
 
 
 def write_report(name: str, text: str) -> None:
-    path = Path(os.path.expanduser(name))
+    path = local_path(name)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")

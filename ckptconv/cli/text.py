@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import shutil
 import sys
 from collections.abc import Iterable, Sequence
@@ -12,9 +13,14 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 
+# How a line of a log tells GitHub Actions, Azure Pipelines or TeamCity to do something.
+_CI_COMMAND = re.compile(r"^\s*::|##(?=\w*\[)")
+
+
 def plain(text: object) -> str:
     shown = str(text)
-    return shown if shown.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
+    shown = shown if shown.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in shown)
+    return _CI_COMMAND.sub(lambda match: f"{match[0][:-1]}\\x{ord(match[0][-1]):x}", shown)
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -55,7 +61,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], right: Sequ
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, default=vars, allow_nan=False))
+    print(_CI_COMMAND.sub(r"#\\u0023", json.dumps(value, default=vars, allow_nan=False)))
 
 
 def count(number: int, noun: str) -> str:

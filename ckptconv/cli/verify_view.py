@@ -50,9 +50,10 @@ def show(result: Verification) -> None:
     if hidden := sum(seen.values()) - len(groups):
         say(f"... and {hidden:,} more like these; --json lists them all")
     totals = Counter(finding.severity for finding in result.findings)
+    manner = " strictly" if result.strict else ""
     summary = (
         f"{result.checkpoint}: {count(totals['error'], 'error')}, "
-        f"{count(totals['warning'], 'warning')}. Checked: {', '.join(result.checks)}."
+        f"{count(totals['warning'], 'warning')}. Checked{manner}: {', '.join(result.checks)}."
     )
     say(summary, *(("Passed", "bold green") if result.ok else ("Failed", "bold red")))
     for note in result.notes:
@@ -64,16 +65,15 @@ def junit(result: Verification) -> str:
     suite = SubElement(root, "testsuite", name=f"ckptconv verify {plain(result.checkpoint)}")
     for check in result.checks:
         groups = _folded([finding for finding in result.findings if finding.check == check])
-        if not any(finding.severity == "error" for _, finding, _ in groups):
+        if not any(finding.fails(result.strict) for _, finding, _ in groups):
             SubElement(suite, "testcase", classname=f"ckptconv.{check}", name=check)
         for name, finding, message in groups:
             case = SubElement(
                 suite, "testcase", classname=f"ckptconv.{check}", name=plain(f"{finding.code} {name}".strip())
             )
-            is_error = finding.severity == "error"
             detail = (
                 SubElement(case, "failure", type=finding.code, message=plain(message))
-                if is_error
+                if finding.fails(result.strict)
                 else SubElement(case, "system-out")
             )
             detail.text = f"{finding.severity}: {plain(message)}\nhint: {plain(finding.hint)}"

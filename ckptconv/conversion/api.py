@@ -7,10 +7,11 @@ import os
 import time
 from collections.abc import Iterable
 
+from ckptconv.checkpoint.completeness import open_whole, require_whole
 from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint, without_collection
-from ckptconv.checkpoint.side_files import side_files
+from ckptconv.checkpoint.side_files import missing_files, side_files
 from ckptconv.checkpoint.workers import thread_count
-from ckptconv.conversion.destination import check_room, destination_of
+from ckptconv.conversion.destination import check_destination, destination_of
 from ckptconv.conversion.execution import Progress, Runner, execute, run_locally
 from ckptconv.conversion.like import draft_like
 from ckptconv.conversion.notes import folder_notes
@@ -45,6 +46,7 @@ def convert(
     device: str = "auto",
     threads: int | None = None,
     max_shard_size: int | str = "5GB",
+    partial: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
     ray: str | None = None,
@@ -63,7 +65,9 @@ def convert(
     thread_count(threads)
     resolved = str(device) if ray else devices.resolve(device)  # a cluster's GPUs are on its workers
 
-    checkpoint = open_checkpoint(source, expert_grid)
+    checkpoint = open_whole(source, expert_grid, partial=partial)
+    files = side_files(checkpoint)
+    require_whole(() if partial else missing_files(files.gaps, checkpoint.folder.location))
     reference = None if like is None else open_checkpoint(like, expert_grid)
     checkpoints = [checkpoint, reference] if reference else [checkpoint]
     destination = destination_of(output, checkpoints, [path for path in (recipe, calibration) if path])
@@ -76,14 +80,11 @@ def convert(
                 checkpoint, wanted, found, smooth=smooth, max_static_error=max_static_error, expert_grid=expert_grid
             )
             draft = planner.draft()
-        copied, left = side_files(checkpoint)
-        plan = cut_into_shards(draft, copied, shard_size)
-    plan.notes.extend(folder_notes(checkpoint, left))
-    if dry_run and overwrite and destination.is_dir() and any(destination.iterdir()):
-        plan.notes.append(f"All that is now in {output} would be replaced.")
+        plan = cut_into_shards(draft, files.copied, shard_size)
+    plan.notes.extend(folder_notes(checkpoint, files, partial=partial))
 
-    staging = Staging(destination, overwrite=overwrite)
-    free = check_room(staging, plan, dry_run=dry_run)
+    staging = Staging(destination, plan.incoming, overwrite=overwrite)
+    free = check_destination(staging, plan, dry_run=dry_run)
     done, resumed = (
         ([], 0) if dry_run else execute(plan, staging, _runner(checkpoint, ray, resolved, threads), progress)
     )
@@ -95,7 +96,7 @@ def convert(
         device=resolved,
         tensors=plan.tensor_count,
         shards=len(plan.shards) - len(draft.extra_shards),
-        bytes_read=sum(checkpoint.folder.files[name].size for name in checkpoint.shards.files),
+        bytes_read=checkpoint.shard_bytes,
         bytes_written=plan.output_bytes,
         bytes_free=free,
         bytes_resumed=resumed,

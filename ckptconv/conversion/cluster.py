@@ -16,7 +16,7 @@ from ckptconv.conversion.execution import Done, Work, run_locally
 from ckptconv.conversion.plan import Job, TensorJob
 from ckptconv.errors import CkptconvError, Fault, raise_if_any, refusal
 from ckptconv.kernels import devices
-from ckptconv.storage.files import File, LocalFile, io_failure, read_bytes
+from ckptconv.storage.files import File, LocalFile, io_failure, read_range
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.staging import sync
 
@@ -128,7 +128,7 @@ def _probe(files: list[File], version: str) -> tuple[str, str] | None:
     remote = [file for file in files if not isinstance(file, LocalFile)]
     for file in [file for file in files if isinstance(file, LocalFile)] + remote[:1]:
         try:
-            read_bytes(file, 0, 1)
+            read_range(file, 0, 1)
         except CkptconvError as error:
             return f"cannot see {file.label}", _SHARE_PATHS if isinstance(file, LocalFile) else error.faults[0].hint
     return None if os.access(files[-1].label, os.W_OK) else (f"cannot write {files[-1].label}", _SHARE_PATHS)

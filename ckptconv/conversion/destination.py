@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.side_files import real_paths
+from ckptconv.conversion.notes import file_list
 from ckptconv.conversion.plan import Plan
 from ckptconv.errors import refusal
-from ckptconv.storage.files import HUB_PREFIX, Location, io_failure
+from ckptconv.storage.files import Location, io_failure, local_path
 from ckptconv.storage.staging import Staging
 from ckptconv.units import show_size
 
@@ -20,12 +22,12 @@ _BYTES_PER_NAME = 400  # in a header, the index and a description
 def destination_of(output: Location, checkpoints: list[Checkpoint], other_inputs: list[Location]) -> Path:
     """The output's real path, known to be clear of every input."""
     text = os.fspath(output)
-    if not text or text.startswith(HUB_PREFIX):
-        raise refusal("bad-option", text, f"cannot write to {text!r}", "name a local folder for the output")
-    destination = Path(os.path.realpath(os.path.expanduser(text)))
+    if not text:
+        raise refusal("bad-option", text, "the output has no name", "name a local folder for the output")
+    destination = Path(os.path.realpath(local_path(text)))
     if len(os.fsencode(destination.name)) > _LONGEST_NAME:
         raise refusal("bad-option", text, f"the name of {text} is too long", f"keep it to {_LONGEST_NAME} bytes")
-    inputs = [Path(os.path.expanduser(path)).resolve() for path in other_inputs]
+    inputs = [local_path(path).resolve() for path in other_inputs]
     for checkpoint in checkpoints:
         root = checkpoint.folder.root
         inputs += [*real_paths(checkpoint), root.resolve()] if root else []
@@ -43,13 +45,14 @@ def _is_within(path: Path, folder: Path) -> bool:
     return any(ancestor.exists() and ancestor.samefile(folder) for ancestor in (path, *path.parents))
 
 
-def check_room(staging: Staging, plan: Plan, *, dry_run: bool) -> int:
-    """The free bytes on the output's disk. A dry run gets a note where a real one is refused."""
+def check_destination(staging: Staging, plan: Plan, *, dry_run: bool) -> int:
+    """The free bytes on the output's disk. Where they are too few, a dry run gets a note and a real one is refused."""
     needed = plan.output_bytes + plan.tensor_count * _BYTES_PER_NAME
     try:
         free = staging.free_bytes()
-        if dry_run:
-            staging.check_vacant()
+        # A run that was stopped while publishing is finished first, and the folder is judged after that.
+        if not staging.is_publishing:
+            plan.notes.extend(_occupant_notes(staging, dry_run=dry_run))
     except OSError as error:
         raise io_failure("write", staging.output, error) from error
     if needed > free and not staging.is_publishing:
@@ -58,3 +61,11 @@ def check_room(staging: Staging, plan: Plan, *, dry_run: bool) -> int:
             raise refusal("no-space", staging.output, message, "free some space, or name an output on another disk")
         plan.notes.append(f"This would be refused: {message}.")
     return free
+
+
+def _occupant_notes(staging: Staging, *, dry_run: bool) -> Iterator[str]:
+    found = staging.occupants()
+    if dry_run and found.replaced:
+        yield f"These would be replaced in {staging.output}, and nothing else: {file_list(found.replaced)}."
+    if found.differing:
+        yield f"Already in {staging.output}, and kept in place of the source's: {file_list(found.differing)}."

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from ckptconv import __version__
-from ckptconv.checkpoint.bands import BandReader, steps
-from ckptconv.checkpoint.plain import CHUNK_BYTES
+from ckptconv.checkpoint.bands import BandReader
 from ckptconv.checkpoint.workers import Workers
 from ckptconv.conversion.pipeline import Errors, ShardWriter
 from ckptconv.conversion.plan import Plan, Shard
@@ -19,14 +18,15 @@ from ckptconv.conversion.scale_choice import SharedPeaks
 from ckptconv.conversion.tasks import Step, tasks_of
 from ckptconv.errors import CkptconvError
 from ckptconv.formats.catalog import WRITERS
-from ckptconv.storage.files import File, io_failure
+from ckptconv.storage.files import File, io_failure, read_chunks
 from ckptconv.storage.journal import Journal
 from ckptconv.storage.jsonfile import encode_json
 from ckptconv.storage.staging import Staging
 
 T = TypeVar("T")
 Progress = Callable[[int, int], None]  # bytes written so far, and in all
-_BAD_DATA = ("non-finite", "overflow", "not-power-of-two")  # running again cannot help, so the work is dropped
+# After these, no later run could use the work, so it is dropped.
+_BAD_DATA = ("non-finite", "overflow", "not-power-of-two", "bad-scale", "unscaled-codes", "wiped-out", "file-changed")
 
 
 class Done(NamedTuple):
@@ -145,8 +145,5 @@ def _journalled(
 
 def _copy_file(file: File, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with closing(file.open()) as handle, path.open("wb") as copy:
-        for chunk in steps(range(file.size), handle.read_ahead or CHUNK_BYTES):
-            data = bytearray(len(chunk))
-            handle.read_into(chunk.start, data)
-            copy.write(data)
+    with path.open("wb") as copy:
+        copy.writelines(read_chunks(file))

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ckptconv.conversion.layouts import Arranged
-from ckptconv.conversion.plan import Job, LayerJob, TensorJob
+from ckptconv.conversion.plan import Job, LayerJob, Shard, TensorJob
+from ckptconv.formats.calibration_file import SMOOTHING_RECORD, Factors, record_metadata
 from ckptconv.formats.catalog import FLOAT_NAMES
-from ckptconv.formats.layer import Layer
+from ckptconv.formats.layer import Layer, Piece
 from ckptconv.schemes import F32, FLOATS, Element
 from ckptconv.storage.headers import Tensor
 
@@ -41,6 +42,21 @@ def without_stale_input_scales(others: list[Tensor], quantized: list[Layer]) -> 
     names = {layer.name for layer in quantized}
     places = ((tensor, *tensor.name.rpartition(".")[::2]) for tensor in others)
     return [tensor for tensor, module, suffix in places if not (module in names and suffix in _INPUT_SUFFIXES)]
+
+
+def smoothed(pieces: tuple[Piece, ...], factors: Factors) -> tuple[Piece, ...]:
+    """The same rows, with each linear's factors."""
+    if not factors:
+        return pieces
+    is_whole = pieces[0].rows == pieces[0].layer.rows
+    linears = [linear for piece in pieces for linear in piece.layer.linears()] if is_whole else pieces
+    return tuple(Piece(*piece[:4], *factors.get(piece.name, ())) for piece in linears)
+
+
+def smoothing_record(factors: Factors) -> list[Shard]:
+    tensors = dict.fromkeys(tensor for pair in factors.values() for tensor in pair if tensor)
+    copies: list[Job] = [TensorJob.unchanged(tensor) for tensor in tensors]
+    return [Shard(SMOOTHING_RECORD, copies, record_metadata(factors))] if factors else []
 
 
 def in_source_order(jobs: Iterable[Job]) -> list[Job]:

@@ -2,86 +2,150 @@
 
 from __future__ import annotations
 
+import itertools
+import math
+
+import numpy as np
+
 from ckptconv import limits
 from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.checkpoint.smoothing import smoothing_between
 from ckptconv.conversion import layouts
 from ckptconv.conversion.jobs import (
     cast_dtype,
     float_element,
     float_job,
     in_source_order,
+    smoothed,
+    smoothing_record,
     without_stale_input_scales,
 )
 from ckptconv.conversion.notes import examples, notes_on
 from ckptconv.conversion.plan import Draft, Job, LayerJob, Outcome, TensorJob
 from ckptconv.conversion.shared_scales import share_scales
 from ckptconv.errors import Fault, raise_if_any, refusal, show_shape
+from ckptconv.formats.calibration_file import Factors
 from ckptconv.formats.catalog import format_of
 from ckptconv.formats.layer import Layer, Piece
 from ckptconv.formats.misplaced import have_one_scale, misplaced_groups
 from ckptconv.formats.modelslim import ModelSlim
-from ckptconv.model.config import CONFIG_NAME
+from ckptconv.kernels.scales import widen
+from ckptconv.model.config import CONFIG_NAME, DRAFT_KEYS
 from ckptconv.schemes import E4M3, FLOATS, WHOLE, Element
 from ckptconv.storage.headers import Tensor
+from ckptconv.storage.windows import Reader
 
 _SAME_MODEL = "give --like the quantized release that this model was tuned from"
+_SAMPLED_NORMS, _LARGEST_NORM_CHANGE = 32, 0.2
+_Match = tuple[Layer, tuple[Piece, ...]]
 
 
 def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
     _check_writable(reference)
-    draft = Draft(dialect=reference.dialect.name)
-    faults: list[Fault] = []
-    unused, absent = dict(source.linears), []
-    for layer in reference.layers.values():
-        wanted = layer.linears()
-        pieces = tuple(unused.pop(piece.name) for piece in wanted if piece.name in unused)
-        if not pieces:
-            absent.append(layer.name)
-        elif fault := _misfit(layer, wanted, pieces):
-            faults.append(fault)
-        else:
-            name = format_of(layer, reference.dialect.name)
-            draft.jobs += _jobs(layer, pieces, name, source.dtype)
-            origin = format_of(pieces[0].layer, source.dialect.name)
-            draft.outcomes.append(Outcome(layer.name, origin, name, "as in the reference"))
-    for layer in {piece.layer.name: piece.layer for piece in unused.values()}.values():
-        if source.role(layer.name).kind in ("linear", "unknown") or len(layer.shape) > 2:
-            faults.append(
-                Fault("like-mismatch", layer.name, f"{layer.name} is not in {reference.folder.location}", _SAME_MODEL)
-            )
+    draft_layers = _dropped_draft_layers(source, reference)
+    matched, absent = _match_layers(source, reference)
+    factors = smoothing_between(source, reference)
+    draft = Draft(dialect=reference.dialect.name, extra_shards=smoothing_record(factors))
+    for layer, pieces in matched:
+        name = format_of(layer, reference.dialect.name)
+        draft.jobs += _jobs(layer, pieces, name, source.dtype, factors)
+        origin = format_of(pieces[0].layer, source.dialect.name)
+        draft.outcomes.append(Outcome(layer.name, origin, name, "as in the reference"))
+    for layer in _unmatched(source, matched):
         draft.jobs.append(float_job(layouts.as_it_is(layer), float_element(layer, source.dtype, reference.dtype)))
-    raise_if_any(faults)
 
     quantized = [job.target for job in draft.jobs if isinstance(job, LayerJob) and job.target.scheme]
-    if not quantized:
-        message = f"{source.folder.location} has none of the layers that {reference.folder.location} quantizes"
-        raise refusal("like-mismatch", reference.folder.location, message, _SAME_MODEL)
     for tensor in without_stale_input_scales(source.others, quantized):
         theirs = reference.tensors.get(tensor.name)
-        dtype = cast_dtype(
-            tensor, source.dtype, FLOATS.get(theirs.dtype, reference.dtype) if theirs else reference.dtype
-        )
-        draft.jobs.append(TensorJob(Tensor(tensor.name, dtype, tensor.shape), tensor))
+        element = FLOATS.get(theirs.dtype, reference.dtype) if theirs else reference.dtype
+        target = Tensor(tensor.name, cast_dtype(tensor, source.dtype, element), tensor.shape)
+        draft.jobs.append(TensorJob(target, tensor, factors.get(tensor.name, (None,))[0]))
     taken = {tensor.name for tensor in source.others}
-    draft.jobs += [TensorJob.unchanged(tensor) for tensor in reference.cache_scales if tensor.name not in taken]
+    copies = [tensor for tensor in (*reference.cache_scales, *draft_layers) if tensor.name not in taken]
+    draft.jobs += map(TensorJob.unchanged, dict.fromkeys(copies))
     draft.jobs = in_source_order(share_scales(draft.jobs, _groups_with_one_scale(reference)))
 
     config = source.config if source.config.exists else reference.config
     if config.exists:
-        draft.documents[CONFIG_NAME] = config.rewritten_like(reference.config, reference.dtype)
+        more = DRAFT_KEYS if draft_layers else ()
+        draft.documents[CONFIG_NAME] = config.rewritten_like(reference.config, reference.dtype, more)
     draft.extra_files = {
         name: file for name, file in reference.folder.files.items() if name in reference.dialect.sidecars
     }
     draft.notes = notes_on(source, draft)
-    if absent:
+    if draft_layers:
+        draft.notes.append(
+            f"The source has no draft (MTP) layers, so the reference's {len(draft_layers):,} tensors are copied. They "
+            "were not tuned: speculative decoding gives the same text, but may accept fewer tokens."
+        )
+    if absent := [name for name in absent if not (draft_layers and reference.is_mtp(name))]:
         draft.notes.append(
             f"{len(absent)} of the reference's layers are not in the source, nor in the output: {examples(absent)}."
         )
-    if any("input_scale" in layer.parts for layer in quantized):
+    if any("input_scale" in layer.parts for layer, _ in matched):
+        _check_inputs_alike(source, reference, factors)
         draft.notes.append(
             "Static input scales are the reference's. If tuning moved the activations, calibrate afresh."
         )
     return draft
+
+
+def _match_layers(source: Checkpoint, reference: Checkpoint) -> tuple[list[_Match], list[str]]:
+    """Each of the reference's layers with the source's rows for it, and the names of those that have none."""
+    matched, absent, faults = [], [], []
+    for layer in reference.layers.values():
+        wanted = layer.linears()
+        pieces = tuple(source.linears[piece.name] for piece in wanted if piece.name in source.linears)
+        if not pieces:
+            absent.append(layer.name)
+            continue
+        matched.append((layer, pieces))
+        if fault := _misfit(layer, wanted, pieces):
+            faults.append(fault)
+    location = reference.folder.location
+    for layer in _unmatched(source, matched):
+        if source.role(layer.name).kind in ("linear", "unknown") or len(layer.shape) > 2:
+            faults.append(Fault("like-mismatch", layer.name, f"{layer.name} is not in {location}", _SAME_MODEL))
+    raise_if_any(faults)
+    if not any(layer.scheme for layer, _ in matched):
+        message = f"{source.folder.location} has none of the layers that {location} quantizes"
+        raise refusal("like-mismatch", location, message, _SAME_MODEL)
+    return matched, absent
+
+
+def _unmatched(source: Checkpoint, matched: list[_Match]) -> list[Layer]:
+    used = {piece.name for _, pieces in matched for piece in pieces}
+    return list({piece.layer.name: piece.layer for name, piece in source.linears.items() if name not in used}.values())
+
+
+def _dropped_draft_layers(source: Checkpoint, reference: Checkpoint) -> list[Tensor]:
+    """transformers does not load draft layers, so a fine-tune is saved without them."""
+    drafts = [tensor for name, tensor in reference.tensors.items() if reference.is_mtp(name)]
+    if source.folder.only or any(reference.is_mtp(name) for name in source.tensors):
+        return []
+    old, new = (checkpoint.config.number("vocab_size") for checkpoint in (reference, source))
+    has_own_vocabulary = any(tensor.shape[:1] == (old,) and len(tensor.shape) == 2 for tensor in drafts)
+    return [] if has_own_vocabulary and new not in (None, old) else drafts
+
+
+def _check_inputs_alike(source: Checkpoint, reference: Checkpoint, factors: Factors) -> None:
+    """Another tool's smoothing or rotation leaves no record, but it shows in the norms, which training barely moves."""
+    theirs = {tensor.name: tensor for tensor in reference.others if tensor.dtype in FLOATS}
+    norms = (tensor for tensor in source.others if tensor.name.endswith("norm.weight") and tensor.dtype in FLOATS)
+    pairs = ((ours, theirs[ours.name]) for ours in norms if ours.name in theirs and ours.name not in factors)
+    with Reader(sequential=False) as reader:
+        for pair in itertools.islice(pairs, _SAMPLED_NORMS):
+            ours, wanted = (widen(reader.bits(tensor), tensor.dtype) for tensor in pair)
+            # Some norms multiply by 1 + weight, so a weight near zero may change by many times its size.
+            size = max(float(np.linalg.norm(ours)), float(np.linalg.norm(wanted)), 0.1 * math.sqrt(ours.size))
+            if ours.shape == wanted.shape and np.linalg.norm(ours - wanted) > _LARGEST_NORM_CHANGE * size:
+                name = pair[0].name
+                message = (
+                    f"{name} is far from that of {reference.folder.location}, as after smoothing, "
+                    "so the static input scales there would not fit this model"
+                )
+                hint = "run `ckptconv calibrate` on it, and convert with --to and --calibration"
+                raise refusal("like-mismatch", name, message, hint)
 
 
 def _groups_with_one_scale(reference: Checkpoint) -> set[str]:
@@ -121,11 +185,13 @@ def _misfit(layer: Layer, wanted: list[Piece], pieces: tuple[Piece, ...]) -> Fau
     return Fault("like-mismatch", layer.name, message, _SAME_MODEL)
 
 
-def _jobs(layer: Layer, pieces: tuple[Piece, ...], name: str, source_dtype: Element) -> list[Job]:
+def _jobs(layer: Layer, pieces: tuple[Piece, ...], name: str, source_dtype: Element, factors: Factors) -> list[Job]:
     origin = pieces[0].layer
     shape = layer.shape if len(layer.shape) > 2 else (pieces[0].rows, origin.cols)
     if origin.shape == shape:
         pieces = (origin.whole(),)
+    if any(piece.name in factors for piece in pieces):
+        pieces = smoothed(pieces, factors)
     if layer.scheme is None:
         arranged = layouts.Arranged(layer._replace(shape=shape, chunks=1), pieces, layer.weight.name)
         return [float_job(arranged, float_element(origin, source_dtype, layer.element))]

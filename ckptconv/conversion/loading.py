@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from ckptconv.checkpoint.bands import BandReader, band_shape, steps, tiles
-from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint, without_collection
+from ckptconv.checkpoint.completeness import open_whole
+from ckptconv.checkpoint.opening import Checkpoint, without_collection
 from ckptconv.checkpoint.plain import read_plain
 from ckptconv.checkpoint.torch_types import TORCH_BITS, TORCH_DTYPES, empty, float_element
 from ckptconv.checkpoint.workers import Workers, thread_count
@@ -36,14 +37,15 @@ def iter_tensors(
     *,
     threads: int | None = None,
     expert_grid: str | None = None,
+    partial: bool = False,
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """The `(name, tensor)` pairs that converting to `dtype` would write; by default, to the model's own dtype.
 
     Structural faults are raised at once, and the next tensors are read while the caller uses one. For a GPU `device`,
-    the 8-bit codes are moved and then expanded there.
+    the 8-bit codes are moved and then expanded there. `partial` allows a checkpoint that is only part of its model.
     """
     resolved = devices.resolve(device)
-    checkpoint = open_checkpoint(path, expert_grid)
+    checkpoint = open_whole(path, expert_grid, partial=partial)
     jobs = float_jobs(checkpoint, float_element(dtype) if dtype else checkpoint.dtype)
     return load(jobs, resolved, thread_count(threads, mostly_waits=checkpoint.folder.is_remote))
 

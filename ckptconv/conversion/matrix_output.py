@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from ckptconv.checkpoint.bands import BandReader, grid_span, not_finite, overflow
+from ckptconv.checkpoint.bands import BandReader, grid_span
+from ckptconv.checkpoint.damage import not_finite, overflow
 from ckptconv.conversion.plan import LayerJob
 from ckptconv.conversion.shard_file import ShardFile
 from ckptconv.formats.dialect import Writer

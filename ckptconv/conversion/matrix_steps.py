@@ -25,10 +25,11 @@ class MatrixStep:
         self._reader, self._device, self._job, self._index, self._rows = reader, reader.device, job, index, rows
         self._target, self._segments = oriented(job, index)
         self._matrices = [self._target, *(segment.matrix for segment in self._segments)]
+        self._band_elements = reader.device.band_elements
         self._output = MatrixOutput(file, reader, job, self._target, rows)
 
     def _bands(self, rows: range) -> Iterator[tuple[range, range]]:
-        return tiles(rows, self._target.cols, band_shape(self._matrices, None, self._device.band_elements))
+        return tiles(rows, self._target.cols, band_shape(self._matrices, None, self._band_elements))
 
     def _buffer(self, rows: range, cols: range) -> DeviceArray:
         return self._device.buffer("out", (len(rows), len(cols)), self._target.element)
@@ -53,12 +54,12 @@ class Recoding(MatrixStep):
     """The source's codes and scales, as they are."""
 
     def run(self, writer: Writer | None) -> None:
-        shape = band_shape(self._matrices, self._target.block, self._device.band_elements)
+        shape = band_shape(self._matrices, self._target.block, self._band_elements)
         for rows, cols in tiles(self._rows, self._target.cols, shape):
             grids = []
             for segment, own_rows, place in overlaps(self._segments, rows):
                 matrix = segment.matrix
-                scales = self._reader.grid(matrix, own_rows, cols).scales
+                scales = self._reader.sound_grid(matrix, own_rows, cols).scales
                 codes = self._reader.stored(matrix.weight, own_rows, cols, matrix.element)
                 if not (all_finite(codes, matrix.element) and np.isfinite(scales).all()):
                     raise self._reader.non_finite(self._segments, rows, cols, F32)

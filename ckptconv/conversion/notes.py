@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.checkpoint.side_files import SideFiles
 from ckptconv.conversion.plan import Draft, LayerJob
 from ckptconv.formats.catalog import FLOAT_NAMES, FORMATS
 from ckptconv.formats.compressed_tensors import CompressedTensors
@@ -16,7 +18,6 @@ from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.model.renamed import RENAMED_ON_LOAD
 from ckptconv.model.roles import pattern_of
 from ckptconv.schemes import BF16, MX_BLOCK, WHOLE
-from ckptconv.storage.shards import missing_numbers
 
 _MOST_FOLDED = 7
 
@@ -39,14 +40,27 @@ def notes_on(source: Checkpoint, draft: Draft) -> list[str]:
     return notes
 
 
-def folder_notes(source: Checkpoint, left: list[str]) -> Iterator[str]:
-    """What the output will lack. `left` are the source's files that are not copied."""
-    if left:
-        yield f"Not copied (other weights, or links that leave the checkpoint): {examples(left)}."
-    if not source.folder.only and (absent := missing_numbers(source.shards.files)):
-        yield f"The source is only part of a model: it lacks {examples(absent, 2)}."
-    if source.folder.linked:
-        yield f"Not copied (links to folders): {examples(list(source.folder.linked))}."
+def file_list(names: list[str]) -> str:
+    """Every name, but with a subfolder's files, and a run of numbered ones, as one."""
+    groups: dict[str, list[str]] = {}
+    for name in sorted(names):
+        folder, slash, _ = name.partition("/")
+        groups.setdefault(folder + slash if slash else re.sub(r"\d+", "*", name), []).append(name)
+    return ", ".join(label if len(members) > 1 else members[0] for label, members in groups.items())
+
+
+def folder_notes(source: Checkpoint, files: SideFiles, *, partial: bool) -> Iterator[str]:
+    """How the output will differ from the source's folder."""
+    if files.left:
+        yield f"Not copied (other copies of the weights, or training state): {file_list(files.left)}."
+    for name, gap in files.gaps.items():
+        yield f"Not copied: {name}, which {gap.value}."
+    if source.folder.only and source.config.describes_a_model:
+        yield f"Only {source.folder.only} is converted. For a whole model with its tokenizer, give the folder."
+    if partial:
+        yield "With --partial, the output may be less than the model that its config describes."
+    if wrapped := source.shards.wrapped:
+        yield f"A trainer's prefix is taken off the names: {wrapped[0]} is now {wrapped[1]}."
 
 
 def _source_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:

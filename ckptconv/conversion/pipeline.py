@@ -18,7 +18,7 @@ from ckptconv.formats.dialect import Writer
 from ckptconv.schemes import INT8
 from ckptconv.storage.files import io_failure
 
-Errors = dict[str, list[float]]  # for each layer, the sampled sums of squared errors and of squared weights
+Errors = dict[str, list[float]]  # for each layer, the sums of its `ErrorSample`
 
 
 class ShardWriter(NamedTuple):
@@ -42,8 +42,8 @@ class ShardWriter(NamedTuple):
                     elif job.mode == "recode":
                         Recoding(reader, file, job, index, span).run(self.writer)
                     else:
-                        squares = Encoding(reader, file, job, index, span, self.peaks).run(self.writer)
-                        errors[job.target.name] = (squares + errors.get(job.target.name, 0.0)).tolist()
+                        sums = Encoding(reader, file, job, index, span, self.peaks).run(self.writer)
+                        errors[job.target.name] = (sums + errors.get(job.target.name, 0.0)).tolist()
         except OSError as error:
             raise io_failure("write", self.path, error) from error
         return errors

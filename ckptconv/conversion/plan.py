@@ -13,10 +13,11 @@ from ckptconv.checkpoint.workers import batches
 from ckptconv.errors import refusal
 from ckptconv.formats.dialect import InputScale
 from ckptconv.formats.layer import Layer, Piece
+from ckptconv.storage.file_kinds import INDEX_SUFFIX, SUFFIX
 from ckptconv.storage.files import File
 from ckptconv.storage.headers import Layout, Tensor, lay_out
 from ckptconv.storage.jsonfile import Json
-from ckptconv.storage.shards import INDEX_SUFFIX, SUFFIX
+from ckptconv.storage.occupants import Incoming
 
 _HEADER_BYTES = 20_000_000  # huggingface_hub's parser stops at 25 MB
 _ENTRY_BYTES = 120  # a header entry, less its name, at most
@@ -120,12 +121,18 @@ class Plan(NamedTuple):
         """What the tasks' steps add up to: everything but scales."""
         return sum(job.outputs[0].nbytes for shard in self.shards for job in shard.jobs)
 
+    @property
+    def incoming(self) -> Incoming:
+        written: dict[str, File | None] = dict.fromkeys((*(shard.name for shard in self.shards), *self.documents))
+        roots = frozenset(job.target.name.partition(".")[0] for shard in self.shards for job in shard.jobs)
+        return Incoming({**self.side_files, **written}, roots)
+
     def fingerprint(self, version: str) -> str:
-        """Covers each job and the size and time, or commit, of each file that it reads."""
+        """Covers each job and the size and times, or commit and ETag, of each file that it reads."""
         digest = hashlib.sha256()
         jobs = ((shard.name, shard.metadata, run) for shard in self.shards for run in batches(shard.jobs, len, 4096))
         for value in itertools.chain([version, self.side_files, self.documents], jobs):
-            digest.update(json.dumps(value, check_circular=False).encode())
+            digest.update(json.dumps(value, check_circular=False, default=vars).encode())
         return digest.hexdigest()
 
 

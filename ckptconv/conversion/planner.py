@@ -6,20 +6,28 @@ from collections.abc import Iterator
 
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.conversion import layouts
-from ckptconv.conversion.jobs import cast_dtype, float_element, float_job, in_source_order, without_stale_input_scales
+from ckptconv.conversion.jobs import (
+    cast_dtype,
+    float_element,
+    float_job,
+    in_source_order,
+    smoothed,
+    smoothing_record,
+    without_stale_input_scales,
+)
 from ckptconv.conversion.layouts import Arranged
 from ckptconv.conversion.notes import notes_on
-from ckptconv.conversion.plan import Draft, Job, LayerJob, Mode, Outcome, Shard, TensorJob
+from ckptconv.conversion.plan import Draft, Job, LayerJob, Mode, Outcome, TensorJob
 from ckptconv.conversion.recipe import Recipe
 from ckptconv.conversion.recoding import has_codes_for
 from ckptconv.conversion.rules import Decision, choose_writer, decide, scheme_of
 from ckptconv.conversion.shared_scales import share_scales
 from ckptconv.conversion.static import DEFAULT_MAX_STATIC_ERROR, StaticInputs
 from ckptconv.errors import refusal
-from ckptconv.formats.calibration_file import SMOOTHING_RECORD, Calibration, Factors, record_metadata
+from ckptconv.formats.calibration_file import Calibration, Factors
 from ckptconv.formats.catalog import FLOAT_FORMATS, FLOAT_NAMES, FORMATS, format_of
 from ckptconv.formats.dialect import InputScale, Output
-from ckptconv.formats.layer import Layer, Piece
+from ckptconv.formats.layer import Layer
 from ckptconv.formats.misplaced import misplaced_groups
 from ckptconv.formats.modelslim import MTP_ROTATION, ModelSlim
 from ckptconv.model.config import CONFIG_NAME
@@ -90,10 +98,7 @@ class Planner:
             draft.shard_stem, draft.dialect = writer.shard_stem, writer.name
         if source.config.exists or quantization:
             draft.documents[CONFIG_NAME] = source.config.rewritten(self._dtype, quantization)
-        if self._factors:
-            factors = dict.fromkeys(tensor for pair in self._factors.values() for tensor in pair if tensor)
-            copies: list[Job] = [TensorJob.unchanged(tensor) for tensor in factors]
-            draft.extra_shards.append(Shard(SMOOTHING_RECORD, copies, record_metadata(self._factors)))
+        draft.extra_shards += smoothing_record(self._factors)
         draft.notes = notes_on(source, draft)
         return draft
 
@@ -108,7 +113,8 @@ class Planner:
         """A job for each layer to write, and the names that a skip list needs."""
         jobs: list[Job] = []
         unquantized = []
-        for arranged in map(self._smoothed, self._arranged(decisions)):
+        for unsmoothed in self._arranged(decisions):
+            arranged = unsmoothed._replace(pieces=smoothed(unsmoothed.pieces, self._factors))
             origin = arranged.pieces[0].layer
             target = decisions[origin.name].format
             if target in FORMATS:
@@ -154,13 +160,6 @@ class Planner:
         if is_quantized:  # per-expert tensors load everywhere, but for families whose own FP8 releases are stacked
             return bool(layer.scheme) or self._source.config.family.stacked_fp8
         return not self._is_ascend or f"{layer.name}_bias" in self._source.tensors
-
-    def _smoothed(self, arranged: Arranged) -> Arranged:
-        if not self._factors:
-            return arranged
-        whole = arranged.pieces[0].rows == arranged.pieces[0].layer.rows
-        pieces = [linear for piece in arranged.pieces for linear in piece.layer.linears()] if whole else arranged.pieces
-        return arranged._replace(pieces=tuple(Piece(*p[:4], *self._factors.get(p.name, ())) for p in pieces))
 
     def _quantized_job(self, arranged: Arranged, name: str) -> LayerJob:
         assert self._writer

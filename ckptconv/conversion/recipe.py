@@ -5,14 +5,13 @@ from __future__ import annotations
 import os
 import tomllib
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ckptconv import limits
 from ckptconv.errors import CkptconvError, refusal, unknown_name
 from ckptconv.formats.catalog import WRITERS, format_name
 from ckptconv.schemes import Block
-from ckptconv.storage.files import Location, io_failure
+from ckptconv.storage.files import Location, io_failure, local_path
 from ckptconv.storage.jsonfile import check_size
 from ckptconv.units import parse_block
 
@@ -91,7 +90,7 @@ def _bad_recipe(label: str, cause: str, hint: str) -> CkptconvError:
 def read_recipe(path: Location) -> Recipe:
     label = os.fspath(path)
     try:
-        with Path(os.path.expanduser(path)).open("rb") as file:
+        with local_path(path).open("rb") as file:
             raw = file.read(limits.RECIPE_BYTES + 1)
     except OSError as error:
         raise io_failure("read", label, error) from error

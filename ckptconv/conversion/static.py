@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import shlex
 
 import numpy as np
 
 from ckptconv.checkpoint.fingerprint import fingerprint
 from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.checkpoint.smoothing import misfit
 from ckptconv.conversion.rules import Decision
 from ckptconv.errors import CkptconvError, refusal
-from ckptconv.formats.calibration_file import Calibration, Factors, InputRange, quantizer_name, read_calibration
+from ckptconv.formats.calibration_file import Calibration, InputRange, quantizer_name, read_calibration
 from ckptconv.formats.catalog import FORMATS
 from ckptconv.formats.dialect import InputScale, Writer
 from ckptconv.formats.layer import Layer
@@ -19,7 +19,7 @@ from ckptconv.kernels.cpu import choose_scales
 from ckptconv.kernels.scales import widen
 from ckptconv.model.groups import expert_of, input_group
 from ckptconv.schemes import Scheme
-from ckptconv.storage.files import LocalFile, Location, io_failure
+from ckptconv.storage.files import LocalFile, Location, io_failure, local_path
 from ckptconv.storage.windows import Reader
 
 DEFAULT_MAX_STATIC_ERROR = 0.05
@@ -32,24 +32,17 @@ def _calibrate_hint(source: Checkpoint) -> str:
 
 def load_calibration(path: Location, source: Checkpoint) -> Calibration:
     try:
-        file = LocalFile.at(os.path.expanduser(path))
+        file = LocalFile.at(local_path(path))
     except OSError as error:
         raise io_failure("read", path, error) from error
     calibration = read_calibration(file)
     if calibration.fingerprint != fingerprint(source):
         message = f"{file.label} was made from other weights than {source.folder.location}"
         raise refusal("wrong-calibration", file.label, message, _calibrate_hint(source))
-    check_factors(calibration.factors, source, file.label)
+    if name := misfit(calibration.factors, source):
+        message = f"the smoothing factors for {name} in {file.label} do not fit {source.folder.location}"
+        raise refusal("wrong-calibration", file.label, message, _calibrate_hint(source))
     return calibration
-
-
-def check_factors(factors: Factors, source: Checkpoint, label: str) -> None:
-    for name, (rows, cols) in factors.items():
-        piece, tensor = source.linears.get(name), source.tensors.get(name)
-        sizes = (piece.rows, piece.layer.cols) if piece else (tensor.numel, None) if tensor else (None, None)
-        if any(found and found.numel != size for found, size in zip((rows, cols), sizes, strict=True)):
-            message = f"the smoothing factors for {name} in {label} do not fit {source.folder.location}"
-            raise refusal("wrong-calibration", label, message, _calibrate_hint(source))
 
 
 def input_scale(low: float, high: float, scheme: Scheme, *, asymmetric: bool) -> InputScale:

@@ -6,8 +6,12 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+import numpy as np
+
 from ckptconv.conversion.execution import Done
 from ckptconv.conversion.plan import LayerJob, Outcome, Plan
+from ckptconv.kernels.interface import HostArray
+from ckptconv.kernels.rounding import Survival
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,8 @@ class FormatSummary:
     error: float | None = None  # None where nothing was rounded to it
     worst_layer: str | None = None
     worst_error: float | None = None
+    tuned_layers: int = 0  # those that hold an update under a step in size, and were rounded so as to keep it
+    update_kept: float | None = None  # the share of that update which survives, as a sample estimates it
 
 
 @dataclass(frozen=True)
@@ -43,21 +49,22 @@ class Conversion:
 def summarize_formats(plan: Plan, done: list[Done]) -> list[FormatSummary]:
     jobs = (job for shard in plan.shards for job in shard.jobs if isinstance(job, LayerJob))
     format_of = {job.target.name: job.format for job in jobs} if done else {}
-    squares: dict[str, dict[str, tuple[float, float]]] = {}
+    sums: dict[str, dict[str, HostArray]] = {}
     for task in done:
-        for name, (error, size) in task.errors.items():
-            layers = squares.setdefault(format_of[name], {})
-            before = layers.get(name, (0.0, 0.0))
-            layers[name] = before[0] + error, before[1] + size
-    summaries = []
-    for name, count in Counter(outcome.format for outcome in plan.outcomes).most_common():
-        if layers := squares.get(name, {}):
-            worst = max(layers, key=lambda layer: _relative(*layers[layer]))
-            overall = _relative(*map(math.fsum, zip(*layers.values(), strict=True)))
-            summaries.append(FormatSummary(name, count, overall, worst, _relative(*layers[worst])))
-        else:
-            summaries.append(FormatSummary(name, count))
-    return summaries
+        for name, more in task.errors.items():
+            layers = sums.setdefault(format_of[name], {})
+            layers[name] = np.add(layers.get(name, 0.0), more)
+    counts = Counter(outcome.format for outcome in plan.outcomes).most_common()
+    return [_summary(name, count, sums[name]) if name in sums else FormatSummary(name, count) for name, count in counts]
+
+
+def _summary(name: str, count: int, sums: dict[str, HostArray]) -> FormatSummary:
+    errors = {layer: _relative(*own[:2].tolist()) for layer, own in sums.items()}
+    worst = max(errors, key=errors.__getitem__)
+    error, size, *rest = np.sum(list(sums.values()), 0).tolist()
+    survival, tuned = Survival(*rest), sum(bool(Survival(*own[2:]).whole) for own in sums.values())
+    kept = round(survival.share, 3) if tuned else None
+    return FormatSummary(name, count, _relative(error, size), worst, errors[worst], tuned, kept)
 
 
 def _relative(error: float, size: float) -> float:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from typing import Literal, NamedTuple
 
-from ckptconv.model.groups import GATE_UP, expert_leaves, expert_of
+from ckptconv.kernels.rounding import Dither
+from ckptconv.model.groups import GATE_UP, expert_leaves, expert_of, input_group
 from ckptconv.schemes import FLOATS, PER_TENSOR, Block, Element, Packing, Scheme
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Window
@@ -39,6 +40,7 @@ class Matrix(NamedTuple):
     zero_point: Window | None = None
     packing: Packing | None = None
     second_scale: tuple[Tensor, int, bool] | None = None  # the tensor, the index in it, and whether it divides
+    scheme: Scheme | None = None
 
     def flipped(self) -> Matrix:
         """The transposed matrix, over the same bytes."""
@@ -146,10 +148,19 @@ class Layer(NamedTuple):
         second = divisor or parts.get("scale_factor")
         second_scale = second and (second, index * second.numel // (self.stack * self.chunks), divisor is not None)
         zero_point = grid(parts.get("zero_point")) if scheme.zero_point else None
-        element, block = scheme.element, scheme.block
+        element, block, packing = scheme.element, scheme.block, scheme.packing
         return Matrix(
-            weight.name, rows, cols, element, window, block, grid(scale), zero_point, scheme.packing, second_scale
+            weight.name, rows, cols, element, window, block, grid(scale), zero_point, packing, second_scale, scheme
         )
+
+    def dither(self, index: int) -> Dither:
+        """That of one of its matrices. An expert's weight has the same chance whether it is stacked or split."""
+        member, chunk = divmod(index, self.chunks)
+        expert, top = expert_of(self.name), chunk * self.matrix_rows
+        if expert is None:
+            return Dither.of(self.name).at(index * self.matrix_rows)
+        below_gate = self.shape[-2] if expert.projection == "up" else 0
+        return Dither.of(f"{input_group(self.name)}.{expert.number or member}").at(below_gate + top)
 
     def _window(self, tensor: Tensor, index: int, rows: int, cols: int, itemsize: int) -> Window:
         if not self.transposed:

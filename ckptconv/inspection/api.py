@@ -18,8 +18,8 @@ from ckptconv.inspection.scale_stats import ScaleStats, scale_stats, thumbnail
 from ckptconv.model.config import CONFIG_NAME, ModelConfig
 from ckptconv.model.kv_cache import KvCache, engine_name, kv_cache, kv_dtype_name
 from ckptconv.model.parallel import Parallel
+from ckptconv.storage.file_kinds import INDEX_SUFFIX, PICKLES, SUFFIX
 from ckptconv.storage.files import Location, open_folder
-from ckptconv.storage.shards import INDEX_SUFFIX, PICKLES, SUFFIX
 from ckptconv.units import parse_size
 
 _CODE_BUDGET = 1 << 30  # codes read in all: a sample of a large model, and every code of a small one

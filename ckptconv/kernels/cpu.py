@@ -13,7 +13,7 @@ _UNROLLED_WIDTHS = (16, 32, 128)
 _CACHE_LINE = 64
 
 
-def _width(block: Block) -> int:
+def unrolled_width(block: Block) -> int:
     return block.cols if block.cols in _UNROLLED_WIDTHS else 0
 
 
@@ -79,6 +79,10 @@ class Cpu:
     def download(self, array: HostArray, slot: str | None = None) -> HostArray:
         return array
 
+    def runs(self, array: HostArray, starts: HostArray, length: int) -> HostArray:
+        strides = array.itemsize, array.itemsize
+        return np.ndarray((array.size - length + 1, length), array.dtype, array, 0, strides)[starts]
+
     def unpack(self, packed: HostArray, packing: Packing, out: HostArray) -> None:
         run(("unpack_loop", packing), packed, out)
 
@@ -89,21 +93,28 @@ class Cpu:
     def decode(self, codes: HostArray, source: Element, grid: Grid, out: HostArray, target: Element) -> None:
         _check_fit(codes, out, grid)
         scales, block, first_row, zeros = grid
-        variant = "decode_loop", source, target, _width(block), zeros is not None
+        variant = "decode_loop", source, target, unrolled_width(block), zeros is not None
         self._finite &= bool(run(variant, codes, scales, scales if zeros is None else zeros, out, *block, first_row))
 
     def encode(self, values: HostArray, source: Element, grid: Grid, out: HostArray, target: Element) -> None:
         _check_fit(values, out, grid)
-        run(("encode_loop", source, target, _width(grid.block)), values, grid.scales, out, *grid.block, grid.first_row)
+        run(
+            ("encode_loop", source, target, unrolled_width(grid.block)),
+            values,
+            grid.scales,
+            out,
+            *grid.block,
+            grid.first_row,
+        )
 
     def peaks(self, values: HostArray, source: Element, block: Block, *, positive: bool = False) -> HostArray:
         peaks = np.empty(block.grid(*values.shape), np.float32)
-        self._finite &= bool(run(("peaks_loop", source, _width(block), positive), values, peaks, *block))
+        self._finite &= bool(run(("peaks_loop", source, unrolled_width(block), positive), values, peaks, *block))
         return peaks
 
     def quantize(self, values: HostArray, source: Element, scheme: Scheme, out: HostArray) -> HostArray:
         scales = np.empty(scheme.block.grid(*values.shape), np.float32)
-        variant = "quantize_loop", source, scheme.element, _width(scheme.block), *scheme.scale_rounding
+        variant = "quantize_loop", source, scheme.element, unrolled_width(scheme.block), *scheme.scale_rounding
         self._finite &= bool(run(variant, values, scales, out, *scheme.block))
         return scales
 

@@ -20,12 +20,12 @@ from typing import Any, NamedTuple
 from ckptconv.kernels.interface import HostArray
 from ckptconv.storage.staging import write_whole
 
-_SOURCES = ("cpu_compiler.py", "cpu_elements.py", "cpu_loops.py", "cpu_tiles.py", "interface.py", "../schemes.py")
+_SOURCES = ("cpu_compiler", "cpu_elements", "cpu_loops", "cpu_rounding", "cpu_tiles", "interface", "../schemes")
 _ENTRY = "entry"
 _BRIEF_ELEMENTS = 1 << 15  # a loop over fewer ends sooner than the GIL can change hands
 _DIGEST_BYTES = 32
 
-Variant = tuple[object, ...]  # the name of a factory in `cpu_loops`, and its arguments
+Variant = tuple[object, ...]  # the name of a factory in `cpu_loops` or `cpu_rounding`, and its arguments
 
 
 class _Loop(NamedTuple):
@@ -96,7 +96,7 @@ def _toolchain() -> bytes:
 
     cpu = binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
     overrides = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_CPU_"))
-    sources = b"".join((Path(__file__).parent / name).read_bytes() for name in _SOURCES)
+    sources = b"".join((Path(__file__).parent / f"{name}.py").read_bytes() for name in _SOURCES)
     return hashlib.sha256(sources + repr((llvmlite.__version__, cpu, overrides)).encode()).digest()
 
 

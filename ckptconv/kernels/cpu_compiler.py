@@ -13,7 +13,7 @@ from llvmlite import binding
 from numba.extending import intrinsic
 
 from ckptconv.errors import refusal
-from ckptconv.kernels import cpu_loops
+from ckptconv.kernels import cpu_loops, cpu_rounding
 
 _FULL_OPTIMIZATION = 3
 
@@ -23,7 +23,7 @@ def compile_loop(variant: tuple[object, ...], kinds: str, name: str) -> bytes:
     if numba.config.DISABLE_JIT or numba.config.BOUNDSCHECK or int(numba.config.OPT) < _FULL_OPTIMIZATION:
         hint = "unset NUMBA_DISABLE_JIT, NUMBA_BOUNDSCHECK and NUMBA_OPT for this run"
         raise refusal("bad-option", "numba", "the kernels cannot be compiled with Numba set up for debugging", hint)
-    loop = getattr(cpu_loops, str(variant[0]))(*variant[1:])
+    loop = (vars(cpu_loops) | vars(cpu_rounding))[str(variant[0])](*variant[1:])
     types = [numba.int64 if kind == "." else numba.from_dtype(np.dtype(kind))[:, ::1] for kind in kinds]
 
     @intrinsic

@@ -7,6 +7,7 @@ Numba widens integers to 64 bits unless each step is cast back, which halves the
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numba
@@ -21,6 +22,7 @@ from numba.extending import intrinsic
 from ckptconv.kernels.interface import BITS
 from ckptconv.schemes import Element
 
+Loop = Callable[..., Any]
 _SIGN = -0x80000000
 
 inlined = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
@@ -45,6 +47,11 @@ def larger(_: Any, a: Any, b: Any) -> Any:
 @intrinsic
 def smaller(_: Any, a: Any, b: Any) -> Any:
     return a(a, a), lambda _, builder, __, args: builder.select(builder.icmp_signed("<", *args), *args)
+
+
+@intrinsic
+def count_ones(_: Any, bits: Any) -> Any:
+    return bits(bits), lambda _, builder, __, args: builder.ctpop(args[0])
 
 
 @intrinsic

@@ -4,7 +4,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,6 +14,7 @@ from numba import int32 as i32
 from numba import uint64 as index  # unsigned, so that indexing has no wraparound branch
 
 from ckptconv.kernels.cpu_elements import (
+    Loop,
     accumulate,
     as_bits,
     as_float,
@@ -30,7 +30,6 @@ from ckptconv.kernels.cpu_tiles import TILE_BYTES, transpose_tile
 from ckptconv.kernels.interface import HostArray
 from ckptconv.schemes import F32, SMALLEST_SCALE, Element, Packing
 
-Loop = Callable[..., Any]
 _STRIP_BYTES = 128  # a transpose fills whole cache lines of its output
 _MAGNITUDE = 0x7FFFFFFF
 _FINITE = F32.max_code

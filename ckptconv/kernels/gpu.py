@@ -89,6 +89,9 @@ class Gpu:
         self._wait()
         return host
 
+    def runs(self, array: torch.Tensor, starts: HostArray, length: int) -> HostArray:
+        return self.download(array.view(-1).unfold(0, length, 1)[self.upload(starts)])
+
     def unpack(self, packed: torch.Tensor, packing: Packing, out: torch.Tensor) -> None:
         count = packed.numel()
         launch(

@@ -45,6 +45,9 @@ class Device(Protocol):
     def download(self, array: DeviceArray, slot: str | None = None) -> HostArray:
         """The array's finished contents, likewise."""
 
+    def runs(self, array: DeviceArray, starts: HostArray, length: int) -> HostArray:
+        """On the host, `length` neighbouring elements from each of the flat positions `starts`."""
+
     def unpack(self, packed: DeviceArray, packing: Packing, out: DeviceArray) -> None:
         """Widen 4-bit codes to the 8-bit codes of the same value."""
 

@@ -7,7 +7,7 @@ import functools
 import numpy as np
 
 from ckptconv.kernels.interface import BITS, HostArray
-from ckptconv.schemes import E4M3, EXPONENT_DTYPES, Element
+from ckptconv.schemes import E4M3, EXPONENT_DTYPES, SMALLEST_SCALE, Element
 
 _NATIVE = {"F32": np.float32, "F16": np.float16, "I8": np.int8, "I32": np.int32}
 _SMALLEST_EXPONENT_SCALE = 0x00400000  # 2^-127 is a float32 denormal
@@ -44,6 +44,11 @@ def narrow(scales: HostArray, dtype: str) -> HostArray:
     with np.errstate(over="ignore"):
         stored: HostArray = scales.astype(_NATIVE[dtype])
     return stored.view(BITS[stored.itemsize])
+
+
+def divisors(scales: HostArray) -> HostArray:
+    """Stored scales to divide by: one may be zero, over a block of zeros."""
+    return np.where(scales > 0, scales, np.float32(SMALLEST_SCALE))
 
 
 def is_power_of_two(scales: HostArray) -> HostArray:

@@ -13,12 +13,14 @@ from ckptconv.storage.files import Folder
 from ckptconv.storage.jsonfile import Json, read_json
 
 CONFIG_NAME = "config.json"
+# Each counts draft (MTP) layers.
+DRAFT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "mtp_num_hidden_layers")
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 _MINDIE_KEYS = ("quantize", "moe_quantize", "mla_quantize", "mtp_quantize")
 _WEIGHTS_KEY = "transformers_weights"
 _STALE_KEYS = (*_QUANTIZATION_KEYS, *_MINDIE_KEYS, _WEIGHTS_KEY, "expert_dtype")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
-_TEXT_KEYS = ("text_config", "llm_config", "language_config")
+TEXT_KEYS = ("text_config", "llm_config", "language_config")
 _LARGEST_NUMBER = 1 << 31
 
 
@@ -54,7 +56,7 @@ class ModelConfig:
     def __init__(self, raw: Json | None) -> None:
         self.exists = raw is not None
         self.raw = raw or {}
-        self._text_key = next((key for key in _TEXT_KEYS if section(self.raw, key)), None)
+        self._text_key = next((key for key in TEXT_KEYS if section(self.raw, key)), None)
         self.text: Json = self.raw | (self.raw[self._text_key] if self._text_key else {})
 
     @classmethod
@@ -108,7 +110,13 @@ class ModelConfig:
 
     @property
     def layer_count(self) -> int | None:
-        return self.number("num_hidden_layers", "n_layer")
+        declared = self.number("num_hidden_layers", "n_layer")
+        return declared and declared // self.family.counted_per_layer
+
+    @property
+    def describes_a_model(self) -> bool:
+        """Whether it says enough to tell what the checkpoint should hold."""
+        return bool(self.layer_count or self.raw.get("architectures"))
 
     @property
     def has_pruned_experts(self) -> bool:
@@ -156,10 +164,11 @@ class ModelConfig:
                 config["expert_dtype"] = "fp8"  # readers disagree on what its absence means
         return config
 
-    def rewritten_like(self, reference: ModelConfig, dtype: Element) -> Json:
-        """This model's config, with the reference's quantization settings where the reference has them."""
+    def rewritten_like(self, reference: ModelConfig, dtype: Element, more: tuple[str, ...] = ()) -> Json:
+        """This model's config, with the reference's quantization settings and `more`, where that has them."""
         config = self.rewritten(dtype, None)
         for key in (None, reference._text_key):
             theirs, ours = (reference.raw, config) if key is None else (reference.raw[key], config.get(key, config))
-            ours.update({name: theirs[name] for name in (*_QUANTIZATION_KEYS, "expert_dtype") if name in theirs})
+            taken = (*_QUANTIZATION_KEYS, "expert_dtype", *more)
+            ours.update({name: theirs[name] for name in taken if name in theirs})
         return config

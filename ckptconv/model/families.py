@@ -14,6 +14,7 @@ class Family(NamedTuple):
     batched_experts: bool = False  # transformers multiplies by the whole stack, not by one expert at a time
     stacked_fp8: bool = False  # engines load its block-FP8 experts stacked, as its own releases have them
     reorders_qk: bool = False  # engines reorder the rows of each query and key head as they load it
+    counted_per_layer: int = 1  # 2 if its config counts a stored layer's attention and MLP as a layer each
     is_encoder: bool = False
     declares_expert_dtype: bool = False
     unmodelled_cache: str | None = None  # why its KV cache has no one size per token
@@ -49,6 +50,7 @@ FAMILIES = {
     "deit": _encoder("deit"),
     "dinov2": _encoder("dinov2"),
     "distilbert": _encoder("distilbert", "q_lin", "k_lin", "v_lin", "out_lin", "lin1", "lin2"),
+    "dory": Family(counted_per_layer=2),
     "gpt2": Family(conv1d=True),
     "gpt_bigcode": Family(linears=("c_attn", "c_proj", "c_fc")),
     "gpt_oss": _BATCHED,

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from enum import Enum
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from ckptconv import limits
@@ -14,6 +17,8 @@ from ckptconv.errors import CkptconvError, refusal
 
 HUB_PREFIX = "hf://"
 _REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)")
+_URL = re.compile(r"([A-Za-z][\w+.-]+):/")  # `Path` drops the second slash
+_CHUNK_BYTES = 512 << 10
 Location = str | os.PathLike[str]
 Buffer = Any  # a contiguous array, bytearray or memoryview
 
@@ -39,13 +44,26 @@ class File(Protocol):
 
     def open(self) -> Handle: ...
 
+    def checked(self, chunks: Iterable[bytearray]) -> Iterable[bytearray]:
+        """Pass its whole contents on, and raise at their end if they are known to be wrong."""
+
+
+class Gap(Enum):
+    """Why a name in a folder has no contents to give."""
+
+    DANGLING = "is a link to nothing"
+    LINKED_FOLDER = "is a link to a folder"
+    LEADS_ELSEWHERE = "is a link that leaves the checkpoint"
+    UNREADABLE = "cannot be read"
+    NOT_CACHED = "is not in the hub cache"
+
 
 class Folder(NamedTuple):
     location: str
     files: dict[str, File]  # by relative path, with forward slashes
     only: str | None = None  # the one file that the user named, if not the folder
     root: Path | None = None  # None on the hub
-    linked: tuple[str, ...] = ()  # links to folders, which are not followed
+    gaps: Mapping[str, Gap] = MappingProxyType({})  # a folder's name ends in a slash
 
     @property
     def is_remote(self) -> bool:
@@ -53,18 +71,26 @@ class Folder(NamedTuple):
 
 
 class LocalFile(NamedTuple):
+    """One version of a file. Every read checks that the file is still that version."""
+
     label: str
     path: str
     size: int
-    modified_ns: int
+    times_ns: tuple[int, int]  # a copy can restore the time of modification, but not that of the last change
 
     @classmethod
     def at(cls, path: Location) -> LocalFile:
-        status = os.stat(path)
-        return cls(os.fspath(path), os.path.abspath(path), status.st_size, status.st_mtime_ns)
+        return cls(os.fspath(path), os.path.abspath(path), *_version(os.stat(path)))
 
     def open(self) -> Handle:
         return _LocalHandle(self)
+
+    def checked(self, chunks: Iterable[bytearray]) -> Iterable[bytearray]:
+        return chunks
+
+
+def _version(status: os.stat_result) -> tuple[int, tuple[int, int]]:
+    return status.st_size, (status.st_mtime_ns, status.st_ctime_ns)
 
 
 class _LocalHandle:
@@ -76,27 +102,28 @@ class _LocalHandle:
             self._descriptor = os.open(file.path, os.O_RDONLY)
         except OSError as error:
             raise io_failure("read", file.label, error) from error
-        status = os.fstat(self._descriptor)
-        if (status.st_size, status.st_mtime_ns) != (file.size, file.modified_ns):
+        if self._has_changed():
             self.close()
             raise self._changed()
         if hasattr(os, "posix_fadvise"):  # a longer read-ahead keeps the disk busy while a band is computed
             os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_SEQUENTIAL)
 
+    def _has_changed(self) -> bool:
+        return _version(os.fstat(self._descriptor)) != (self._file.size, self._file.times_ns)
+
     def _changed(self) -> CkptconvError:
-        label = self._file.label
-        return refusal("file-changed", label, f"{label} changed while in use", "let it finish writing, and run again")
+        label, hint = self._file.label, "let whatever writes or moves it finish, and run again"
+        return refusal("file-changed", label, f"{label} changed while in use", hint)
 
     def read_into(self, offset: int, buffer: Buffer) -> None:
         rest = memoryview(buffer).cast("B")
-        while rest:
-            try:
-                count = os.preadv(self._descriptor, [rest], offset)
-            except OSError as error:
-                raise io_failure("read", self._file.label, error) from error
-            if not count:
+        try:
+            while rest and (count := os.preadv(self._descriptor, [rest], offset)):
+                offset, rest = offset + count, rest[count:]
+            if rest or self._has_changed():
                 raise self._changed()
-            offset, rest = offset + count, rest[count:]
+        except OSError as error:
+            raise io_failure("read", self._file.label, error) from error
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -114,11 +141,50 @@ def write_at(descriptor: int, offset: int, buffer: Buffer) -> None:
         offset, rest = offset + count, rest[count:]
 
 
-def read_bytes(file: File, offset: int = 0, size: int | None = None) -> bytearray:
-    data = bytearray(file.size - offset if size is None else size)
+def read_range(file: File, offset: int, size: int) -> bytearray:
+    data = bytearray(size)
     with closing(file.open()) as handle:
         handle.read_into(offset, data)
     return data
+
+
+def read_chunks(file: File) -> Iterable[bytearray]:
+    """The whole file, a piece at a time."""
+
+    def chunks() -> Iterator[bytearray]:
+        with closing(file.open()) as handle:
+            size = handle.read_ahead or _CHUNK_BYTES
+            for start in range(0, file.size, size):
+                data = bytearray(min(size, file.size - start))
+                handle.read_into(start, data)
+                yield data
+
+    return file.checked(chunks())
+
+
+def read_bytes(file: File) -> bytes:
+    return b"".join(read_chunks(file))
+
+
+def have_same_bytes(first: File, second: File) -> bool:
+    def digest(file: File) -> bytes:
+        state = hashlib.sha256()
+        for chunk in read_chunks(file):
+            state.update(chunk)
+        return state.digest()
+
+    return first.size == second.size and digest(first) == digest(second)
+
+
+def local_path(location: Location) -> Path:
+    """A path as the user typed it. A URL would otherwise pass for a folder named like `s3:`."""
+    text = os.fspath(location)
+    if url := _URL.match(text):
+        hint = f"give a local path; only a checkpoint that is read may be remote, as the string {HUB_PREFIX}org/name"
+        if repository := _REPOSITORY.fullmatch(text):
+            hint = f"for that model on the hub, write {HUB_PREFIX}{repository[1]}"
+        raise refusal("bad-option", text, f"{text} is a URL, and {url[1]}:// is not supported here", hint)
+    return Path(os.path.expanduser(text))
 
 
 def open_folder(location: Location) -> Folder:
@@ -128,15 +194,16 @@ def open_folder(location: Location) -> Folder:
         from ckptconv.storage.hub import open_repository
 
         return open_repository(text)
-    path = Path(os.path.expanduser(text))
+    path = local_path(text)
     try:
         if text and path.is_file():
             names = {path.name, "config.json", "params.json", "hf_quant_config.json", "quant_model_description.json"}
             found = {name: path.with_name(name) for name in names if path.with_name(name).is_file()}
             return Folder(text, {name: LocalFile.at(file) for name, file in found.items()}, path.name, path.parent)
         if text and path.is_dir():
-            linked = tuple(entry.name for entry in path.iterdir() if entry.is_symlink() and entry.is_dir())
-            return Folder(text, dict(sorted(_walk(path))), None, path, linked)
+            entries = sorted(_walk(path))
+            files: dict[str, File] = {name: entry for name, entry in entries if isinstance(entry, LocalFile)}
+            return Folder(text, files, None, path, {name: gap for name, gap in entries if isinstance(gap, Gap)})
     except OSError as error:
         raise io_failure("read", error.filename or text, error) from error
     hint = f"give a checkpoint's folder, a .safetensors file, or {HUB_PREFIX}org/name for a model on the hub"
@@ -145,16 +212,24 @@ def open_folder(location: Location) -> Folder:
     raise refusal("not-found", text, f"{text!r} does not exist", hint)
 
 
-def _walk(root: Path) -> Iterator[tuple[str, File]]:
-    seen = 0
-    for parent, folders, names in os.walk(root):
-        # A folder with no weights of its own may be anything, such as a home folder.
-        has_weights = parent != str(root) or any(name.endswith((".safetensors", ".index.json")) for name in names)
-        folders[:] = [name for name in folders if has_weights and not name.startswith((".", "__pycache__"))]
-        seen += len(names)
+def _walk(root: Path) -> Iterator[tuple[str, LocalFile | Gap]]:
+    # A folder with no weights of its own may be anything, such as a home folder, so it is not searched.
+    has_weights = any(name.endswith((".safetensors", ".index.json")) for name in os.listdir(root))
+    waiting, seen = [""], 0
+    while waiting:
+        prefix = waiting.pop()
+        paths = [path for path in (root / prefix).iterdir() if not path.name.startswith((".", "__pycache__"))]
+        seen += len(paths)
         if seen > limits.FOLDER_FILES:
             message = f"{root} holds over {limits.FOLDER_FILES:,} files"
             raise refusal("past-limit", root, message, "give a folder that holds one checkpoint")
-        for path in (Path(parent, name) for name in names if not name.startswith(".")):
-            if path.is_file():
-                yield path.relative_to(root).as_posix(), LocalFile.at(path)
+        for path in paths:
+            name = prefix + path.name
+            if os.path.isfile(path):
+                yield name, LocalFile.at(path)
+            elif path.is_symlink():
+                yield (f"{name}/", Gap.LINKED_FOLDER) if os.path.isdir(path) else (name, Gap.DANGLING)
+            elif path.is_dir() and not os.access(path, os.R_OK | os.X_OK):
+                yield f"{name}/", Gap.UNREADABLE
+            elif path.is_dir() and has_weights:
+                waiting.append(f"{name}/")

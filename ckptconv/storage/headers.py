@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ckptconv import limits
 from ckptconv.errors import CkptconvError, refusal, show_shape
-from ckptconv.storage.files import File, read_bytes
+from ckptconv.storage.files import File, read_range
 from ckptconv.storage.jsonfile import LFS_POINTER, check_depth, check_value_count
 
 DTYPE_BITS = {
@@ -64,7 +64,7 @@ class Header(NamedTuple):
 def read_header(file: File) -> Header:
     """Every tensor of a file whose data is exactly as long as they need."""
     label = file.label
-    start = read_bytes(file, 0, min(file.size, _FIRST_READ))
+    start = read_range(file, 0, min(file.size, _FIRST_READ))
     if start.startswith(LFS_POINTER):
         raise refusal("lfs-pointer", label, f"{label} is a Git LFS pointer, not the weights", "run `git lfs pull`")
     if file.size < _LENGTH_BYTES:
@@ -75,7 +75,7 @@ def read_header(file: File) -> Header:
     data_start = _LENGTH_BYTES + length
     if data_start > file.size:
         raise _truncated(label, data_start - file.size, at_least=True)
-    raw = start[_LENGTH_BYTES:data_start] if data_start <= len(start) else read_bytes(file, _LENGTH_BYTES, length)
+    raw = start[_LENGTH_BYTES:data_start] if data_start <= len(start) else read_range(file, _LENGTH_BYTES, length)
     check_value_count(label, raw)
     try:
         header, end = _parse(raw, file, data_start)

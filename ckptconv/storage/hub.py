@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import constants, errors
@@ -14,7 +16,9 @@ from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
 
 from ckptconv.errors import CkptconvError, refusal
-from ckptconv.storage.files import HUB_PREFIX, Buffer, File, Folder, Handle, LocalFile, open_folder
+from ckptconv.storage.file_kinds import SUFFIX, FileKind, kind_of_file
+from ckptconv.storage.files import HUB_PREFIX, Buffer, File, Folder, Gap, Handle, LocalFile, open_folder
+from ckptconv.storage.jsonfile import read_json
 
 T = TypeVar("T")
 CHUNK_BYTES = 16 << 20
@@ -24,6 +28,9 @@ _RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
 _HIDDEN = (401, 403, 404)
 _CUT_OFF = ("EOFError", "RemoteProtocolError", "TimeoutException")
 _LOCATION = re.compile(r"(?P<repository>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>\S+?))?/?")
+_HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+_SHA1_DIGITS = 40
+_TOKENIZER_CONFIG = "tokenizer_config.json"
 _LOG_IN = "accept its terms on its page, then run `hf auth login` or set HF_TOKEN"
 
 
@@ -80,36 +87,73 @@ def open_repository(location: str) -> Folder:
         raise refusal("not-found", location, message, f"write {HUB_PREFIX}org/name[@revision]")
     repository, revision = match.groups()
     if constants.HF_HUB_OFFLINE:
-        path = _retrying(location, lambda: _cached_snapshot(repository, revision), lambda _: False)
-        return open_folder(path)._replace(location=location)
+        return _cached_snapshot(location, repository, revision)
     api = huggingface_hub.HfApi()
 
     def listing() -> dict[str, File]:
         commit = api.model_info(repository, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT).sha or ""
         entries = api.list_repo_tree(repository, revision=commit, recursive=True)
-        sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
-        # With no hidden part, a name cannot climb out of the output either.
-        names = sorted(name for name in sizes if all(part and part[0] != "." for part in name.split("/")))
-        return {
-            name: HubFile(f"{HUB_PREFIX}{repository}/{name}", repository, commit, name, sizes[name]) for name in names
-        }
+        listed = sorted((entry for entry in entries if isinstance(entry, RepoFile)), key=lambda entry: entry.path)
+        return {entry.path: HubFile.listed(repository, commit, entry) for entry in listed if _is_visible(entry.path)}
 
     return Folder(location, _retrying(location, listing, _listing_may_pass))
 
 
-def _cached_snapshot(repository: str, revision: str | None) -> Path:
-    found = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
-    if not isinstance(found, str):
-        raise FileNotFoundError
-    return Path(found).parent
+def _is_visible(name: str) -> bool:
+    """With no hidden part, a name cannot climb out of the output either."""
+    return all(part and part[0] != "." for part in name.split("/"))
 
 
-class HubFile(NamedTuple):
+def _cached_snapshot(location: str, repository: str, revision: str | None) -> Folder:
+    """What the hub cache has of a repository, with a gap for each file that it is known to lack."""
+
+    def locate() -> Path:
+        found = huggingface_hub.try_to_load_from_cache(repository, "config.json", revision=revision)
+        if not isinstance(found, str):
+            raise FileNotFoundError
+        return Path(found).parent
+
+    snapshot = _retrying(location, locate, lambda _: False)
+    folder = open_folder(snapshot)
+    saved_listing = snapshot.parent.parent / "trees" / f"{snapshot.name}.json"
+    if saved_listing.is_file():
+        expected = list(filter(_is_visible, read_json(LocalFile.at(saved_listing)).get("files", ())))
+    elif any(kind_of_file(name) is FileKind.PREPROCESSING for name in folder.files):
+        expected = []
+    else:  # older downloads kept no listing, but they did mark each file that they looked for and did not find
+        is_absent = huggingface_hub.try_to_load_from_cache(repository, _TOKENIZER_CONFIG, revision=revision)
+        expected = [] if is_absent else [_TOKENIZER_CONFIG]
+    lacking = {name: Gap.NOT_CACHED for name in expected if name not in folder.files}
+    return folder._replace(location=location, gaps={**folder.gaps, **lacking})
+
+
+@dataclass(frozen=True)
+class HubFile:
     label: str
     repository: str
     commit: str
     name: str
     size: int
+    content_hash: str  # as listed: SHA-256 for a large file, and git's SHA-1 for a small one
+    listed_ids: tuple[str, ...]  # every hash of it in the listing
+    # A mirror may make up ETags of its own. The first one seen then stands for the file.
+    first_etag: list[str] = field(default_factory=list, compare=False)
+
+    @classmethod
+    def listed(cls, repository: str, commit: str, entry: RepoFile) -> HubFile:
+        content_hash = entry.lfs.sha256 if entry.lfs else entry.blob_id
+        ids = tuple(filter(None, (entry.blob_id, content_hash, entry.xet_hash)))
+        label = f"{HUB_PREFIX}{repository}/{entry.path}"
+        return cls(label, repository, commit, entry.path, entry.size, content_hash, ids)
+
+    def checked(self, chunks: Iterable[bytearray]) -> Iterator[bytearray]:
+        is_git_blob = len(self.content_hash) == _SHA1_DIGITS
+        digest = hashlib.sha1(b"blob %d\0" % self.size, usedforsecurity=False) if is_git_blob else hashlib.sha256()
+        for chunk in chunks:
+            digest.update(chunk)
+            yield chunk
+        if _HASH.fullmatch(self.content_hash) and digest.hexdigest() != self.content_hash:
+            raise self._other_contents("its contents do not have the hash that the repository lists")
 
     def open(self) -> Handle:
         cached = huggingface_hub.try_to_load_from_cache(self.repository, self.name, revision=self.commit)
@@ -143,7 +187,8 @@ class HubFile(NamedTuple):
             # The library logs the text of what it retries, so it is left only the statuses, whose waits it knows.
             with http_stream_backoff("GET", url, headers=headers, retry_on_exceptions=(), **options) as response:  # type: ignore[arg-type]
                 hf_raise_for_status(response)
-                skip = self._bytes_before(offset, response)
+                self._check_version(response)
+                skip = self._bytes_before(offset, memoryview(buffer).nbytes, response)
                 for data in response.iter_bytes():
                     wanted = data[skip : skip + len(rest)]
                     skip = max(skip - len(data), 0)
@@ -157,13 +202,38 @@ class HubFile(NamedTuple):
         if rest:
             _retrying(self.label, request, _read_may_pass)
 
-    def _bytes_before(self, offset: int, response: Any) -> int:
+    def _bytes_before(self, offset: int, size: int, response: Any) -> int:
         """How much of the body comes before the range. A server may ignore Range and send the whole file."""
         if response.status_code == 206:
             if re.fullmatch(rf"bytes {offset}-\d+/(?:{self.size}|\*)", response.headers.get("Content-Range", "")):
                 return 0
-        elif offset <= 4 * CHUNK_BYTES and response.headers.get("Content-Length", str(self.size)) == str(self.size):
-            return offset
+        elif offset <= 4 * CHUNK_BYTES:
+            length = response.headers.get("Content-Length")
+            # A body of unknown length may be a proxy's own page, so it will do only where its hash is then checked.
+            if length == str(self.size) or (length is None and size == self.size and not self.name.endswith(SUFFIX)):
+                return offset
         message = f"cannot read {self.label} in pieces: the server does not send the byte ranges asked for"
-        hint = f"run `hf download {self.repository}`; cached files are then used"
+        hint = f"check any proxy, or run `hf download {self.repository}`; cached files are then used"
         raise refusal("hub-error", self.label, message, hint)
+
+    def _check_version(self, response: Any) -> None:
+        """A range has no hash of its own, so its ETag must show that it is from the same file as the others."""
+        etag = _bare(response.headers.get("ETag", ""))
+        claims = [etag, *(_bare(hop.headers.get("X-Linked-Etag", "")) for hop in (*response.history, response))]
+        hashes = {claim for claim in claims if _HASH.fullmatch(claim) and len(claim) == len(self.content_hash)}
+        if hashes and hashes.isdisjoint(self.listed_ids) and self.name.endswith(SUFFIX):
+            raise self._other_contents("the server offers another file than the one that it lists")
+        if etag:
+            version = self.content_hash if etag in self.listed_ids else etag
+            if not self.first_etag:
+                self.first_etag.append(version)
+            if version != self.first_etag[0]:
+                raise self._other_contents("its ETag changed between two reads")
+
+    def _other_contents(self, cause: str) -> CkptconvError:
+        hint = "check HF_ENDPOINT, any proxy and any copy in the hub cache, and run the same command again"
+        return refusal("hub-error", self.label, f"cannot trust {self.label}: {cause}", hint)
+
+
+def _bare(etag: str) -> str:
+    return etag.removeprefix("W/").strip('"')

@@ -8,16 +8,17 @@ from typing import NamedTuple
 
 from ckptconv import limits
 from ckptconv.errors import CkptconvError, Fault, refusal
+from ckptconv.storage.file_kinds import INDEX_SUFFIX, PICKLES, SUFFIX
 from ckptconv.storage.files import File, Folder
 from ckptconv.storage.headers import Header, Tensor, read_header
 from ckptconv.storage.jsonfile import Json, read_json
 
-SUFFIX = ".safetensors"
-INDEX_SUFFIX = ".safetensors.index.json"
-PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 # Releases ship these beside the model: the same weights under other names, or an adapter.
 _COMPANIONS = ("consolidated", "adapter_model")
 _NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
+# What torch.compile, DDP, FSDP and activation checkpointing add to the names of a model that they wrap.
+_INNER_WRAPPER = re.compile(r"(?<![^.])_(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
+_OUTER_WRAPPER = "module."
 _HEADER_REQUESTS = 16
 _REBUILD = "the index and the shards are from different saves: download the checkpoint again, or fix the index"
 
@@ -29,6 +30,12 @@ class Shards(NamedTuple):
     unreadable: set[str]  # tensors that the index lists and a reported fault hides
     index_name: str | None = None
     metadata: Json | None = None  # the index's
+    wrapped: tuple[str, str] | None = None  # a tensor's stored name and its true one, if a trainer changed any
+
+    @property
+    def hides_unknown_tensors(self) -> bool:
+        """Whether a shard is bad or absent, and no index says what it held."""
+        return bool(self.faults) and not self.index_name
 
 
 def read_shards(folder: Folder, stems: tuple[str, ...], named: str | None = None) -> Shards:
@@ -45,32 +52,66 @@ def read_shards(folder: Folder, stems: tuple[str, ...], named: str | None = None
         message = f"{folder.location} has rival indexes: {', '.join(indexes)}"
         raise refusal("index-mismatch", folder.location, message, "move out those that are not this checkpoint's")
     index = min(indexes, key=lambda name: name != f"{stems[0]}{INDEX_SUFFIX}", default=None)
-    weight_map, metadata = _read_index(folder.files[index]) if index else ({}, None)
+    weight_map, metadata = read_index(folder.files[index]) if index else ({}, None)
     listed = sorted(set(weight_map.values())) if index else names
     if not listed:
         raise _no_weights(folder)
 
-    faults = [_missing(folder, name) for name in listed if name not in folder.files]
+    faults = [
+        _missing(name, f"is in the index but not in {folder.location}") for name in listed if name not in folder.files
+    ]
+    if not (index or folder.only):
+        faults += [_missing(name, "is absent, though the other shards' names count it") for name in _uncounted(listed)]
+    if rival := _rival(folder, index, listed, named):
+        raise rival
     headers = _read_headers(folder, [name for name in listed if name in folder.files])
     tensors: dict[str, Tensor] = {}
     homes: dict[str, str] = {}
+    doubled: dict[str, list[str]] = {}
     for name, header in headers.items():
         if isinstance(header, CkptconvError):
             faults += header.faults
             continue
         for tensor in header.tensors:
             if homes.setdefault(tensor.name, name) != name:
-                message = f"{tensor.name} is in both {homes[tensor.name]} and {name}"
-                faults.append(Fault("duplicate-tensor", tensor.name, message, "move the stale file out of the folder"))
+                doubled.setdefault(name, []).append(f"{tensor.name} is in both {homes[tensor.name]} and {name}")
             tensors[tensor.name] = tensor
+    faults += _one_for_each_shard("duplicate-tensor", doubled, "move the stale file out of the folder")
     if index and homes != weight_map:
         faults += _disagreements(weight_map, homes, {name for name in headers if isinstance(headers[name], Header)})
     if index:
         faults += _unindexed(folder, index, set(listed), weight_map)
-    return Shards(tensors, listed, faults, weight_map.keys() - tensors.keys(), index, metadata)
+    return _unwrapped(Shards(tensors, listed, faults, weight_map.keys() - tensors.keys(), index, metadata))
 
 
-def missing_numbers(files: list[str]) -> list[str]:
+def _rival(folder: Folder, index: str | None, listed: list[str], named: str | None) -> CkptconvError | None:
+    """Saving a model whole into a folder of shards leaves both, and each loader then takes another."""
+    single = index and index.removesuffix(INDEX_SUFFIX) + SUFFIX
+    if single not in folder.files or single in listed or named == index:
+        return None
+    message = f"{folder.location} holds two models: transformers loads {single}, and vLLM the shards that {index} lists"
+    return refusal("rival-weights", single, message, f"move the stale one out: {single}, or the index and its shards")
+
+
+def _unwrapped(shards: Shards) -> Shards:
+    """The shards, with each tensor under the name that its model gives it."""
+    first = next(iter(shards.tensors), "")
+    if not (first.startswith(_OUTER_WRAPPER) or any("_mod" in name for name in shards.tensors)):
+        return shards
+    names = {name: _INNER_WRAPPER.sub("", name) for name in (*shards.tensors, *shards.unreadable)}
+    while all(name.startswith(_OUTER_WRAPPER) for name in names.values()):
+        names = {stored: name.removeprefix(_OUTER_WRAPPER) for stored, name in names.items()}
+    tensors: dict[str, Tensor] = {}
+    for stored, tensor in shards.tensors.items():
+        if names[stored] in tensors:
+            message = f"{names[stored]} is stored twice, under names that differ by a trainer's prefix"
+            raise refusal("duplicate-tensor", stored, message, "save the model again, unwrapped")
+        tensors[names[stored]] = tensor._replace(name=names[stored])
+    wrapped = next(((stored, name) for stored, name in names.items() if stored != name), None)
+    return shards._replace(tensors=tensors, unreadable={names[name] for name in shards.unreadable}, wrapped=wrapped)
+
+
+def _uncounted(files: list[str]) -> list[str]:
     """Shards that the names `-0000i-of-0000N` promise and `files` lacks; at most the first 100."""
     matches = [match for name in files if (match := _NUMBERED.fullmatch(name))]
     if not matches or len(matches) >= (count := int(matches[0][2][:9])):
@@ -102,7 +143,7 @@ def _no_weights(folder: Folder) -> CkptconvError:
     return refusal("no-weights", folder.location, message, hint)
 
 
-def _read_index(file: File) -> tuple[dict[str, str], Json | None]:
+def read_index(file: File) -> tuple[dict[str, str], Json | None]:
     index = read_json(file)
     weight_map, metadata = index.get("weight_map"), index.get("metadata")
     if not isinstance(weight_map, dict) or not all(type(shard) is str for shard in weight_map.values()):
@@ -115,8 +156,8 @@ def _read_index(file: File) -> tuple[dict[str, str], Json | None]:
     return weight_map, metadata if isinstance(metadata, dict) else None
 
 
-def _missing(folder: Folder, name: str) -> Fault:
-    return Fault("missing-shard", name, f"{name} is in the index but not in {folder.location}", "finish the download")
+def _missing(name: str, cause: str) -> Fault:
+    return Fault("missing-shard", name, f"{name} {cause}", "finish the download")
 
 
 def _read_headers(folder: Folder, names: list[str]) -> dict[str, Header | CkptconvError]:
@@ -144,12 +185,21 @@ def _read_headers(folder: Folder, names: list[str]) -> dict[str, Header | Ckptco
 
 
 def _disagreements(weight_map: dict[str, str], homes: dict[str, str], readable: set[str]) -> list[Fault]:
-    messages = {name: f"{name} is in {homes[name]} but not in the index" for name in homes.keys() - weight_map.keys()}
+    by_shard: dict[str, list[str]] = {}
+    for name in sorted(homes.keys() - weight_map.keys()):
+        by_shard.setdefault(homes[name], []).append(f"{name} is in {homes[name]} but not in the index")
     for name, shard in weight_map.items():
         if shard in readable and homes.get(name) != shard:
             found = f"it is in {homes[name]}" if name in homes else "no shard holds it"
-            messages[name] = f"the index puts {name} in {shard}, but {found}"
-    return [Fault("index-mismatch", name, messages[name], _REBUILD) for name in sorted(messages)]
+            by_shard.setdefault(shard, []).append(f"the index puts {name} in {shard}, but {found}")
+    return _one_for_each_shard("index-mismatch", by_shard, _REBUILD)
+
+
+def _one_for_each_shard(code: str, messages: dict[str, list[str]], hint: str) -> list[Fault]:
+    return [
+        Fault(code, shard, f"{first} (and {len(rest):,} more like it)" if rest else first, hint)
+        for shard, (first, *rest) in messages.items()
+    ]
 
 
 def _unindexed(folder: Folder, index: str, listed: set[str], weight_map: dict[str, str]) -> list[Fault]:

@@ -1,12 +1,14 @@
 """Output that appears whole or not at all, and work that survives a kill.
 
-A run writes into a hidden work folder beside the output (inside it, if it is a mount point):
+A new output is written in a hidden work folder beside it, and published by one rename. An output folder that exists is
+filled instead, from a work folder inside it, so that its files inherit its group, ACLs and striping. The work folder
+holds:
 
     lock      held by the one run that may use the folder
-    journal   the plan's fingerprint, then a JSON line for each task whose bytes are on disk
+    journal   the plan's fingerprint, then a checksum and a JSON value for each task whose bytes are on disk
     new/      the checkpoint being written
-    old/      what `--overwrite` replaces, moved here only once `new/` is whole
-    cleared   says that the output holds nothing old any more
+    old/      the files that `--overwrite` replaces, moved here only once `new/` is whole
+    cleared   says that the output holds none of those any more
 """
 
 from __future__ import annotations
@@ -15,12 +17,15 @@ import fcntl
 import json
 import os
 import shutil
+import zlib
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from ckptconv.errors import refusal
 from ckptconv.storage.files import write_at
+from ckptconv.storage.occupants import Incoming, Occupants, check_writable, holds_checkpoint, is_vacant, occupants_of
 
 WORK_SUFFIX = ".ckptconv-partial"
 
@@ -44,46 +49,36 @@ def write_whole(path: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _stays_in_place(output: Path) -> bool:
-    """Whether the folder itself cannot, or should not, be renamed."""
-    if not output.is_dir():
-        return False
-    with open("/proc/self/mounts" if os.path.exists("/proc/self/mounts") else os.devnull, "rb") as mounts:
-        # `ismount` misses a bind mount from the same file system.
-        bound = any(line.split()[1] == os.fsencode(output).replace(b" ", rb"\040") for line in mounts)
-    return bound or os.path.ismount(output) or output == Path.cwd() or not os.access(output.parent, os.W_OK)
-
-
 class Staging:
-    def __init__(self, output: Path, *, overwrite: bool) -> None:
+    def __init__(self, output: Path, incoming: Incoming, *, overwrite: bool) -> None:
         self.output = output
-        self._overwrite = overwrite
-        self._in_place = (output / WORK_SUFFIX).exists() or _stays_in_place(output)
-        self._work = output / WORK_SUFFIX if self._in_place else output.with_name(f".{output.name}{WORK_SUFFIX}")
+        self._incoming, self._overwrite = incoming, overwrite
+        beside = output.parent / f".{output.name}{WORK_SUFFIX}"
+        self._work = output / WORK_SUFFIX if os.path.isdir(output) and not os.path.exists(beside) else beside
         self.folder = self._work / "new"
+        self._old = self._work / "old"
         self._journal = self._work / "journal"
         self._cleared = self._work / "cleared"
         self._lock: int | None = None
 
-    def _present(self) -> list[Path]:
-        return [path for path in self.output.iterdir() if path != self._work] if self.output.is_dir() else []
-
     @property
     def is_publishing(self) -> bool:
         """Whether an earlier run had written everything, and was killed while moving it into place."""
-        return self._cleared.exists() or (self._work / "old").exists()
+        return self._cleared.exists() or self._old.exists()
 
-    def check_vacant(self) -> None:
+    def occupants(self) -> Occupants:
+        """What publishing would replace and keep. Raises if it may not, or could not, be done."""
         if self.output.exists() and not self.output.is_dir():
             raise refusal("output-exists", self.output, f"{self.output} is a file", "name a folder for the output")
-        if not self._overwrite and any(path.name != "lost+found" for path in self._present()):
-            hint = "name a new folder, or pass --overwrite to replace this one"
-            raise refusal("output-exists", self.output, f"{self.output} is not empty", hint)
-        present = [path for path in self._present() if path.name != "lost+found"]
-        is_checkpoint = self.is_publishing or any(path.suffix in (".safetensors", ".bin") for path in present)
-        if not is_checkpoint and any(path.is_dir() for path in present):  # such as the folder of all one's models
-            message = f"{self.output} holds folders and no checkpoint, so --overwrite will not delete it"
-            raise refusal("output-exists", self.output, message, "name a folder inside it, or remove it yourself")
+        check_writable(self.output)
+        if not is_vacant(self.output):
+            if not (self.is_publishing or holds_checkpoint(self.output)):
+                message = f"{self.output} is not empty, and holds no checkpoint for --overwrite to replace"
+                raise refusal("output-exists", self.output, message, "name a new or empty folder")
+            if not self._overwrite:
+                hint = "name a new folder, or pass --overwrite to replace the checkpoint in this one"
+                raise refusal("output-exists", self.output, f"{self.output} is not empty", hint)
+        return occupants_of(self.output, self._incoming)
 
     def free_bytes(self) -> int:
         """The room on the output's disk, counting what an earlier try already holds."""
@@ -92,8 +87,6 @@ class Staging:
         return shutil.disk_usage(existing).free + held
 
     def acquire(self) -> None:
-        if not self._work.exists():
-            self.check_vacant()
         self._work.mkdir(parents=True, exist_ok=True)
         lock = os.open(self._work / "lock", os.O_RDWR | os.O_CREAT, 0o666)
         try:
@@ -107,6 +100,18 @@ class Staging:
             message = f"another ckptconv is writing {self.output}"
             raise refusal("output-busy", self.output, message, "wait for it to end, or name another output")
         self._lock = lock
+        self._rehearse_publishing()
+
+    def _rehearse_publishing(self) -> None:
+        """Some file systems take every write, and then refuse the rename that would end hours of work."""
+        probe, landing = self._work / "probe", self._work / "landing"
+        probe.mkdir(exist_ok=True)
+        if self.output.is_dir():
+            (probe / "file").touch()
+            (probe / "file").rename(self.output / f".probe{WORK_SUFFIX}").unlink()
+        else:
+            probe.rename(landing).rmdir()
+        sync(self._work)
 
     def release(self) -> None:
         if self._lock is not None:
@@ -122,16 +127,15 @@ class Staging:
         same_plan = lines[:1] == [fingerprint.encode()]
         entries = []
         for line in lines[1:] if same_plan else ():
-            try:
-                entries.append(json.loads(line))
-            except ValueError:  # cut short by a power failure
-                break
+            checksum, _, text = line.partition(b" ")
+            if checksum == _checksum(text):  # else a power failure or another program wrote it, so do that task again
+                entries.append(json.loads(text))
         if self.is_publishing:
             self._move_into_place()
             if same_plan and _has_sizes(self.output, sizes):
                 return entries, True
             self._empty()
-        self.check_vacant()
+        self.occupants()
         if not (same_plan and _has_sizes(self.folder, sizes)):
             self._empty()
             entries = []
@@ -161,35 +165,45 @@ class Staging:
     def publish(self) -> None:
         for path in (*self.folder.rglob("*"), self.folder):
             sync(path)
-        self.check_vacant()
-        (self._work / "old").mkdir()
+        self.occupants()
+        self._old.mkdir()
         sync(self._work)
         self._move_into_place()
 
     def _move_into_place(self) -> None:
         """Each step can be repeated, so a later run finishes what a killed one began."""
-        old = self._work / "old"
         if not self._cleared.exists():
-            self.check_vacant()
-            if self._in_place:  # config.json goes first and comes last: without it nothing loads the folder
-                for path in sorted(self._present(), key=lambda path: path.name != "config.json"):
-                    if path.name != "lost+found":
-                        path.rename(old / path.name)
-            elif self.output.exists():
-                shutil.copymode(self.output, self.folder)
-                self.output.rename(old / "output")
-            self._cleared.touch()
-            sync(self._work)
-        if self.folder.exists() and self._in_place:
-            for path in sorted(self.folder.iterdir(), key=lambda path: path.name == "config.json"):
-                path.rename(self.output / path.name)
-        elif self.folder.exists():
+            self._clear()
+        if self.folder.exists() and not self.output.exists():
             self.folder.rename(self.output)
-        sync(self.output if self._in_place else self.output.parent)
+            sync(self.output.parent)
+            return
+        # config.json comes last: without it nothing loads the folder.
+        names = sorted(_files_under(self.folder), key=lambda name: name == "config.json")
+        if taken := [self.output / name for name in names if os.path.lexists(self.output / name)]:
+            message = f"{taken[0]} appeared while a stopped run was moving its output into place"
+            raise refusal("output-exists", taken[0], message, f"move it away, or delete {self._work} to give up")
+        _move(names, self.folder, self.output)
+
+    def _clear(self) -> None:
+        found = self.occupants()
+        try:
+            _move(found.replaced, self.output, self._old)
+        except OSError:  # the old checkpoint goes back, and the new one waits for the next run
+            _move(sorted(_files_under(self._old), key=lambda name: name == "config.json"), self._old, self.output)
+            shutil.rmtree(self._old)
+            raise
+        for parent in {(self.output / name).parent for name in _files_under(self._old)} - {self.output}:
+            with suppress(OSError):  # it stays if anything else is in it
+                parent.rmdir()
+        for name in found.kept:
+            (self.folder / name).unlink(missing_ok=True)
+        self._cleared.touch()
+        sync(self._work)
 
     def _empty(self) -> None:
         # The journal outlives the slow removals, so a kill during them still resumes to "done".
-        for folder in (self._work / "old", self.folder):
+        for folder in (self._old, self.folder):
             if folder.exists():
                 shutil.rmtree(folder)
         self._journal.unlink(missing_ok=True)
@@ -205,5 +219,22 @@ def _has_sizes(folder: Path, sizes: dict[str, int]) -> bool:
     return all((folder / name).is_file() and (folder / name).stat().st_size == size for name, size in sizes.items())
 
 
+def _files_under(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()]
+
+
+def _move(names: list[str], origin: Path, destination: Path) -> None:
+    for name in names:
+        (destination / name).parent.mkdir(parents=True, exist_ok=True)
+        (origin / name).rename(destination / name)
+    for folder in {destination / parent for name in names for parent in Path(name).parents}:
+        sync(folder)
+
+
+def _checksum(text: bytes) -> bytes:
+    return b"%08x" % zlib.crc32(text)
+
+
 def _lines(entries: list[Any]) -> bytes:
-    return b"".join(json.dumps(entry).encode() + b"\n" for entry in entries)
+    texts = (json.dumps(entry).encode() for entry in entries)
+    return b"".join(b"%s %s\n" % (_checksum(text), text) for text in texts)

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.conversion.static import check_factors
+from ckptconv.checkpoint.smoothing import smoothing_between
 from ckptconv.errors import CkptconvError, Fault, raise_if_any, show_shape
-from ckptconv.formats.calibration_file import SMOOTHING, SMOOTHING_RECORD, Factors, read_calibration
+from ckptconv.formats.calibration_file import Factors
 from ckptconv.formats.layer import Piece
 from ckptconv.kernels.scales import widen
 from ckptconv.schemes import F32, FLOATS
-from ckptconv.storage.files import read_bytes
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Reader
 from ckptconv.verification.elements import SAME_MODEL, linear_units, plain_units
 from ckptconv.verification.passes import Unit
-from ckptconv.verification.settings import compare_settings
 
 Units = dict[str, list[Unit]]  # by the checkpoint's layer or tensor
 
@@ -30,12 +28,11 @@ def comparison(checkpoint: Checkpoint, source: Checkpoint, *, reads_values: bool
         return [Fault("not-comparable", location, message, "judge it with `ckptconv eval`")], {}
     try:
         raise_if_any(checkpoint.obstacles)
-        factors = _smoothing(checkpoint, source)
+        factors = smoothing_between(source, checkpoint) if reads_values else {}
     except CkptconvError as error:
         return [fault._replace(code="not-comparable") for fault in error.faults], {}
     units: Units = {}
     faults = [*_pair_linears(checkpoint, source, factors, units), *_pair_others(checkpoint, source, factors, units)]
-    faults += compare_settings(checkpoint, source)
     return faults, units if reads_values else {}
 
 
@@ -50,13 +47,13 @@ def _pair_linears(checkpoint: Checkpoint, source: Checkpoint, factors: Factors, 
     for name, wanted in theirs.items():
         found = ours.pop(name, None)
         if found is None:
-            yield _absent(checkpoint, name, wanted.layer.weight.name)
+            yield from _absent(checkpoint, name, wanted.layer.weight.name)
         elif (found.rows, found.layer.cols) != (wanted.rows, wanted.layer.cols):
             yield _misshapen(name, (found.rows, found.layer.cols), (wanted.rows, wanted.layer.cols))
         else:
             smoothed = Piece(*wanted[:4], *factors.get(name, ()))
             units.setdefault(found.layer.name, []).extend(linear_units(found, smoothed, checkpoint.dialect.name))
-    yield from map(_extra, ours)
+    yield from _extras(checkpoint, source, ours)
 
 
 def _pair_others(checkpoint: Checkpoint, source: Checkpoint, factors: Factors, units: Units) -> Iterator[Fault]:
@@ -64,7 +61,7 @@ def _pair_others(checkpoint: Checkpoint, source: Checkpoint, factors: Factors, u
     for wanted in source.others:
         name, found = wanted.name, ours.pop(wanted.name, None)
         if found is None:
-            yield _absent(checkpoint, name, name)
+            yield from _absent(checkpoint, name, name)
         elif found.shape != wanted.shape or not _are_castable(found.dtype, wanted.dtype):
             yield _misshapen(name, (found.dtype, *found.shape), (wanted.dtype, *wanted.shape))
         elif wanted.dtype == F32.dtype != found.dtype and source.dtype != F32 and not _is_linear_bias(source, wanted):
@@ -72,15 +69,20 @@ def _pair_others(checkpoint: Checkpoint, source: Checkpoint, factors: Factors, u
             yield Fault("value-mismatch", name, message, SAME_MODEL)
         else:
             units[name] = plain_units(found, wanted, factors.get(name, (None,))[0])
-    yield from map(_extra, ours)
+    yield from _extras(checkpoint, source, ours)
 
 
 def _are_castable(first: str, second: str) -> bool:
     return first == second or (first in FLOATS and second in FLOATS)
 
 
-def _extra(name: str) -> Fault:
-    return Fault("extra-tensor", name, f"{name} is not in the source", "check that it is meant to be there")
+def _extras(checkpoint: Checkpoint, source: Checkpoint, names: Iterable[str]) -> Iterator[Fault]:
+    for name in names:
+        if checkpoint.is_mtp(name) and not source.has_draft_layers:
+            message = "the draft (MTP) layers are not in the source, so they were not compared"
+            yield Fault("added-mtp", "", message, "`convert --like` takes them from its reference")
+        else:
+            yield Fault("extra-tensor", name, f"{name} is not in the source", "check that it is meant to be there")
 
 
 def _is_linear_bias(source: Checkpoint, tensor: Tensor) -> bool:
@@ -89,11 +91,14 @@ def _is_linear_bias(source: Checkpoint, tensor: Tensor) -> bool:
     return bool(layer and layer.scheme)
 
 
-def _absent(checkpoint: Checkpoint, name: str, tensor: str) -> Fault:
-    if tensor in checkpoint.tensors or tensor in checkpoint.shards.unreadable:
+def _absent(checkpoint: Checkpoint, name: str, tensor: str) -> Iterator[Fault]:
+    if tensor in checkpoint.shards.unreadable or checkpoint.shards.hides_unknown_tensors:
+        return  # its shard is reported, once
+    if tensor in checkpoint.tensors:
         message = f"{name} cannot be read, so it was not compared"
-        return Fault("not-comparable", name, message, "fix the other findings on it first")
-    return Fault("missing-tensor", name, f"{name} is in the source, but was dropped", SAME_MODEL)
+        yield Fault("not-comparable", name, message, "fix the other findings on it first")
+    else:
+        yield Fault("missing-tensor", name, f"{name} is in the source, but was dropped", SAME_MODEL)
 
 
 def _misshapen(name: str, found: tuple[object, ...], wanted: tuple[object, ...]) -> Fault:
@@ -106,12 +111,3 @@ def _has_unit_norms(checkpoint: Checkpoint) -> bool:
     norms = [t for t in checkpoint.others if t.name.endswith("input_layernorm.weight") and t.dtype in FLOATS][:4]
     with Reader(sequential=False) as reader:
         return bool(norms) and all((widen(reader.bits(norm), norm.dtype) == 1).all() for norm in norms)
-
-
-def _smoothing(checkpoint: Checkpoint, source: Checkpoint) -> Factors:
-    record, inherited = (found.folder.files.get(SMOOTHING_RECORD) for found in (checkpoint, source))
-    if record is None or (inherited and inherited.size == record.size and read_bytes(inherited) == read_bytes(record)):
-        return {}
-    factors = read_calibration(record, SMOOTHING).factors
-    check_factors(factors, source, record.label)
-    return factors

@@ -13,24 +13,27 @@ from ckptconv.model.kv_cache import engine_name, kv_dtype_name
 from ckptconv.model.parallel import Parallel
 from ckptconv.storage.files import Location, open_folder
 from ckptconv.verification.against import comparison
-from ckptconv.verification.completeness import check_completeness
+from ckptconv.verification.companions import check_companions, compare_companions
 from ckptconv.verification.deployment import Deployment
 from ckptconv.verification.engine_formats import check_formats
 from ckptconv.verification.engine_splits import check_splits
 from ckptconv.verification.engine_table import VERSIONS, Gpu, gpu_named
 from ckptconv.verification.findings import CODES, SEVERITIES, Finding
 from ckptconv.verification.passes import Unit, run_units
+from ckptconv.verification.plausibility import Plausibility
+from ckptconv.verification.settings import compare_settings
 from ckptconv.verification.structure import check_structure
 from ckptconv.verification.values import value_units
 
 
 @dataclass(frozen=True)
 class Verification:
-    ok: bool  # no finding is an error
+    ok: bool  # no finding is an error, nor, if `strict`, a warning
     checkpoint: str
     checks: list[str]  # which of structure, values, against and engine ran
     findings: list[Finding]
     notes: list[str]  # what this run could not see
+    strict: bool = False
 
 
 def verify(
@@ -43,14 +46,16 @@ def verify(
     gpu: str | None = None,
     kv_dtype: str = "bf16",
     headers_only: bool = False,
+    strict: bool = False,
     expert_grid: str | None = None,
     threads: int | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Verification:
     """Check a checkpoint's structure and values, compare it with its source, and ask whether an engine will load it.
 
-    A damaged checkpoint gives findings. `CkptconvError` is raised only if the check cannot run: a wrong option, a
-    path that does not exist, a quantization method that is not known, or a source that is itself damaged.
+    A damaged checkpoint gives findings, and under `strict` a warning fails it too. `CkptconvError` is raised only if
+    the check cannot run: a wrong option, a path that does not exist, a quantization method that is not known, or a
+    source that is itself damaged.
     """
     parallel, card, kv_dtype = Parallel.checked(tp, ep), gpu_named(gpu) if gpu else None, kv_dtype_name(kv_dtype)
     is_deployment = parallel != Parallel() or card or kv_dtype != "bf16"
@@ -63,20 +68,24 @@ def verify(
     try:
         found = examine(folder, expert_grid)
         with without_collection():
-            faults = [("structure", fault) for fault in (*check_structure(found), *check_completeness(found))]
+            faults = [("structure", fault) for fault in check_structure(found)]
     except CkptconvError as error:
         if any(fault.code not in CODES or fault.code == "unsupported" for fault in error.faults):
             raise
-        return _result(folder.location, ["structure"], [("structure", fault) for fault in error.faults], [])
+        return _result(folder.location, ["structure"], [("structure", fault) for fault in error.faults], [], strict)
 
     checks = ["structure"] if headers_only else ["structure", "values"]
-    notes = []
+    notes, seen = [], Plausibility(found)
+    damaged = list(check_companions(folder, reads_values=not headers_only))
+    faults += [("structure", fault) for fault in damaged]
     with without_collection():
-        units: dict[str, list[Unit]] = {} if headers_only else value_units(found)
+        units: dict[str, list[Unit]] = {} if headers_only else value_units(found, seen)
         if source:
             checks.append("against")
             differences, comparisons = comparison(found, source, reads_values=not headers_only)
-            faults += [("against", fault) for fault in differences]
+            reported = {fault.subject for _, fault in faults}
+            differences += compare_companions(found, source, reported, reads_values=not headers_only)
+            faults += [("against", fault) for fault in (*differences, *compare_settings(found, source))]
             for name, more in comparisons.items():  # side by side, so that the second read finds the page cache warm
                 units[name] = _alternating(more, units.get(name, []))
         if engine:
@@ -87,12 +96,14 @@ def verify(
             )
     # With no source there is next to no arithmetic.
     count = thread_count(threads, mostly_waits=source is None or folder.is_remote or source.folder.is_remote)
-    faults += run_units([unit for own in units.values() for unit in own], count, progress)
+    in_values = list(run_units([unit for own in units.values() for unit in own], count, progress))
+    faults += [("values", fault) for fault in seen.faults()]
+    faults += [(check, fault) for check, fault in in_values if not seen.explains(fault)]
     if headers_only:
         notes.append("No values were read, so damage inside a tensor cannot show.")
     elif source is None:
-        notes.append("Damage that leaves valid numbers, such as a zeroed row, cannot be seen without --against SRC.")
-    return _result(folder.location, checks, faults, notes)
+        notes.append("Damage that leaves valid numbers, such as one zeroed row, cannot be seen without --against SRC.")
+    return _result(folder.location, checks, faults, notes, strict)
 
 
 def _alternating(first: list[Unit], second: list[Unit]) -> list[Unit]:
@@ -109,10 +120,12 @@ def _check_engine(
     yield from check_splits(checkpoint, layers, engine, parallel)
 
 
-def _result(location: str, checks: list[str], faults: list[tuple[str, Fault]], notes: list[str]) -> Verification:
+def _result(
+    location: str, checks: list[str], faults: list[tuple[str, Fault]], notes: list[str], strict: bool
+) -> Verification:
     findings: dict[object, Finding] = {}
     for check, fault in faults:  # a tensor that is damaged in many places is reported once
         key = fault[:2] if check in ("values", "against") else fault[:3]
         findings.setdefault(key, Finding.of(fault, check))
     ordered = sorted(findings.values(), key=lambda finding: SEVERITIES.index(finding.severity))
-    return Verification(not any(finding.severity == "error" for finding in ordered), location, checks, ordered, notes)
+    return Verification(not any(finding.fails(strict) for finding in ordered), location, checks, ordered, notes, strict)

@@ -15,8 +15,10 @@ from ckptconv.formats.layer import Layer, Matrix, Piece
 from ckptconv.formats.modelslim import ModelSlim
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import LARGEST_BAND, Grid, HostArray
-from ckptconv.kernels.scales import widen
-from ckptconv.schemes import F32, FP4, INT8, PER_TENSOR, Block
+from ckptconv.kernels.rounding import SURE, Dither, Survey, Survival, aim, may_hide_an_update, sample_runs
+from ckptconv.kernels.scales import divisors, is_power_of_two, widen
+from ckptconv.model.groups import expert_of, fused_name
+from ckptconv.schemes import F32, FP4, INT8, PER_TENSOR, Block, Element
 from ckptconv.storage.headers import Tensor
 from ckptconv.verification.passes import UNIT_BYTES, Unit
 
@@ -26,6 +28,8 @@ _NOT_ROUNDED = (
 )
 _BF16_SLACK = 2.0**-7  # tools that divide in BF16 round twice
 _OFFSET_STEPS = 1.25  # with a zero point, those roundings are of the code, which is large where the value is not
+_LARGEST_GAIN = 0.0125  # a scale that is rounded up to BF16, and comes from a peak in BF16, is off by less
+_LEAST_SURVIVAL = 0.85  # by an estimate that runs a little high
 _TINY = 2.0**-23  # tools floor their scales about here, which flushes smaller blocks to zero
 
 
@@ -86,12 +90,14 @@ def linear_units(found: Piece, wanted: Piece, dialect: str) -> Iterator[Unit]:
     if wanted.is_smoothed and ours.scheme is None:
         bound = Bound(ours.element.min_value / 2, 2.0**-ours.element.mantissa_bits)
     row_bytes = ours.weight.nbytes // ours.rows + theirs.weight.nbytes // theirs.rows
-    start = 0
+    scheme, start = ours.scheme, 0
+    may_hold_update = scheme and not scheme.packing and may_hide_an_update(theirs.scheme)
     for segment in segments_of([found], 0, found.rows):
+        dither = ours.dither((found.start + start) // ours.matrix_rows) if may_hold_update else None
         side = segment.matrix.block.rows if segment.matrix.block.rows < segment.matrix.rows else 1
         height = segment.rows if ours.transposed else max(UNIT_BYTES // max(row_bytes, 1) // side, 1) * side
         for span in steps(range(segment.rows), height):
-            comparison = _Comparison(found.name, segment, wanted, start, span, bound)
+            comparison = _Comparison(found.name, segment, wanted, start, span, bound, dither)
             yield Unit("against", len(span) * row_bytes, comparison.run)
         start += segment.rows
 
@@ -104,11 +110,34 @@ def _is_uniform(reader: BandReader, matrix: Matrix) -> bool:
     return bool(scales.size > 1 and scales.min() == scales.max())
 
 
+def _survival(survey: Survey, found: HostArray) -> Survival:
+    update = survey.update(is_own_grid=False)
+    return update.survival(found, F32) if update else Survival(survey.count, survey.halfway)
+
+
+def _common_factor(found: HostArray, wanted: HostArray, element: Element) -> float | None:
+    """The factor between two bands, if one explains nearly all of their difference.
+
+    Where the source lies on a grid, a scale that is a few percent off leaves each weight within half a step.
+    """
+    ours, theirs = (sample_runs(cpu.Cpu(), band, PER_TENSOR).ravel() for band in (found, wanted))
+    exact = widen(theirs, element.dtype).astype(np.float64)
+    errors = ours - exact
+    size, along, whole = (
+        float(np.einsum("i,i", *pair)) for pair in ((exact, exact), (errors, exact), (errors, errors))
+    )
+    return 1 + along / size if abs(along) > _LARGEST_GAIN * size and along**2 > 0.8 * whole * size else None
+
+
 class _Comparison:
     """Rows `span` of a segment, whose first row is row `start` of the source's linear."""
 
-    def __init__(self, name: str, segment: Segment, wanted: Piece, start: int, span: range, bound: Bound) -> None:
-        self._name, self._start, self._bound = name, start, bound
+    def __init__(
+        self, name: str, segment: Segment, wanted: Piece, start: int, span: range, bound: Bound, dither: Dither | None
+    ) -> None:
+        """`dither` is that of the segment's matrix, if it may have been rounded by chance."""
+        self._name, self._start, self._bound, self._dither = name, start, bound, dither
+        self._source_scheme = wanted.layer.scheme
         self._segment, self._sources, self._span = segment, segments_of([wanted], start, start + segment.rows), span
         matrix, source = segment.matrix, self._sources[0].matrix
         both_transposed = all(each.weight.transposed and runs_along_rows(each) for each in (matrix, source))
@@ -116,6 +145,7 @@ class _Comparison:
         if self._is_flipped:  # read both as they lie
             self._segment, self._span = Segment(matrix.flipped(), 0, matrix.cols), range(matrix.cols)
             self._sources = [Segment(source.flipped(), 0, matrix.cols)]
+            self._dither = dither and dither.flipped()
 
     def run(self, reader: BandReader) -> Iterator[Fault]:
         matrix, device = self._segment.matrix, reader.device
@@ -126,6 +156,7 @@ class _Comparison:
         has_one_scale = matrix.scale is not None and (block == PER_TENSOR or _is_uniform(reader, matrix))
         is_capped = whole and matrix.scale and (block == PER_TENSOR or not has_one_scale)
         kept = original = 0.0
+        survival = Survival()
         for rows, cols in tiles(self._span, matrix.cols, shape):
             bits = device.buffer("found", (len(rows), len(cols)), F32)
             reader.decode([self._segment], rows, cols, bits, F32)
@@ -133,12 +164,32 @@ class _Comparison:
                 raise reader.non_finite([self._segment], rows, cols, F32)
             found, (values, element) = bits.view(np.float32), reader.values(self._sources, rows, cols)
             peaks = device.peaks(values, element, block) if is_capped else None
-            slack = self._slack(reader, rows, cols, peaks if min(block.cols, matrix.cols) <= shape[1] else None)
+            grid = self._grid(reader, rows, cols)
+            slack = self._slack(grid, peaks if min(block.cols, matrix.cols) <= shape[1] else None)
             misses = cpu.count_misses(found, values, element, slack, self._bound.relative)
             if not device.stayed_finite():
                 raise reader.non_finite(self._sources, rows, cols, F32)
+            is_symmetric = grid.zero_points is None or not grid.zero_points.any()
+            if self._dither and is_symmetric and grid.scales.min() >= 0:
+                grid = Grid(divisors(grid.scales), grid.block)
+                survival = survival.plus(_survival(Survey(device, values, element, grid, matrix.element), bits))
+                if misses:
+                    aimed = device.buffer("aimed", found.shape, F32)
+                    dither = self._dither.at(self._segment.start + rows.start, cols.start)
+                    aim(values, element, grid, matrix.element, dither, found, aimed.view(np.float32))
+                    values, element = aimed, F32
+                    misses = cpu.count_misses(found, values, element, slack, self._bound.relative)
             if misses:
                 yield self._mismatch(found, widen(values, element.dtype), slack, rows, cols)
+                return
+            is_first = rows.start == self._span.start and cols.start == 0
+            if (
+                is_first
+                and self._has_free_scales(grid, has_one_scale)
+                and (gain := _common_factor(found, values, element))
+            ):
+                message = f"{self._name} is {gain:.3f} times the source's, as if its scales were off by that much"
+                yield Fault("value-mismatch", self._name, message, _NOT_ROUNDED)
                 return
             if has_one_scale:
                 kept += float(np.abs(found[0]).sum())
@@ -146,18 +197,34 @@ class _Comparison:
         if kept < original / 2 and original > _TINY * matrix.cols:  # one huge scale would excuse any loss
             message = f"{self._name} has lost most of the source's magnitude"
             yield Fault("value-mismatch", self._name, message, _NOT_ROUNDED)
+        if survival.whole and survival.share + SURE * survival.uncertainty < _LEAST_SURVIVAL:
+            message = f"{self._name} keeps only about {max(survival.share, 0):.0%} of the fine-tune in the source"
+            yield Fault("update-erased", self._name, message, "`ckptconv convert` rounds so that the update survives")
 
-    def _slack(self, reader: BandReader, rows: range, cols: range, peaks: HostArray | None) -> Grid:
+    def _grid(self, reader: BandReader, rows: range, cols: range) -> Grid:
+        """The band's scales, with the first of their blocks at its top."""
+        start = self._segment.start
+        grid = reader.grid(self._segment.matrix, range(start + rows.start, start + rows.stop), cols)
+        if not grid.first_row:
+            return grid
+        scales = grid.scales[(grid.first_row + np.arange(len(rows))) // grid.block.rows]
+        return Grid(scales, Block(1, grid.block.cols), 0, grid.zero_points)
+
+    def _slack(self, grid: Grid, peaks: HostArray | None) -> Grid:
         """The part of the bound that follows the scale. `peaks` are the source's, if the band holds whole blocks."""
-        matrix, start = self._segment.matrix, self._segment.start
-        grid = reader.grid(matrix, range(start + rows.start, start + rows.stop), cols)
-        scales, block = np.abs(grid.scales), matrix.block
-        if grid.first_row:  # the band starts inside a block
-            scales, block = scales[(grid.first_row + np.arange(len(rows))) // block.rows], Block(1, block.cols)
-        elif peaks is not None:
+        scales = np.abs(grid.scales)
+        if peaks is not None and grid.block == self._segment.matrix.block:
             scales = np.minimum(scales, peaks * np.float32(self._bound.headroom) + np.float32(_TINY))
         is_offset = grid.zero_points is not None and grid.zero_points.any()
-        return Grid(scales * np.float32(_OFFSET_STEPS if is_offset else self._bound.of_scale), block)
+        return Grid(scales * np.float32(_OFFSET_STEPS if is_offset else self._bound.of_scale), grid.block)
+
+    def _has_free_scales(self, grid: Grid, has_one_scale: bool) -> bool:
+        """Whether its scales could follow the source's. A shared one, or a power of two, may just miss them."""
+        ours, theirs = self._segment.matrix.scheme, self._source_scheme
+        if ours is None or ours.packing or is_power_of_two(grid.scales).all():
+            return False
+        is_shared = has_one_scale and (fused_name(self._name) != self._name or expert_of(self._name) is not None)
+        return not is_shared or (theirs is not None and (theirs.element, theirs.block) == (ours.element, ours.block))
 
     def _mismatch(self, found: HostArray, wanted: HostArray, slack: Grid, rows: range, cols: range) -> Fault:
         grid_rows, grid_cols = (np.arange(size) // side for size, side in zip(found.shape, slack.block, strict=True))

@@ -13,16 +13,18 @@ CODES = {
     "no-weights": ("error", "The folder holds no safetensors file."),
     "pickle": ("error", "The weights are pickled, and are never loaded."),
     "past-limit": ("error", "A file or count is past a documented limit."),
-    "bad-json": ("error", "The config, index or description is not valid JSON."),
+    "bad-json": ("error", "The config, index, description or tokenizer is not valid JSON."),
     "bad-config": ("error", "A setting in the config has an impossible value."),
     "bad-header": ("error", "A shard's header is not valid safetensors."),
-    "truncated": ("error", "A shard is shorter than its header says."),
-    "lfs-pointer": ("error", "A Git LFS pointer stands in for a shard."),
+    "truncated": ("error", "A shard is shorter than its header says, or a tokenizer's file is cut short."),
+    "lfs-pointer": ("error", "A Git LFS pointer stands in for a shard or a tokenizer."),
     "missing-shard": ("error", "A shard that the index or the file names promise is absent."),
     "index-mismatch": ("error", "The index and the shards disagree."),
     "index-escapes": ("error", "The index points outside its folder."),
     "index-size": ("warning", "The index's `metadata` is absent, or its `total_size` is wrong."),
-    "rival-weights": ("warning", "A `model.safetensors` that the index omits, and that transformers loads instead."),
+    "rival-weights": ("error", "A `model.safetensors` that the index omits, so that loaders disagree on the weights."),
+    "trainer-prefix": ("error", "Names carry a wrapper's prefix, such as `_orig_mod.` or `module.`."),
+    "missing-file": ("error", "A tokenizer, chat template or other file that the model needs is absent."),
     "duplicate-tensor": ("error", "One name is in two shards."),
     "no-config": ("warning", "There is no config.json."),
     "unsupported": ("error", "A tensor is in a format that cannot be read, and so not checked."),
@@ -48,7 +50,11 @@ CODES = {
     "deq-scale-dtype": ("error", "`deq_scale` has the wrong dtype for the model's."),
     "f16-scale": ("warning", "F16 weight scales, which the NPU's matmul can reject."),
     "non-finite": ("error", "A weight or scale holds NaN or infinity."),
-    "bad-scale": ("error", "A scale is negative, absurdly large, or zero over codes that are not."),
+    "bad-scale": ("error", "A scale is absurdly large, negative by mistake, or zero over codes that are not."),
+    "unscaled-codes": ("error", "A float matrix holds 8-bit codes that have lost their scales."),
+    "implausible-size": ("error", "A linear's weights are far too large or small, as under inverted scales."),
+    "zeroed": ("error", "A matrix or norm is largely zeros, or a file has a hole of zeros."),
+    "idle-layer": ("warning", "An expert, tower or draft layer is largely zeros, which some releases have."),
     "zero-scale": ("warning", "A scale is zero, over codes that are all zero."),
     "not-power-of-two": ("error", "The config claims `ue8m0`, but a scale is no power of two."),
     "deq-scale": ("error", "`deq_scale` is not `input_scale * weight_scale`."),
@@ -58,11 +64,12 @@ CODES = {
     "unequal-input-scales": ("error", "Fused Ascend linears differ in the input scale that they must share."),
     "unequal-scales": ("warning", "Fused linears have different per-tensor scales, so engines requantize them."),
     "value-mismatch": ("error", "Values differ from the source's by more than the scheme allows."),
-    "config-differs": ("error", "A setting in the config is not the source's."),
-    "config-tuned": (
-        "warning",
-        "The same, for a token id, the context length, or a setting that one side leaves null.",
-    ),
+    "update-erased": ("error", "The source is a light fine-tune, and rounding has undone it."),
+    "config-differs": ("error", "A setting of the source's config, such as RoPE's, is changed or lost."),
+    "config-tuned": ("warning", "The same, for a token id, the context length, or a setting that may be a default."),
+    "file-differs": ("error", "The tokenizer, a chat template or a processor is not the source's."),
+    "file-tuned": ("warning", "The same, for sampling settings or for what transformers rewrites as it saves."),
+    "added-mtp": ("info", "There are draft (MTP) layers that the source lacks."),
     "extra-tensor": ("warning", "A tensor is not in the source."),
     "not-comparable": ("error", "It cannot be compared with the source: it is rotated, or cannot be read."),
     "bad-calibration": ("error", "The record of its smoothing is damaged."),
@@ -88,6 +95,9 @@ class Finding:
     message: str
     hint: str
     check: str  # structure, values, against or engine
+
+    def fails(self, strict: bool) -> bool:
+        return self.severity == "error" or (strict and self.severity == "warning")
 
     @classmethod
     def of(cls, fault: Fault, check: str) -> Finding:

@@ -1,33 +1,159 @@
-"""Whether a conversion's config still describes the source's model."""
+"""Whether a conversion's config still describes the source's model, however each of them spells it."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.errors import Fault
+from ckptconv.model.config import DRAFT_KEYS, TEXT_KEYS, ModelConfig
 from ckptconv.storage.jsonfile import Json
 
-# What tools rewrite as they save, and which does not change what the model computes.
-_INCIDENTAL = ("dtype", "torch_dtype", "transformers_version", "use_cache", "auto_map", "architectures")
-_OFTEN_TUNED = re.compile(r"_token_id$|max_position_embeddings$|rope_(?:scaling|parameters)(?!\.rope_theta)")
+# What does not change the model's results: notes of the tool that saved it, and settings for training or sampling.
+_INCIDENTAL = re.compile(
+    r"_.*|(torch_)?dtype|transformers(_version|\.js_config)|use_cache|model_type|pretraining_tp|initializer_\w+"
+    r"|\w*(dropout|pdrop|layerdrop)\w*|\w*aux_loss\w*|gradient_checkpointing|output_(attentions|hidden_states|scores)"
+    r"|return_dict\w*|torchscript|use_bfloat16|tf_legacy_loss|pruned_heads|chunk_size_feed_forward|label2id"
+    r"|(max|min)_length|do_sample|early_stopping|num_(beams|beam_groups|return_sequences)|temperature|top_[kp]"
+    r"|typical_p|\w+_penalty|\w*no_repeat_ngram_size|forced_\w+|\w*suppress_tokens|remove_invalid_values"
+)
+_OFTEN_TUNED = re.compile(r"_token_id$|max_position_embeddings$|architectures$|auto_map")
+# Of these, no version of transformers drops one that it still needs.
+_NEVER_DROPPED = re.compile(
+    r"architectures|sliding_window|hidden_(size|act)|\w*(norm_eps|softcapping|multiplier)"
+    r"|num_(attention|key_value)_heads|num_experts\w*|routed_scaling_factor|norm_topk_prob|vocab_size"
+)
+_SPELLINGS = {
+    "num_local_experts": "num_experts",
+    "n_routed_experts": "num_experts",
+    "n_shared_experts": "num_shared_experts",
+    "num_mtp_layers": "num_nextn_predict_layers",
+    "layers_block_type": "layer_types",
+    **{f"{kind}_token_index": f"{kind}_token_id" for kind in ("image", "video", "audio", "boi", "eoi")},
+}
+# Older configs keep these parameters of RoPE beside `rope_scaling`, and not in it.
+_LOOSE_ROPE = {
+    "rope_theta": "rope_theta",
+    "rotary_emb_base": "rope_theta",
+    "global_rope_theta": "rope_theta",
+    "partial_rotary_factor": "partial_rotary_factor",
+    "rotary_pct": "partial_rotary_factor",
+    "original_max_position_embeddings": "original_max_position_embeddings",
+}
+_LOCAL_THETAS = ("rope_local_base_freq", "local_rope_theta")
+_ROPE_KEYS = ("rope_scaling", "rope_parameters", *_LOOSE_ROPE, *_LOCAL_THETAS)
+_ROPE_DEFAULTS = {"rope_type": "default", "rope_theta": 10000, "partial_rotary_factor": 1}
+_ROPE_TYPES = {"su": "longrope", "mrope": "default"}
+_RESTORE = "restore it, unless the change is meant"
+ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "absent"})()
+
+
+class Difference(NamedTuple):
+    key: str  # dotted
+    found: Any
+    wanted: Any
+
+    def fault(self, code: str, file: str) -> Fault:
+        message = f"`{self.key}` is {self.found!r:.40} in {file}, but {self.wanted!r:.40} in the source's"
+        return Fault(code, self.key, message, _RESTORE)
+
+
+def differences(found: Json, wanted: Json, prefix: str = "") -> Iterator[Difference]:
+    """A null counts as absent."""
+    for key in {**wanted, **found}:
+        ours, theirs = (ABSENT if side.get(key) is None else side[key] for side in (found, wanted))
+        if isinstance(ours, dict) and isinstance(theirs, dict):
+            yield from differences(ours, theirs, f"{prefix}{key}.")
+        elif ours != theirs and repr(ours) != repr(theirs):  # by its repr, NaN equals itself
+            yield Difference(prefix + key, ours, theirs)
 
 
 def compare_settings(checkpoint: Checkpoint, source: Checkpoint) -> Iterator[Fault]:
-    """Only settings that both state are compared: a newer transformers adds defaults, and drops or moves old keys."""
-    found, wanted = (each.config.rewritten(source.dtype, None) for each in (checkpoint, source))
-    for key, ours, theirs in _differences(found, wanted, ""):
-        message = f"config.json has `{key}` {ours!r:.40}, but the source's has {theirs!r:.40}"
-        is_mild = _OFTEN_TUNED.search(key) or ours is None or theirs is None  # saving clears settings that are unused
-        hint = "restore it, unless the change is meant"
-        yield Fault("config-tuned" if is_mild else "config-differs", key, message, hint)
+    if not (checkpoint.config.exists and source.config.exists):
+        if source.config.exists:
+            yield Fault("missing-file", "config.json", "the source has a config.json, and this has none", _RESTORE)
+        return
+    found, wanted = (ModelConfig(each.config.rewritten(source.dtype, None)) for each in (checkpoint, source))
+    # Another version of transformers writes out its defaults, and drops or recasts what it no longer reads.
+    is_resaved = found.raw.get("transformers_version") != wanted.raw.get("transformers_version")
+    if found.model_type != wanted.model_type and wanted.model_type:
+        yield Difference("model_type", found.model_type, wanted.model_type).fault("config-differs", "config.json")
+    for difference in differences(_language_model(found), _language_model(wanted)):
+        is_restored = difference.key in DRAFT_KEYS and checkpoint.has_draft_layers and not source.has_draft_layers
+        if not is_restored and (code := _judge(difference, is_resaved)):
+            yield difference.fault(code, "config.json")
+    for difference in _rope_differences(found.text, wanted.text, "", is_resaved):
+        yield difference.fault("config-differs", "config.json")
 
 
-def _differences(found: Json, wanted: Json, prefix: str) -> Iterator[tuple[str, object, object]]:
-    for key, theirs in wanted.items():
-        ours = found.get(key, theirs)
-        if isinstance(ours, dict) and isinstance(theirs, dict):
-            yield from () if key in _INCIDENTAL else _differences(ours, theirs, f"{prefix}{key}.")
-        elif ours != theirs and repr(ours) != repr(theirs) and key not in _INCIDENTAL and not key.startswith("_"):
-            yield prefix + key, ours, theirs  # by its repr, NaN equals itself
+def _language_model(config: ModelConfig) -> Json:
+    """Its settings, at whichever level they stand."""
+    return _plain(config.text) | {"tie_word_embeddings": config.ties_head}
+
+
+def _plain(level: Json) -> Json:
+    """The settings that matter, but for RoPE's, each under one spelling."""
+    kept = {}
+    for key, value in level.items():
+        is_unused = key == "sliding_window" and level.get("use_sliding_window") is False
+        is_derived = (key == "head_dim" and "kv_lora_rank" in level) or (key == "id2label" and "LABEL_0" in str(value))
+        if not (is_unused or is_derived or key in _ROPE_KEYS or key in TEXT_KEYS or _INCIDENTAL.fullmatch(key)):
+            kept[_SPELLINGS.get(key, key)] = _plain(value) if isinstance(value, dict) else value
+    return kept
+
+
+def _judge(difference: Difference, is_resaved: bool) -> str | None:
+    key, found, wanted = difference
+    if wanted is ABSENT:
+        return "config-tuned" if found and not is_resaved else None
+    if found is not ABSENT:
+        return "config-tuned" if _OFTEN_TUNED.search(key) else "config-differs"
+    if not wanted or key.endswith("_token_id"):  # false and zero are the defaults of nearly every setting
+        return "config-differs" if key == "tie_word_embeddings" else None if is_resaved else "config-tuned"
+    if not is_resaved or _NEVER_DROPPED.fullmatch(key):
+        return "config-differs"
+    return None if "." in key else "config-tuned"  # a nested config is saved without its defaults
+
+
+def _rope(level: Json) -> dict[str, Json]:
+    """RoPE's parameters for each type of layer, or under "" for all."""
+    stated = level.get("rope_scaling") or level.get("rope_parameters")
+    stated = stated if isinstance(stated, dict) else {}
+    loose = {name: level[key] for key, name in _LOOSE_ROPE.items() if level.get(key) is not None}
+    kinds = {kind: own for kind, own in stated.items() if isinstance(own, dict)} or {"": stated}
+    if "" in kinds and (local := next(filter(None, map(level.get, _LOCAL_THETAS)), None)):
+        kinds = {"full_attention": stated, "sliding_attention": {"rope_theta": local}}
+
+    def spelled_alike(own: Json) -> Json:
+        kind = str(own.get("rope_type") or own.get("type") or "default")
+        rest = {key: value for key, value in own.items() if key != "type" and value is not None}
+        return loose | rest | {"rope_type": _ROPE_TYPES.get(kind, kind)}
+
+    return {kind: spelled_alike(own) for kind, own in kinds.items()}
+
+
+def _rope_differences(found: Json, wanted: Json, prefix: str, is_resaved: bool) -> Iterator[Difference]:
+    ours, theirs = _rope(found), _rope(wanted)
+    if ours.keys() != theirs.keys():
+        ours, theirs = {"": _as_one(ours, theirs)}, {"": _as_one(theirs, ours)}
+    for kind in theirs:
+        for key, own, other in differences(ours[kind], theirs[kind]):
+            is_default = [own, other] in ([ABSENT, _ROPE_DEFAULTS.get(key)], [_ROPE_DEFAULTS.get(key), ABSENT])
+            if not is_default and not (other is ABSENT and is_resaved):
+                yield Difference(".".join(filter(None, (f"{prefix}rope_parameters", kind, key))), own, other)
+    for key in sorted(wanted.keys() & found.keys() - {*_ROPE_KEYS, *TEXT_KEYS}):
+        # A tower that states no RoPE has its architecture's, which a later transformers spells out.
+        if isinstance(found[key], dict) and isinstance(wanted[key], dict) and wanted[key].keys() & set(_ROPE_KEYS):
+            yield from _rope_differences(found[key], wanted[key], f"{prefix}{key}.", is_resaved)
+
+
+def _as_one(kinds: dict[str, Json], others: dict[str, Json]) -> Json:
+    """One set of parameters that stands for all types of layer: those of a type that scales, with any match."""
+    merged: Json = {}
+    for own in sorted(kinds.values(), key=lambda own: own["rope_type"] != "default"):
+        merged |= own
+    theirs = others.get("", {})
+    matches = {key: value for key, value in theirs.items() if any(own.get(key) == value for own in kinds.values())}
+    return merged | {key: value for key, value in matches.items() if key != "rope_type"}

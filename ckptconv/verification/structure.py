@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ckptconv.checkpoint.completeness import Inventory
 from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.checkpoint.side_files import missing_files
 from ckptconv.errors import Fault
 from ckptconv.formats.catalog import format_of
 from ckptconv.formats.compressed_tensors import CompressedTensors
@@ -13,10 +15,9 @@ from ckptconv.formats.layer import Layer
 from ckptconv.formats.modelslim import ModelSlim, deq_scale_dtype
 from ckptconv.model.groups import expert_of, fused_name, scheme_group
 from ckptconv.schemes import E4M3, F16
-from ckptconv.storage.shards import missing_numbers
+from ckptconv.verification.shapes import check_shapes
 
 CONVERT_AGAIN = "convert it again from its source"
-_SINGLE_FILE = "model.safetensors"
 
 
 def check_structure(checkpoint: Checkpoint) -> Iterator[Fault]:
@@ -25,6 +26,8 @@ def check_structure(checkpoint: Checkpoint) -> Iterator[Fault]:
     yield from _files(checkpoint)
     hidden = checkpoint.shards.unreadable | {fault.subject for fault in checkpoint.faults}
     linted = checkpoint.dialect.lint(checkpoint.layers, checkpoint.tensors)
+    if checkpoint.shards.hides_unknown_tensors:
+        linted = [fault for fault in linted if fault.code != "missing-tensor"]
     yield from (fault for fault in linted if fault.subject not in hidden)
     yield from _claims(checkpoint)
     yield from _groups(checkpoint)
@@ -32,6 +35,11 @@ def check_structure(checkpoint: Checkpoint) -> Iterator[Fault]:
     for layer in checkpoint.layers.values():
         if layer.scheme:
             yield from parts(checkpoint, layer)
+    inventory = Inventory(checkpoint)
+    yield from inventory.absences()
+    yield from inventory.oddities()
+    if inventory.main_stack and inventory.is_uniform:
+        yield from check_shapes(checkpoint, inventory.main_stack)
 
 
 def _files(checkpoint: Checkpoint) -> Iterator[Fault]:
@@ -39,16 +47,12 @@ def _files(checkpoint: Checkpoint) -> Iterator[Fault]:
     if not checkpoint.config.exists:
         message = "there is no config.json, so no engine can load this"
         yield Fault("no-config", "config.json", message, "copy it from the source")
-    if index is None:
-        for name in () if checkpoint.folder.only else missing_numbers(shards.files):
-            message = f"{name} is absent, though the other shards' names count it"
-            yield Fault("missing-shard", name, message, "finish the download")
-        return
-    has_rival = _SINGLE_FILE in checkpoint.folder.files and _SINGLE_FILE not in shards.files
-    if has_rival and index.startswith(_SINGLE_FILE) and not checkpoint.config.weights_file:
-        message = f"transformers will load {_SINGLE_FILE}, and not the shards that {index} lists"
-        yield Fault("rival-weights", _SINGLE_FILE, message, "move the stale one out of the folder")
-    if not shards.faults:
+    if shards.wrapped:
+        stored, name = shards.wrapped
+        message = f"{stored} has a trainer's prefix, so loaders will not take it for {name}"
+        yield Fault("trainer-prefix", stored, message, "`ckptconv convert` takes the prefix off every name")
+    yield from missing_files(checkpoint.folder.gaps, checkpoint.folder.location)
+    if index and not shards.faults:
         total = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
         hint = f'set "metadata": {{"total_size": {total}}}'
         if shards.metadata is None:

@@ -7,14 +7,15 @@ from functools import partial
 
 import numpy as np
 
-from ckptconv.checkpoint.bands import BandReader, band_shape, not_finite, steps, tiles
+from ckptconv.checkpoint.bands import BandReader, band_shape, steps, tiles
+from ckptconv.checkpoint.damage import bad_scale, not_finite
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.plain import CHUNK_BYTES, read_plain
 from ckptconv.errors import Fault
 from ckptconv.formats.layer import Layer, Matrix, Part
 from ckptconv.formats.modelslim import ModelSlim
 from ckptconv.kernels import cpu
-from ckptconv.kernels.interface import LARGEST_BAND, Grid, HostArray
+from ckptconv.kernels.interface import LARGEST_BAND, HostArray
 from ckptconv.kernels.scales import all_finite, is_power_of_two
 from ckptconv.model.groups import fused_name
 from ckptconv.model.roles import is_learned
@@ -22,26 +23,27 @@ from ckptconv.schemes import F32, FLOATS, INT8, PER_TENSOR
 from ckptconv.storage.headers import Tensor
 from ckptconv.verification.ascend_values import check_static
 from ckptconv.verification.passes import UNIT_BYTES, Unit
+from ckptconv.verification.plausibility import Plausibility
 from ckptconv.verification.structure import CONVERT_AGAIN
 
 
-def value_units(checkpoint: Checkpoint) -> dict[str, list[Unit]]:
+def value_units(checkpoint: Checkpoint, seen: Plausibility) -> dict[str, list[Unit]]:
     """The checks of each layer, tensor or group, by its name."""
-    units: dict[str, list[Unit]] = {}
-    floats = [(name, layer.weight) for name, layer in checkpoint.layers.items() if layer.scheme is None]
-    for name, tensor in floats + [(t.name, t) for t in checkpoint.others if t.dtype in FLOATS and is_learned(t.name)]:
-        units[name] = [
-            Unit("values", len(span), partial(_plain, tensor, span)) for span in steps(range(tensor.nbytes), UNIT_BYTES)
-        ]
+
+    def scans(tensor: Tensor, layer: Layer | None) -> list[Unit]:
+        spans = steps(range(tensor.nbytes), UNIT_BYTES)
+        return [Unit("values", len(span), partial(_scan, tensor, layer, span, seen)) for span in spans]
+
+    units = {t.name: scans(t, None) for t in checkpoint.others if t.dtype in FLOATS and is_learned(t.name)}
     groups: dict[str, list[Layer]] = {}
     for name, layer in checkpoint.layers.items():
+        units[name] = scans(layer.weight, layer)
         if layer.scheme:
-            row_bytes = layer.weight.nbytes // layer.rows
-            spans = list(steps(range(layer.matrix_rows), max(UNIT_BYTES // max(row_bytes, 1), 1)))
-            units[name] = [
-                Unit("values", len(span) * row_bytes, partial(_quantized, checkpoint, layer, index, span))
-                for index in range(layer.stack * layer.chunks)
-                for span in spans
+            count = layer.stack * layer.chunks
+            # Only a static Ascend layer has its codes read again, for their sums.
+            reread = layer.weight.nbytes // count if "quant_bias" in layer.parts else 0
+            units[name] += [
+                Unit("values", reread, partial(_quantized, checkpoint, layer, at, seen)) for at in range(count)
             ]
             if "input_scale" in layer.parts or layer.scheme.block == PER_TENSOR:
                 groups.setdefault(fused_name(name), []).append(layer)
@@ -53,11 +55,17 @@ def value_units(checkpoint: Checkpoint) -> dict[str, list[Unit]]:
     return units
 
 
-def _plain(tensor: Tensor, span: range, reader: BandReader) -> list[Fault]:
+def _scan(tensor: Tensor, layer: Layer | None, span: range, seen: Plausibility, reader: BandReader) -> list[Fault]:
+    """Read stored bytes as they lie."""
+    scheme = layer and layer.scheme
     for chunk in steps(span, CHUNK_BYTES):
-        read_plain(
-            reader, tensor, tensor.dtype, chunk.start, reader.device.host_buffer("out", (1, len(chunk)), INT8)[0]
-        )
+        data = reader.device.host_buffer("out", (1, len(chunk)), INT8)[0]
+        read_plain(reader, tensor, tensor.dtype, chunk.start, data)
+        if scheme and not scheme.packing and not all_finite(data, scheme.element):
+            raise not_finite(tensor.name)
+        seen.see_bytes(tensor, chunk.start, data)
+        if layer and chunk.start == span.start:
+            seen.see_weights(layer, data)
     return []
 
 
@@ -69,49 +77,36 @@ def _positive(tensor: Tensor, reader: BandReader) -> Iterator[Fault]:
         yield Fault("bad-scale", tensor.name, f"{tensor.name} is zero or negative", CONVERT_AGAIN)
 
 
-def _quantized(checkpoint: Checkpoint, layer: Layer, index: int, span: range, reader: BandReader) -> Iterator[Fault]:
+def _quantized(
+    checkpoint: Checkpoint, layer: Layer, index: int, seen: Plausibility, reader: BandReader
+) -> Iterator[Fault]:
+    """One matrix's scales and zero points, and what is derived from its codes."""
     matrix = layer.matrix(index)
     if matrix.weight.transposed:  # order is of no account here, so read it as it lies
-        if span.start:
-            return
-        matrix, span = matrix.flipped(), range(matrix.cols)
-    is_ascend = checkpoint.dialect.name == ModelSlim.name
-    needs_sums = "quant_bias" in layer.parts
-    sums = np.zeros(len(span), np.int32)
-    # Every 4-bit or int8 code is a number, so those are read only when their scales or sums call for it.
-    reads_codes = needs_sums or not (matrix.packing or matrix.element.is_integer)
+        matrix = matrix.flipped()
+    is_ascend, needs_sums = checkpoint.dialect.name == ModelSlim.name, "quant_bias" in layer.parts
+    span, sums = range(matrix.rows), np.zeros(matrix.rows * needs_sums, np.int32)
     for rows, cols in tiles(span, matrix.cols, band_shape([matrix], None, LARGEST_BAND)):
-        grid = reader.grid(matrix, rows, cols)
-        if reads_codes:
-            codes = reader.codes(matrix, rows, cols)
-            if not all_finite(codes, matrix.element):
-                yield from not_finite(matrix.name).faults
-            if needs_sums:
-                cpu.add_row_sums(codes, sums[rows.start - span.start :])
-        yield from _scales(layer, matrix, grid, reader, rows, cols)
+        grid = reader.sound_grid(matrix, rows, cols)
+        if needs_sums:
+            cpu.add_row_sums(reader.codes(matrix, rows, cols), sums[rows.start :])
+        yield from _scales(layer, matrix, grid.scales)
+        seen.see_scales(layer, grid.scales)
         if grid.zero_points is not None:
             yield from _zero_points(layer, grid.zero_points, is_ascend=is_ascend)
     if "deq_scale" in layer.parts and "input_scale" in layer.parts:
         yield from check_static(checkpoint, layer, span, sums, reader)
 
 
-def _scales(layer: Layer, matrix: Matrix, grid: Grid, reader: BandReader, rows: range, cols: range) -> Iterator[Fault]:
+def _scales(layer: Layer, matrix: Matrix, scales: HostArray) -> Iterator[Fault]:
     assert matrix.scale and layer.scheme
-    name, scales = matrix.scale.tensor.name, grid.scales
-    low, high = scales.min(), scales.max()
-    if not -np.inf < low <= high < np.inf:
-        yield from not_finite(name).faults
-        return
-    if low < 0 or float(high) * matrix.element.max_value > F32.max_value:
-        yield Fault("bad-scale", name, f"{name} holds {low if low < 0 else high:.3g}", CONVERT_AGAIN)
-    if low == 0:
-        lost = np.empty((len(rows), len(cols)), np.int32)
-        mask = grid._replace(scales=(scales == 0).astype(np.float32))
-        cpu.Cpu().decode(reader.codes(matrix, rows, cols), matrix.element, mask, lost, F32)
-        if lost.view(np.float32).any() and layer.scheme.scale_dtype != "F8_E4M3":  # a coarse scale may underflow
-            yield Fault("bad-scale", name, f"{name} holds a zero, which wipes out weights", CONVERT_AGAIN)
-        else:
-            yield Fault("zero-scale", name, f"{name} holds a zero", "harmless, unless an engine requantizes the layer")
+    name, sizes = matrix.scale.tensor.name, np.abs(scales)
+    if not (largest := float(sizes.max())) < np.inf:
+        raise not_finite(name)
+    if largest * matrix.element.max_value > F32.max_value:
+        raise bad_scale(name, largest)
+    if not sizes.all():
+        yield Fault("zero-scale", name, f"{name} holds a zero", "harmless, unless an engine requantizes the layer")
     if layer.scheme.power_of_two and layer.scheme.scale_dtype in FLOATS and (odd := ~is_power_of_two(scales)).any():
         message = f"the config claims ue8m0, but {name} holds {scales[odd][0]:.4g}, which is no power of two"
         yield Fault("not-power-of-two", name, message, "remove `scale_fmt`, or convert the source --to fp8-block-ue8m0")

@@ -1,0 +1,68 @@
+"""Stored numbers that are finite, and still cannot be a model's. `convert` stops on what `verify` fails here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ckptconv.errors import CkptconvError, refusal
+from ckptconv.kernels import cpu
+from ckptconv.kernels.interface import Grid, HostArray
+from ckptconv.kernels.scales import widen
+from ckptconv.schemes import E4M3, F32, Element, Scheme
+
+_SOUND_COPY = "the tensor is damaged: get a sound copy"
+CODE_SAMPLE = 512  # weights at the start of a matrix
+_SMALLEST_PEAK_CODE, _SMALLEST_MEDIAN_CODE, _FEWEST_CODES = 32, 3, 16
+_BELOW_FP8_MANTISSA = (1 << (F32.mantissa_bits - E4M3.mantissa_bits)) - 1
+
+
+def not_finite(name: str) -> CkptconvError:
+    return refusal("non-finite", name, f"{name} holds NaN or infinity", _SOUND_COPY)
+
+
+def overflow(name: str, target: Element) -> CkptconvError:
+    message = f"{name} has values that overflow {target.name}, whose largest is {target.max_value:.6g}"
+    hint = "convert to bf16 or fp32, which have the range" if target.name == "float16" else _SOUND_COPY
+    return refusal("overflow", name, message, hint)
+
+
+def bad_scale(name: str, value: float) -> CkptconvError:
+    held = f"{value:.3g}" if value else "a zero, which wipes out weights"
+    return refusal("bad-scale", name, f"{name} holds {held}", _SOUND_COPY)
+
+
+def check_scales(name: str, scheme: Scheme, grid: Grid, codes: Callable[[], HostArray]) -> None:
+    """Refuse scales that would wipe weights out or turn them over. `codes` reads those under the grid."""
+    scales = grid.scales
+    if not scales.min() <= 0:
+        return
+    if (scales < 0).any() and not _may_be_signed(scheme, scales):
+        raise bad_scale(name, scales.min())
+    if (scales == 0).any() and scheme.scale_dtype != E4M3.dtype:  # so coarse a scale may underflow
+        stored = codes()
+        lost = np.empty(stored.shape, np.int32)
+        cpu.Cpu().decode(stored, scheme.element, grid._replace(scales=(scales == 0).astype(np.float32)), lost, F32)
+        if lost.view(np.float32).any():
+            raise bad_scale(name, 0)
+
+
+def _may_be_signed(scheme: Scheme, scales: HostArray) -> bool:
+    """Integers reach further below zero than above, so AutoRound sends each block's largest weight to that side."""
+    if not scheme.element.is_integer:
+        return False
+    return bool(scheme.packing) or scheme.activations == "float" or bool(0.2 < (scales < 0).mean() < 0.8)
+
+
+def check_not_codes(name: str, bits: HostArray, element: Element) -> None:
+    """A loader that drops a release's scales casts its codes to floats, and a trainer saves those as the weights."""
+    sizes = np.abs(widen(bits, element.dtype))
+    if not _SMALLEST_PEAK_CODE <= sizes.max() <= E4M3.max_value:
+        return
+    is_fp8 = not (sizes.view(np.int32) & _BELOW_FP8_MANTISSA).any()
+    is_int8 = not (sizes % 1).any() and sizes.max() <= 128
+    if (is_fp8 or is_int8) and np.median(sizes) >= _SMALLEST_MEDIAN_CODE and len(np.unique(sizes)) >= _FEWEST_CODES:
+        message = f"{name} holds {'FP8' if is_fp8 else 'INT8'} codes as {element.name}, without their scales"
+        hint = "what saved it had dropped the scales: start again from the quantized release, with `--to bf16`"
+        raise refusal("unscaled-codes", name, message, hint)

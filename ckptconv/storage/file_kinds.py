@@ -1,0 +1,57 @@
+"""What a file in a checkpoint's folder is for, from its name."""
+
+from __future__ import annotations
+
+import re
+from enum import Enum, auto
+
+SUFFIX = ".safetensors"
+INDEX_SUFFIX = ".safetensors.index.json"
+PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+TENSOR_SUFFIXES = (SUFFIX, *PICKLES, ".h5", ".msgpack", ".npz", ".onnx", ".onnx_data", ".ot", ".tflite", ".keras")
+
+
+class FileKind(Enum):
+    WEIGHTS = auto()  # under a name that loaders look for
+    INDEX = auto()
+    DESCRIPTION = auto()  # of the weights as they are stored: config.json, and a quantizer's sidecars
+    PREPROCESSING = auto()  # tokenizers and processors
+    SETTINGS = auto()  # whatever else loaders, or ckptconv, read beside the weights
+    CODE = auto()
+    ADAPTER = auto()
+    EXPORT = auto()  # the same model for another runtime
+    TRAINING = auto()
+    DOCUMENT = auto()
+    OTHER = auto()
+
+
+_STEM = r"(model|pytorch_model|tf_model|flax_model|diffusion_pytorch_model|consolidated|quant_model_weights?(_\w+)?)"
+# Each matches a whole relative path; the first that matches decides.
+_PATTERNS = {
+    FileKind.WEIGHTS: rf"{_STEM}(\.safetensors)?([-_]\d+-of-\d+)?\.(safetensors|bin|h5|msgpack)",
+    FileKind.INDEX: rf"{_STEM}\.(safetensors|bin|h5|msgpack)\.index\.json",
+    # Mistral's params.json would send vLLM looking for that company's own weight files.
+    FileKind.DESCRIPTION: r"(config|params|(hf_)?quant(ize|ization)?_config|quant_model_description\w*)\.json"
+    r"|(recipe|[^/]*_best_practice)\.yaml",
+    FileKind.PREPROCESSING: r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|tekken|normalizer)\.json"
+    r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece(\.bpe)?|tiktoken)\.model(\.v\w+)?|[^/]+\.(tiktoken|spm)"
+    r"|((video_)?pre)?processor_config\.json",
+    FileKind.SETTINGS: r"chat_template\.(jinja|json)|additional_chat_templates/([^/]+\.jinja)?|generation_config\.json"
+    r"|(modules|config_sentence_transformers|sentence_bert_config)\.json"
+    r"|\d+_[A-Z][A-Za-z]+/(config\.json|model\.safetensors|pytorch_model\.bin)?"  # sentence-transformers' modules
+    r"|ckptconv/(smoothing\.safetensors)?|optional/(quarot\.safetensors)?",
+    FileKind.CODE: r"(modeling|configuration|tokenization|(\w+_)?processing|feature_extraction)_\w+\.py",
+    FileKind.ADAPTER: r"adapter_config\.json|adapter_model\.(safetensors|bin)",
+    FileKind.EXPORT: r"(onnx|openvino|coreml|metal|original)/.*|.*\.(gguf|mlmodel)|consolidated\.\d+\.pth"
+    r"|(rust_)?model\w*\.(onnx(_data)?|ot|keras)",
+    FileKind.TRAINING: r"(checkpoint-\d+|global_step_?\d+|runs|wandb|lost\+found)/.*|training_args\.bin"
+    r"|(optimizer|scheduler|scaler|rng_state|random_states)\w*\.(pt|pth|bin|pkl)",
+    FileKind.DOCUMENT: r"(?i:.*\.(md|rst|pdf|png|jpe?g|gif|svg|webp)|(readme|licen[cs]e|notice|use_policy)[^/]*)"
+    r"|trainer_state\.json|\w+_results\.json",
+}
+_COMPILED = {kind: re.compile(pattern, re.DOTALL) for kind, pattern in _PATTERNS.items()}
+
+
+def kind_of_file(name: str) -> FileKind:
+    """`name` is relative to the checkpoint. A folder's ends in a slash."""
+    return next((kind for kind, pattern in _COMPILED.items() if pattern.fullmatch(name)), FileKind.OTHER)
