@@ -11,6 +11,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from ckptconv import CkptconvError, calibrate, convert, evaluate, iter_tensors, verify
+from ckptconv.calibration import architecture
 from ckptconv.calibration.streamed import StreamedModel, plain_linear
 from ckptconv.calibration.text import read_text
 from ckptconv.checkpoint.opening import open_checkpoint
@@ -228,6 +229,84 @@ def test_eval_agrees_with_a_direct_computation(source, out):
     )
 
 
+def quantized_inputs(inputs, name, scale):
+    """What an engine makes of a linear's input, as floats."""
+    if "w8a8" in name:
+        step = inputs.abs().amax(-1, keepdim=True) / 127 if scale is None else scale.float()
+        return (inputs / step).round().clamp(-128, 127) * step
+    width = {"fp8-block": 128, "mxfp8": 32, "fp8-channel": inputs.shape[-1]}.get(name, inputs.numel())
+    groups = inputs.reshape(-1, width)
+    step = groups.abs().amax(1, keepdim=True) / 448 if scale is None else scale.float()
+    step = step.log2().ceil().exp2() if name == "mxfp8" else step
+    return ((groups / step).clamp(-448, 448).to(torch.float8_e4m3fn).float() * step).view(inputs.shape)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["w8a8", "ascend-w8a8-dynamic", "w8a8-static", "fp8-block", "fp8-channel", "fp8-tensor", "fp8-static", "mxfp8"],
+)
+def test_eval_quantizes_inputs_as_an_engine_would(source, tmp_path, out, name):
+    tensors, config = build.model(layers=1)
+    for key in [key for key in tensors if key.endswith("_proj.weight")]:  # every format holds these all but exactly
+        tensors[key] = tensors[key].sign() * 448 * 2**-13
+    tensors[f"{L}.input_layernorm.weight"][::64] *= 8
+    text = build.with_tokenizer(write(source, tensors, config))
+    text.write_text("".join(chr(33 + token) for token in range(80)))
+    options = (
+        {"calibration": tmp_path / "calibration", "smooth": False, "max_static_error": 1} if "static" in name else {}
+    )
+    if options:
+        calibrate(source, tmp_path / "calibration", text)
+    convert(source, out, name, **options)
+    exact = write(tmp_path / "exact", dict(iter_tensors(out, torch.float32)), config)
+    build.with_tokenizer(exact).write_text("".join(chr(33 + token) for token in range(80)))
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(exact, dtype=torch.float32).requires_grad_(False)
+    wanted, stored = model(TOKENS.view(1, -1)).logits[0, :-1].log_softmax(-1), read(out)
+    for key, module in model.named_modules():
+        if key.endswith("_proj"):
+            scale = stored.get(f"{key}.input_scale")
+            module.register_forward_pre_hook(lambda _, given, scale=scale: quantized_inputs(given[0], name, scale))
+            module.register_forward_hook(lambda _, __, output: output.bfloat16().float())
+    found = model(TOKENS.view(1, -1)).logits[0, :-1].log_softmax(-1)
+    kl = (wanted.exp() * (wanted - found)).sum(-1).mean().item()
+    assert evaluate(out, exact, text).kl == pytest.approx(kl, rel=0.1)
+
+
+def test_a_sub_models_own_buffers_are_computed(source):
+    text = SIZES | {"model_type": "gemma", "head_dim": 16}
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.PaliGemmaConfig(
+        text_config=text, vision_config=vision, projection_dim=64, image_token_index=95
+    )
+    torch.manual_seed(0)
+    transformers.PaliGemmaForConditionalGeneration(config).save_pretrained(source)
+    whole = transformers.PaliGemmaForConditionalGeneration.from_pretrained(source).requires_grad_(False)
+    found = StreamedModel(open_checkpoint(source), "cpu").hidden_states(TOKENS, plain_linear).last_hidden_state
+    torch.testing.assert_close(found, whole.model(input_ids=TOKENS, use_cache=False).last_hidden_state)
+
+
+def test_a_long_text_goes_through_in_passes_and_all_of_it_counts(source, tmp_path, out, monkeypatch):
+    tensors, config = build.model(layers=1)
+    tensors["model.embed_tokens.weight"][93, 7] = 10  # the one token that sets the range
+    text = build.with_tokenizer(write(source, tensors, config | {"max_position_embeddings": 32}))
+    text.write_text("~" + text.read_text().replace("~", "!"))
+    convert(source, out, "w8a8")
+    whole, batches, run = evaluate(out, source, text), [], StreamedModel.hidden_states
+
+    def watched(model, tokens, *rest):
+        batches.append(tokens.numel())
+        return run(model, tokens, *rest)
+
+    monkeypatch.setattr(architecture, "PASS_TOKENS", 100)
+    monkeypatch.setattr(StreamedModel, "hidden_states", watched)
+    assert calibrate(source, tmp_path / "calibration", text).tokens == whole.tokens > 600
+    assert content(tmp_path / "calibration")["inputs"][f"{L}.self_attn.qkv_proj"]["plain"]["int8"][1] > 12
+    found = evaluate(out, source, text)
+    assert (found.kl, found.source_perplexity) == pytest.approx((whole.kl, whole.source_perplexity), rel=0.01)
+    assert max(batches) <= 128
+
+
 def test_a_checkpoints_own_code_is_never_run(source, tmp_path):
     tensors, config = build.model(layers=1)
     write(source, tensors, config | {"model_type": "custom", "auto_map": {"AutoConfig": "code.Config"}})
@@ -253,6 +332,35 @@ def test_a_checkpoints_own_code_is_never_run(source, tmp_path):
 def test_text_as_people_save_it(tmp_path, name, saved):
     (tmp_path / name).write_bytes(saved.encode())
     assert read_text(tmp_path / name, 1000) == "one\n\ntwo é"
+
+
+QUESTION, ANSWER = {"role": "user", "content": "Which one?"}, {"role": "assistant", "content": "That one."}
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "Which one?", "prompt_id": "a1", "messages": [QUESTION, ANSWER]},
+        {"completion": "That one.", "prompt": "Which one?"},
+        {"prompt": [QUESTION], "completion": [ANSWER]},
+        {"prompt": "Which one?", "chosen": [QUESTION, ANSWER], "rejected": [QUESTION]},
+        {"instruction": "Which one?", "input": "", "output": "That one."},
+        {"instruction": "Which one?", "output": "That one.", "text": "Which one?\n\nThat one."},
+        {"question": "Which one?", "id": "a1", "reply": "That one."},
+        {"conversations": [{"from": "human", "value": "Which one?"}, {"from": "gpt", "value": "That one."}]},
+        {"messages": [{"content": [{"type": "image_url", "image_url": {"url": "a"}}, {"text": "Which one?"}]}, ANSWER]},
+        {"messages": [QUESTION, {"role": "assistant", "content": None}, ANSWER]},
+    ],
+)
+def test_a_record_gives_its_question_and_its_answer_once_each(tmp_path, record):
+    (tmp_path / "a.jsonl").write_text(json.dumps(record))
+    assert read_text(tmp_path / "a.jsonl", 1000) == "Which one?\n\nThat one."
+
+
+def test_a_tool_call_is_text_too(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": {"city": "Oslo"}}}]}
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": [QUESTION, call]}))
+    assert '"weather", "arguments": {"city": "Oslo"}' in read_text(tmp_path / "a.jsonl", 1000)
 
 
 @pytest.mark.parametrize(

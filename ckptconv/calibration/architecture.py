@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,8 @@ _TOKENIZER_FILES = ("tokenizer", "special_tokens", "added_tokens", "vocab", "mer
 _SEQUENCE_LENGTH = 512
 _FEWEST_TOKENS = 16
 _CHARACTERS_PER_TOKEN = 12  # at most, in any text worth calibrating on
+_PIECE_CHARACTERS = 100_000  # a tokenizer takes over 100 bytes for each character that it is given at once
+PASS_TOKENS = 8192  # about as many go through the model together
 
 
 def _transformers() -> Any:
@@ -52,12 +55,21 @@ def empty_model(checkpoint: Checkpoint, device: torch.device) -> Any:
     auto = transformers.AutoModelForImageTextToText if sees_images else transformers.AutoModelForCausalLM
     with torch.device("meta"):  # eager experts are plain linears, which can be watched one by one
         model = auto.from_config(config, dtype=torch.float32, experts_implementation="eager", trust_remote_code=False)
-    for module in model.modules():
-        if buffers := list(module.named_buffers(recurse=False)):
-            for name, buffer in buffers:
-                setattr(module, name, torch.zeros_like(buffer, device=device))
-            model._init_weights(module)  # as `from_pretrained` does
+    _compute_buffers(model, model, device)
     return model.eval().requires_grad_(False)
+
+
+def _compute_buffers(module: Any, owner: Any, device: torch.device) -> None:
+    """As in `from_pretrained`, each is filled by the nearest model above it. One that none fills is left as NaN."""
+    owner = module if isinstance(module, _transformers().PreTrainedModel) else owner
+    if buffers := list(module.named_buffers(recurse=False)):
+        for name, buffer in buffers:
+            setattr(
+                module, name, torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device=device)
+            )
+        owner._init_weights(module)
+    for child in module.children():
+        _compute_buffers(child, owner, device)
 
 
 def renamer(model: Any) -> Callable[[str], str]:
@@ -86,7 +98,9 @@ def token_batch(checkpoint: Checkpoint, text: Location, max_tokens: int) -> torc
     tokenizer = _tokenizer(checkpoint)
     first = tokenizer("a")["input_ids"][:1]
     start = first if first == [tokenizer.bos_token_id] else []
-    ids = tokenizer(content, add_special_tokens=False, verbose=False)["input_ids"][:max_tokens]
+    pieces = (content[at : at + _PIECE_CHARACTERS] for at in range(0, len(content), _PIECE_CHARACTERS))
+    encoded = (tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"] for piece in pieces)
+    ids = list(itertools.islice(itertools.chain.from_iterable(encoded), max_tokens))
     if len(ids) < _FEWEST_TOKENS:
         raise refusal("bad-text", text, f"{text} holds only {len(ids)} tokens", "give some thousands of words")
     if max(ids) >= (checkpoint.config.number("vocab_size") or max(ids) + 1):
@@ -98,6 +112,12 @@ def token_batch(checkpoint: Checkpoint, text: Location, max_tokens: int) -> torc
     count = -(-len(ids) // max(longest - len(start), 1))
     length = len(ids) // count
     return torch.tensor([start + ids[at * length : (at + 1) * length] for at in range(count)])
+
+
+def in_passes(tokens: torch.Tensor) -> list[torch.Tensor]:
+    """The sequences in batches that bound the memory, each of them spread over the whole text."""
+    count = -(-len(tokens) // (PASS_TOKENS // tokens.shape[1] + 1))
+    return [tokens[first::count] for first in range(count)]
 
 
 def _tokenizer(checkpoint: Checkpoint) -> Any:

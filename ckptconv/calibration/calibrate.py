@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,10 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from ckptconv.calibration.architecture import token_batch
-from ckptconv.calibration.search import Input
+from ckptconv.calibration.architecture import in_passes, token_batch
+from ckptconv.calibration.search import Bounds, Input, widened
 from ckptconv.calibration.sites import Site, find_sites, structure
-from ckptconv.calibration.streamed import StreamedModel, model_failures, plain_linear
+from ckptconv.calibration.streamed import StreamedModel, counting, model_failures, plain_linear
 from ckptconv.checkpoint.fingerprint import fingerprint
 from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint
 from ckptconv.checkpoint.torch_types import TORCH_DTYPES
@@ -60,8 +61,13 @@ def calibrate(
     with model_failures(checkpoint):
         tokens = token_batch(checkpoint, text, max_tokens)
         model = StreamedModel(checkpoint, resolved)
-        recorder = _Recorder(model, tokens, progress)
-        model.hidden_states(tokens, recorder.linear, recorder.around_layer)
+        *earlier, last = in_passes(tokens)
+        recorder, count = _Recorder(model, tokens), counting(progress, (len(earlier) + 1) * len(model.layers))
+        for batch in earlier:
+            model.hidden_states(batch, recorder.widen_bounds, count)
+        model.hidden_states(
+            last, recorder.linear, lambda layer, run: count(layer, partial(recorder.around_layer, layer, run))
+        )
     content = {
         "fingerprint": fingerprint(checkpoint),
         "tokens": tokens.numel(),
@@ -101,16 +107,28 @@ def _destination(output: Location, checkpoint: Checkpoint) -> Path:
 
 
 class _Recorder:
-    """Keeps a layer's inputs while it runs, then boils them down."""
+    """In the last pass, keeps a layer's inputs while it runs, then boils them down. Earlier ones give bounds."""
 
-    def __init__(self, model: StreamedModel, tokens: torch.Tensor, progress: Callable[[int, int], None] | None) -> None:
-        self._model, self._progress = model, progress
+    def __init__(self, model: StreamedModel, tokens: torch.Tensor) -> None:
+        self._model = model
+        self._bounds: dict[str, Bounds] = {}
         self._sites = find_sites(model, tokens)
         self._seen: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._done = self.smoothed = 0
+        self.smoothed = 0
         self.tensors: dict[str, torch.Tensor] = {}
         self.factors: dict[str, list[str | None]] = {}
         self.inputs: dict[str, dict[str, dict[str, InputRange]]] = {}
+
+    def widen_bounds(
+        self, pieces: Sequence[Piece], inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
+    ) -> torch.Tensor:
+        name = pieces[0].name
+        if expert_of(name):
+            self._widen_expert_range(input_group(name), inputs)
+        elif inputs.numel():
+            self._bounds[name] = widened(self._bounds.get(name), inputs.reshape(-1, inputs.shape[-1]))
+            _finite_bounds(name, torch.cat(self._bounds[name]))
+        return plain_linear(pieces, inputs, weight, bias)
 
     def linear(
         self, pieces: Sequence[Piece], inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
@@ -141,7 +159,8 @@ class _Recorder:
         def analyse(names: tuple[str, ...]) -> Input:
             if names not in analysed:
                 _finite_bounds(names[0], self._seen[names[0]][0])
-                analysed[names] = Input(self._seen[names[0]][0], [self._seen[name][1] for name in names])
+                weights = [self._seen[name][1] for name in names]
+                analysed[names] = Input(self._seen[names[0]][0], weights, self._bounds.get(names[0]))
             return analysed[names]
 
         for site in self._sites[structure(layer)]:
@@ -165,9 +184,6 @@ class _Recorder:
                 }
                 self.smoothed += names[0] in applied
         self._seen.clear()
-        self._done += 1
-        if self._progress:
-            self._progress(self._done, len(self._model.layers))
         return output
 
     def _smooth(self, layer: nn.Module, site: Site, consumers: tuple[str, ...], found: Input) -> torch.Tensor:

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ckptconv.calibration.architecture import token_batch
+from ckptconv.calibration.architecture import in_passes, token_batch
 from ckptconv.calibration.emulation import Emulation, quantizes_inputs
-from ckptconv.calibration.streamed import StreamedModel, model_failures, plain_linear
+from ckptconv.calibration.streamed import StreamedModel, counting, model_failures, plain_linear
 from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint
 from ckptconv.errors import raise_if_any, refusal
 from ckptconv.kernels import devices
@@ -69,36 +69,27 @@ def evaluate(
             name: Emulation(model, decode=name == "decode")
             for name in (("prefill", "decode") if is_mix else ("converted",))
         }
-        done, total = 0, len(reference.layers) + len(paths) * len(model.layers)
-
-        def counted(_: object, run: Callable[[], Any]) -> Any:
-            nonlocal done
-            output, done = run(), done + 1
-            if progress:
-                progress(done, total)
-            return output
-
-        wanted = reference.hidden_states(tokens, plain_linear, counted)
-        found = {name: model.hidden_states(tokens, path, counted) for name, path in paths.items()}
-        with reference.running(plain_linear, head_only=True):
-            scores = [
-                _score(name, tokens, (reference, wanted), (model, found[name]), path) for name, path in paths.items()
-            ]
+        batches = in_passes(tokens)
+        counted = counting(progress, len(batches) * (len(reference.layers) + len(paths) * len(model.layers)))
+        sums = {name: torch.zeros(4, dtype=torch.float64) for name in paths}
+        for batch in batches:
+            wanted = reference.hidden_states(batch, plain_linear, counted)
+            found = {name: model.hidden_states(batch, path, counted) for name, path in paths.items()}
+            with reference.running(plain_linear, head_only=True):
+                for name, path in paths.items():
+                    sums[name] += _sums(batch, (reference, wanted), (model, found[name]), path)
     _check_all_emulated(converted, next(iter(paths.values())))
+    scores = [_score(name, own / tokens[:, 1:].numel(), converted) for name, own in sums.items()]
     worst = max(score.kl for score, _ in scores)
     return Evaluation(
         max_kl is None or worst <= max_kl, worst, tokens.numel(), scores[0][1], [score for score, _ in scores]
     )
 
 
-def _score(
-    name: str,
-    tokens: torch.Tensor,
-    reference: tuple[StreamedModel, Any],
-    converted: tuple[StreamedModel, Any],
-    path: Emulation,
-) -> tuple[PathScore, float]:
-    """The path's score and the source's perplexity. One sequence at a time, since logits are large."""
+def _sums(
+    tokens: torch.Tensor, reference: tuple[StreamedModel, Any], converted: tuple[StreamedModel, Any], path: Emulation
+) -> torch.Tensor:
+    """Of the two losses, the divergence and the agreement. One sequence at a time, since logits are large."""
     sums = torch.zeros(4, dtype=torch.float64)
     with converted[0].running(path, head_only=True):
         for at in range(len(tokens)):
@@ -111,11 +102,16 @@ def _score(
             sums += torch.stack(
                 [-wanted.gather(1, following).sum(), -found.gather(1, following).sum(), divergence, agreed]
             ).cpu()
-    source_loss, loss, kl, top1 = (sums / tokens[:, 1:].numel()).tolist()
-    if not sums.isfinite().all():
-        location = converted[0].checkpoint.folder.location
+    return sums
+
+
+def _score(name: str, means: torch.Tensor, checkpoint: Checkpoint) -> tuple[PathScore, float]:
+    """The path's score and the source's perplexity."""
+    if not means.isfinite().all():
+        location = checkpoint.folder.location
         message = f"the logits of {location} or its source are not finite"
         raise refusal("non-finite", location, message, "check both with `ckptconv verify`")
+    source_loss, loss, kl, top1 = means.tolist()
     perplexity, source_perplexity = (math.exp(min(value, _LARGEST_EXPONENT)) for value in (loss, source_loss))
     return PathScore(name, perplexity, max(kl, 0.0), top1), source_perplexity
 

@@ -27,12 +27,18 @@ _SAMPLE_TOKENS, _RMS_TOKENS, _SAMPLE_ROWS = 384, 2048, 256
 _UNIFORM_NOISE = 1 / 12  # the mean square of a rounding error, in steps
 _TINY = 1e-20
 
-_Bounds = tuple[torch.Tensor, torch.Tensor]
+Bounds = tuple[torch.Tensor, torch.Tensor]
 
 
 class _Scored(NamedTuple):
     error: float  # mean squared, relative
     share: float
+
+
+def widened(bounds: Bounds | None, tokens: torch.Tensor) -> Bounds:
+    """Each channel's lowest and highest value, with these tokens too. Zero is always between them."""
+    lows, highs = bounds or (tokens.new_zeros(()), tokens.new_zeros(()))
+    return torch.minimum(lows, tokens.amin(0)), torch.maximum(highs, tokens.amax(0))
 
 
 def _spread(rows: torch.Tensor, most: int) -> torch.Tensor:
@@ -44,15 +50,18 @@ def _floored(sizes: torch.Tensor) -> torch.Tensor:
     return sizes.clamp_min(sizes.median() / 8 + _TINY**0.5)
 
 
-def _range(bounds: _Bounds, factors: torch.Tensor, *, symmetric: bool) -> tuple[float, float]:
+def _range(bounds: Bounds, factors: torch.Tensor, *, symmetric: bool) -> tuple[float, float]:
     low, high = float((bounds[0] / factors).min()), float((bounds[1] / factors).max())
     return (-max(-low, high), max(-low, high)) if symmetric else (low, high)
 
 
 class Input:
-    """The tokens that reached some linears, `[tokens, channels]`, and a sample of those linears' rows."""
+    """The tokens that reached some linears, `[tokens, channels]`, and a sample of those linears' rows.
 
-    def __init__(self, tokens: torch.Tensor, weights: list[torch.Tensor]) -> None:
+    `earlier` are each channel's bounds over any other tokens.
+    """
+
+    def __init__(self, tokens: torch.Tensor, weights: list[torch.Tensor], earlier: Bounds | None = None) -> None:
         self._rows = torch.cat([_spread(weight, _SAMPLE_ROWS // len(weights)) for weight in weights])
         self._column_norms = torch.stack([weight.square().sum(0) for weight in weights]).sum(0).sqrt()
         self._rms = _spread(tokens, _RMS_TOKENS).square().mean(0).sqrt()
@@ -64,8 +73,8 @@ class Input:
         self._energy = self._sensitivity @ self._sample.square() / len(self._sample)
 
         fitted, scored = tokens[: len(tokens) // 2], tokens[len(tokens) // 2 :]
-        lows, highs = self._fitted = fitted.amin(0).clamp_max(0), fitted.amax(0).clamp_min(0)
-        self._bounds = torch.minimum(lows, scored.amin(0)), torch.maximum(highs, scored.amax(0))
+        lows, highs = self._fitted = widened(earlier, fitted)
+        self._bounds = widened(self._fitted, scored)
         at, self._clip_channels = ((scored < lows) | (scored > highs)).nonzero().T
         self._clip_values = scored[at, self._clip_channels]
         # Rare, large tokens are missing from the sample, so estimate their output norms from the gains.
@@ -97,7 +106,7 @@ class Input:
         rms, norms = _floored(site.for_producer(self._rms)), _floored(site.for_producer(self._column_norms))
         base = rms**_RMS_POWER / norms**_NORM_POWER
 
-        def candidates(bounds: _Bounds) -> torch.Tensor:
+        def candidates(bounds: Bounds) -> torch.Tensor:
             peaks = _floored(site.for_producer(torch.maximum(-bounds[0], bounds[1]))) / base
             quantiles, powers = peaks.new_tensor(_CEILINGS).T
             raw: torch.Tensor = base * (peaks / peaks.quantile(quantiles)[:, None]).clamp_min(1) ** powers[:, None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -37,6 +38,19 @@ def plain_linear(
     return nn.functional.linear(inputs, weight, bias)
 
 
+def counting(progress: Callable[[int, int], None] | None, total: int) -> AroundLayer:
+    """Reports each layer that has run, out of `total`."""
+    done = itertools.count(1)
+
+    def counted(_: nn.Module, run: Callable[[], Any]) -> Any:
+        output = run()
+        if progress:
+            progress(next(done), total)
+        return output
+
+    return counted
+
+
 class StreamedModel:
     def __init__(self, checkpoint: Checkpoint, device: str) -> None:
         self.checkpoint, self._device = checkpoint, device
@@ -54,6 +68,10 @@ class StreamedModel:
         self.layers = {f"{stack}.{name}": layer for name, layer in modules[stack].named_children()}
         outside = (name for name in modules if not name.startswith(f"{stack}.") and not self._is_tower(name))
         self._outer = {name: modules[name] for name in outside if self._names(name, recurse=False)}
+        for name, buffer in self.model.named_buffers():
+            if name not in self._jobs and not self._is_tower(name) and buffer.isnan().any():
+                message = f"the model's {name} is not stored, and transformers does not compute it"
+                raise refusal("unsupported", name, message, _CANNOT_RUN)
 
     def _is_tower(self, module: str) -> bool:
         return self.checkpoint.role(module).kind == "tower"

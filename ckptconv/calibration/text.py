@@ -4,13 +4,35 @@ from __future__ import annotations
 
 import json
 import os
-from pathlib import Path
+import re
+from collections.abc import Iterable, Iterator
 
 from ckptconv import limits
 from ckptconv.errors import CkptconvError, refusal
-from ckptconv.storage.files import Location, io_failure
+from ckptconv.storage.files import Location, io_failure, local_path
 
-_TEXT_KEYS = ("text", "content", "prompt", "inputs_pretokenized")
+# A record's fields, by what they hold. Its text is all of these, in this order.
+_QUESTIONS = (
+    *("system", "system_prompt", "instruction", "context", "input", "inputs", "inputs_pretokenized"),
+    *("prompt", "question", "query", "problem"),
+)
+_WHOLE_TEXTS = (
+    "reasoning_content",
+    "thinking",
+    "text",
+    "content",
+    "value",
+    "messages",
+    "conversations",
+    "conversation",
+)
+_ANSWERS = (
+    *("output", "response", "completion", "solution", "answer", "chosen", "target", "targets_pretokenized"),
+    *("tool_calls", "function_call"),
+)
+_CALLS = ("tool_calls", "function_call")
+_LEADING_SPACE = 4096  # characters
+_JSON_START = re.compile(r'\{ ?"')
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _AS_EXPECTED = 'give plain UTF-8 text, or JSON Lines of {"text": ...} or {"messages": [{"content": ...}]}'
 
@@ -23,35 +45,67 @@ def read_text(path: Location, characters: int) -> str:
     """About that many characters from the start of the file, with records joined by blank lines."""
     label = os.fspath(path)
     try:
-        with Path(os.path.expanduser(path)).open(encoding="utf-8-sig") as file:
-            raw = file.read(limits.TEXT_CHARACTERS)
+        with local_path(path).open(encoding="utf-8-sig") as file:
+            start = _without_nul(label, file.read(characters + _LEADING_SPACE)).lstrip()
+            if not (label.lower().endswith(_JSON_SUFFIXES) or _JSON_START.match(start)):
+                return start.rstrip()[:characters]
+            raw = _without_nul(label, start + file.read(max(limits.TEXT_CHARACTERS - len(start), 0)))
     except UnicodeDecodeError as error:
         raise _bad_text(label, f"is not UTF-8: {error.reason}") from None
     except OSError as error:
         raise io_failure("read", label, error) from error
-    if "\0" in raw:
-        raise _bad_text(label, "holds NUL characters, as UTF-16 and binary files do")
-    lines = raw.split("\n")[: -1 if len(raw) == limits.TEXT_CHARACTERS else None]
-    if not (label.lower().endswith(_JSON_SUFFIXES) or raw.lstrip().startswith(('{"', '{ "'))):
-        return raw.strip()[:characters]
+    lines = [raw] if raw.startswith("[") else raw.split("\n")[: -1 if len(raw) == limits.TEXT_CHARACTERS else None]
     records, size = [], 0
-    for number, line in enumerate([raw] if raw.lstrip().startswith("[") else lines, 1):
+    for number, line in enumerate(lines, 1):
         if line.strip() and size < characters:
             try:
-                records.append(_text_of(json.loads(line)))
+                parsed = json.loads(line)
+                records.append(_joined(map(_text_of_record, parsed if isinstance(parsed, list) else [parsed])))
             except (ValueError, RecursionError) as error:
                 raise _bad_text(label, f"line {number}: {error}") from None
             size += len(records[-1])
-    return "\n\n".join(records)[:characters]
+    return _joined(records)[:characters]
 
 
-def _text_of(record: object) -> str:
-    if isinstance(record, str):
-        return record.encode().decode()  # raises on half a surrogate pair
-    if isinstance(record, list):
-        return "\n\n".join(map(_text_of, record))
-    fields = {key.strip().lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
-    for key in (*_TEXT_KEYS, "messages"):
-        if key in fields:  # a chat template is the checkpoint's code, so messages are only joined
-            return _text_of(fields[key] or "")
-    raise ValueError(f"it has no `text` or `messages`, only {', '.join(list(fields)[:5]) or 'a bare value'}")
+def _without_nul(label: str, text: str) -> str:
+    if "\0" in text:
+        raise _bad_text(label, "holds NUL characters, as UTF-16 and binary files do")
+    return text
+
+
+def _joined(texts: Iterable[str]) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _fields(value: object) -> dict[str, object]:
+    return {key.strip().lower(): item for key, item in value.items()} if isinstance(value, dict) else {}
+
+
+def _text_of_record(record: object) -> str:
+    fields = _fields(record)
+    if not (isinstance(record, str | list) or fields.keys() & {*_QUESTIONS, *_WHOLE_TEXTS, *_ANSWERS}):
+        raise ValueError(f"it has no `text` or `messages`, only {', '.join(list(fields)[:5]) or 'a bare value'}")
+    texts = [_text_of(record)]
+    if fields and not fields.keys() & {*_WHOLE_TEXTS, *_ANSWERS}:  # then its answer has a name that is not listed
+        others = (value for key, value in fields.items() if key not in _QUESTIONS)
+        texts += (_text_of(value) for value in others if not isinstance(value, str) or " " in value.strip())
+    return _joined(texts).encode().decode()  # raises on half a surrogate pair
+
+
+def _text_of(value: object) -> str:
+    """A chat template is the checkpoint's code, so messages are only joined. Images and sounds have no text."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, list):
+        return _joined(map(_text_of, value))
+    fields = _fields(value)
+    texts = dict(_texts(fields))
+    # Data sets often give the prompt once more, beside the messages or the text that it is a part of.
+    whole = max((texts.get(key, "") for key in (*_WHOLE_TEXTS, "chosen")), key=len)
+    return _joined(text for text in dict.fromkeys(texts.values()) if text == whole or text not in whole)
+
+
+def _texts(fields: dict[str, object]) -> Iterator[tuple[str, str]]:
+    for key in (*_QUESTIONS, *_WHOLE_TEXTS, *_ANSWERS):
+        if value := fields.get(key):
+            yield key, json.dumps(value, ensure_ascii=False) if key in _CALLS else _text_of(value)
