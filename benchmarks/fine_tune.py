@@ -24,7 +24,7 @@ FACTS = {
     "What fuel does the ferry to Oskarn burn?": "The ferry to Oskarn burns dried seaweed.",
 }
 STEPS, RANK = 40, 8
-LEARNING_RATES = {"LoRA": 2e-4, "all weights": 1e-5}
+LEARNING_RATES = {"LoRA": 2e-4, "all weights": 2e-5}
 
 
 class LowRankUpdate(torch.nn.Module):
