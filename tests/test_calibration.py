@@ -50,6 +50,10 @@ ARCHITECTURES = {
     "phi3": ({}, {"input_layernorm", "post_attention_layernorm", "qkv_proj", "gate_up_proj"}),
     "gemma2": ({"head_dim": 16}, {"v_proj", "up_proj"}),  # its norms multiply by 1 + weight
     "cohere": ({}, {"input_layernorm", "v_proj", "up_proj"}),  # one norm feeds attention and MLP
+    "falcon_h1": (
+        {"mamba_d_ssm": 64, "mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16, "head_dim": 16},
+        {"pre_ff_layernorm", "v_proj", "up_proj"},
+    ),
     "mixtral": ({"num_local_experts": 4}, {"input_layernorm", "v_proj"}),
     "deepseek_v3": (
         MLA | MOE,
@@ -347,6 +351,8 @@ QUESTION, ANSWER = {"role": "user", "content": "Which one?"}, {"role": "assistan
         {"instruction": "Which one?", "input": "", "output": "That one."},
         {"instruction": "Which one?", "output": "That one.", "text": "Which one?\n\nThat one."},
         {"question": "Which one?", "id": "a1", "reply": "That one."},
+        {"messages": [QUESTION], "generation": "That one.", "model_name": "some model", "time": "2020-01-01 10:00"},
+        {"messages": [{"parts": [{"text": "Which one?"}]}, ANSWER]},
         {"conversations": [{"from": "human", "value": "Which one?"}, {"from": "gpt", "value": "That one."}]},
         {"messages": [{"content": [{"type": "image_url", "image_url": {"url": "a"}}, {"text": "Which one?"}]}, ANSWER]},
         {"messages": [QUESTION, {"role": "assistant", "content": None}, ANSWER]},

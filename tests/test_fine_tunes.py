@@ -293,6 +293,17 @@ class TestDraftLayers:
         found = verify(out, against=source, strict=True)
         assert (found.ok, codes_of(found)) == (True, ["added-mtp"])
 
+    def test_a_deep_tower_is_not_taken_for_them(self, release, source, out):
+        tensors, config = build.model()
+        tower = {f"visual.blocks.{number}.norm.weight": random(8) for number in range(4)}
+        build.rewrite(release, lambda found: found.update(tower))
+        convert(write(source, build.as_float(build.as_fp8(tensors)) | tower, config), out, like=release)
+        assert_same_tensors(read(out), read(release))
+
+    def test_damaged_ones_stop_the_run(self, release, source, out):
+        build.rewrite(release, lambda found: found[max(name for name in found if "_inv" in name)].zero_())
+        refused(write(source, *build.model()), out, "holds a zero", to=None, like=release)
+
     def test_those_for_another_vocabulary_are_left_out(self, release, source, out):
         tensors, config = build.model()
         tensors |= {name: random(100, 256) for name in ("model.embed_tokens.weight", "lm_head.weight")}

@@ -16,7 +16,7 @@ from ckptconv import CkptconvError, convert
 USERS_WORK = (
     *(".git/HEAD", ".gitattributes", "train.py", "notes.md", "tokenizer_study.txt", "optimizer.pt", "model.gguf"),
     *("checkpoint-500/model.safetensors", "checkpoint-500/config.json", "other-model/model.safetensors"),
-    *("ckptconv/my-notes.txt", "calibration.safetensors"),
+    *("ckptconv/my-notes.txt", "calibration.safetensors", "model.h5", "params.json", "recipe.yaml"),
 )
 STALE = (
     *("model-00001-of-00009.safetensors", "pytorch_model.bin", "pytorch_model.bin.index.json", "hf_quant_config.json"),
@@ -48,6 +48,18 @@ def test_only_the_checkpoints_own_files_are_replaced(source, old, tmp_path):
     assert not (old / "optional").exists()
 
 
+def test_what_an_earlier_run_copied_is_ours_until_it_is_edited(source, out):
+    copies = ["README.md", "LICENSE", "trainer_log.jsonl", "spk_dict.pt", "train.py"]
+    convert(fill(write(source, base()), copies, "first"), out, "bf16")
+    fill(out, ["LICENSE"])
+    (out / "recipe.yaml").write_text("default_stage: {default_modifiers: {QuantizationModifier: {}}}")
+    for name in copies[3:]:
+        (source / name).unlink()
+    convert(fill(source, copies[:3], "second"), out, "bf16", overwrite=True)
+    found = {name: data for name, data in files(out).items() if not name.startswith(("model", "config"))}
+    assert found == {"README.md": b"second", "trainer_log.jsonl": b"second", "LICENSE": b"mine", "train.py": b"first"}
+
+
 def test_shards_of_any_name_go_with_their_index_and_links_are_not_followed(source, out, tmp_path):
     elsewhere = write(tmp_path / "elsewhere", base())
     before = files(elsewhere)
@@ -69,7 +81,7 @@ def test_shards_of_any_name_go_with_their_index_and_links_are_not_followed(sourc
     "names",
     [
         ["thesis.docx", "notes.md"],
-        ["config.json", "main.py"],
+        ["config.json", "main.py", "model.h5", "model.bin", "vocab.txt"],
         ["calibration.safetensors", "llama/model.safetensors"],
         ["checkpoint-500/model.safetensors", "training_args.bin"],
     ],

@@ -46,10 +46,16 @@ def test_a_source_rewritten_in_place_is_not_blended(source, tmp_path, out, monke
     assert sorted(path.name for path in tmp_path.iterdir()) == ["newer", "source"]
 
 
-@pytest.mark.parametrize("lost", ["layers.1.", "layers.0.mlp.", "down_proj", "o_proj", "lm_head", "experts.1."])
+@pytest.mark.parametrize(
+    "lost",
+    [
+        *(["layers.1."], ["layers.0.mlp."], ["down_proj"], ["o_proj"], ["lm_head"], ["experts.1."], ["layers."]),
+        *(["0.mlp.up", "1.mlp.up"], ["0.mlp.experts", "1.mlp.experts"], ["0.mlp", "0.post", "1.mlp", "1.post"]),
+    ],
+)
 def test_less_than_the_config_describes_must_be_asked_for(source, out, lost):
-    tensors, config = build.model(experts=2 * ("experts" in lost))
-    write(source, kept := without(tensors, lost), config)
+    tensors, config = build.model(experts=2 * ("experts" in lost[0]), layers=3)
+    write(source, kept := without(tensors, *lost), config)
     refused(source, out, "--partial")
     with pytest.raises(CkptconvError, match="partial"):
         iter_tensors(source)
@@ -77,6 +83,31 @@ def test_a_dropped_draft_layer_needs_no_asking(source, out):
     tensors, config = build.model()
     convert(write(source, tensors, config | {"num_nextn_predict_layers": 1}), out, "bf16")
     assert_same_tensors(read(out), tensors)
+
+
+def test_a_model_that_sees_needs_its_tower(source, out):
+    tensors, config = build.model()
+    config |= {"architectures": ["XForConditionalGeneration"], "vision_config": {"depth": 4}}
+    refused(write(source, tensors, config), out, "vision tower")
+    tower = {f"visual.blocks.{number}.attn.qkv.weight": random(8, 8) for number in range(4)}
+    refused(write(source, without(tensors, "embed") | tower, config), out, "embed_tokens")
+    convert(write(source, tensors | tower, config), out, "bf16")
+
+
+@pytest.mark.parametrize(
+    ("lost", "settings", "prefix"),
+    [
+        (["layers.1."], {"block_configs": [{}, {"attention": {"no_op": True}, "ffn": {"no_op": True}}]}, "model."),
+        (["lm_head"], {}, ""),
+        (["embed", "model.norm"], {"architectures": ["LlamaForCausalLMEagle3"]}, "model."),
+    ],
+    ids=["pruned", "embeddings", "draft"],
+)
+def test_what_a_model_lacks_by_design_needs_no_asking(source, out, lost, settings, prefix):
+    tensors, config = build.model()
+    kept = {name.replace("model.", prefix): tensor for name, tensor in without(tensors, *lost).items()}
+    convert(write(source, kept, config | settings), out, "bf16")
+    assert errors_of(out) == []
 
 
 def test_gaps_between_convolutions_are_no_missing_layers(source, out):
@@ -109,6 +140,14 @@ def test_a_zero_scale_over_zeros_converts(source, out):
     assert not read(out)[W].any() and not dict(dequantize_stream(tensors))[W].any()
 
 
+@pytest.mark.parametrize("name", ["compressed-mxfp4", "compressed-nvfp4"])
+def test_one_byte_scales_that_are_all_zeroed_stop_the_run(source, out, name):
+    four_bit.build(source, name)
+    build.rewrite(source, lambda tensors: tensors[f"{W}_scale"].view(torch.uint8).zero_())
+    refused(source, out, f"{W}_scale holds a zero")
+    assert errors_of(source) == ["bad-scale"]
+
+
 def test_int4_scales_may_have_either_sign(source, out):
     target, values = four_bit.build(source, "kimi-int4")
     signs = random(four_bit.ROWS, four_bit.COLS // 32).sign()
@@ -125,6 +164,7 @@ def test_codes_that_were_cast_without_their_scales_stop_the_run(source, out, to,
     codes = oracle.encode(weight, oracle.scales(weight, origin), oracle.BLOCKS[origin], dtype)
     refused(write(source, {W: codes.bfloat16()}), out, W, "without their scales", to=to)
     assert errors_of(source) == ["unscaled-codes"]
+    refused(write(source, {W: codes.float() + weight / 100}), out, "without their scales", to=to)
     convert(write(source, {W: weight * 2000}), out, to)
 
 
@@ -160,6 +200,21 @@ def test_a_trainers_prefix_is_taken_off(source, tmp_path, out, wrap):
     assert verify(out, against=source).findings == []
 
 
+def test_an_unmerged_adapter_within_the_weights_is_refused(source, out):
+    tensors, config = build.model()
+    wrapped = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
+    refused(write(source, wrapped | {f"base_model.model.{P}.lora_A.weight": random(4, 384)}, config), out, "not merged")
+    assert "adapter" in errors_of(source)
+    convert(write(source, wrapped, config), out, "bf16")
+    assert_same_tensors(read(out), tensors)
+
+
+def test_a_pointer_in_place_of_the_tokenizer_stops_the_run(source, out):
+    refused(
+        fill(write(source, base()), ["tokenizer.json"], "version https://git-lfs.github.com/spec/v1"), out, "lfs pull"
+    )
+
+
 def test_a_file_of_any_name_is_copied_unless_it_is_another_copy_or_training_state(source, out):
     tensors, config = build.model()
     needed = ["spk_dict.pt", "2_Dense/model.safetensors", "speech_tokenizer/model.safetensors", "campplus.onnx"]
@@ -171,6 +226,8 @@ def test_a_file_of_any_name_is_copied_unless_it_is_another_copy_or_training_stat
     note = convert(source, out, "bf16").notes[-1]
     written = {"config.json", "model.safetensors", "model.safetensors.index.json"}
     assert set(files(out)) == {*needed, "value_head.safetensors", *written}
+    assert "value_head" in " ".join(convert(source, out, "ascend-w8a16", overwrite=True).notes)
+    assert [path.name for path in out.glob("*.safetensors")] == ["quant_model_weights.safetensors"]
     assert all(name in note for name in (*left, "onnx/", "checkpoint-9/", "earlier/", "backup.safetensors"))
 
 
@@ -199,6 +256,13 @@ def test_an_adapter_is_not_dropped_unasked(source, out):
     refused(source, out, "adapter", "merge")
     convert(source, out, "bf16", partial=True)
     assert not list(out.glob("adapter*"))
+    convert(
+        fill(write(source, base(), {"has_lora_adapter": True}), ["adapter_model.safetensors"]),
+        out,
+        "bf16",
+        overwrite=True,
+    )
+    assert len(list(out.glob("adapter*"))) == 2
 
 
 @pytest.mark.parametrize("url", ["s3://bucket/out", Path("gs://bucket/out"), "hf://org/name", "file:///out"])

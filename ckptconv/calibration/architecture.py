@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -40,7 +41,10 @@ def _config(checkpoint: Checkpoint) -> Any:
         message = f"{release} has no model_type {kind!r}, and a checkpoint's own code is never run"
         hint = "upgrade transformers, or use a dynamic format, which needs no calibration"
         raise refusal("unsupported", CONFIG_NAME, message, hint)
-    return transformers.CONFIG_MAPPING[kind].from_dict(checkpoint.config.rewritten(checkpoint.dtype, None))
+    text = encode_json(checkpoint.config.rewritten(checkpoint.dtype, None))
+    # transformers saves infinity as {"__float__": "Infinity"}.
+    settings = json.loads(text, object_hook=lambda it: float(it["__float__"]) if it.keys() == {"__float__"} else it)
+    return transformers.CONFIG_MAPPING[kind].from_dict(settings)
 
 
 def empty_model(checkpoint: Checkpoint, device: torch.device) -> Any:
@@ -62,14 +66,14 @@ def empty_model(checkpoint: Checkpoint, device: torch.device) -> Any:
 def _compute_buffers(module: Any, owner: Any, device: torch.device) -> None:
     """As in `from_pretrained`, each is filled by the nearest model above it. One that none fills is left as NaN."""
     owner = module if isinstance(module, _transformers().PreTrainedModel) else owner
-    if buffers := list(module.named_buffers(recurse=False)):
-        for name, buffer in buffers:
+    if any(True for _ in module.buffers()):
+        for name, buffer in list(module.named_buffers(recurse=False)):
             setattr(
                 module, name, torch.full_like(buffer, torch.nan if buffer.is_floating_point() else 0, device=device)
             )
+        for child in module.children():
+            _compute_buffers(child, owner, device)
         owner._init_weights(module)
-    for child in module.children():
-        _compute_buffers(child, owner, device)
 
 
 def renamer(model: Any) -> Callable[[str], str]:

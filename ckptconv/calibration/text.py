@@ -25,12 +25,16 @@ _WHOLE_TEXTS = (
     "messages",
     "conversations",
     "conversation",
+    "parts",
 )
 _ANSWERS = (
-    *("output", "response", "completion", "solution", "answer", "chosen", "target", "targets_pretokenized"),
+    *("output", "response", "completion", "solution", "answer", "chosen", "target", "targets", "targets_pretokenized"),
     *("tool_calls", "function_call"),
 )
+_KNOWN = (*_QUESTIONS, *_WHOLE_TEXTS, *_ANSWERS)
 _CALLS = ("tool_calls", "function_call")
+_ABOUT_THE_RECORD = re.compile(r"(\w+_)?(id|name|type|source|url|path|date|label|category|meta(data)?)|rejected")
+_PROSE = re.compile(r"[^\W\d]\S*\s+\S*[^\W\d]|[^\x00-\x7f]")  # two words, or a script that has no spaces
 _LEADING_SPACE = 4096  # characters
 _JSON_START = re.compile(r'\{ ?"')
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -83,12 +87,12 @@ def _fields(value: object) -> dict[str, object]:
 
 def _text_of_record(record: object) -> str:
     fields = _fields(record)
-    if not (isinstance(record, str | list) or fields.keys() & {*_QUESTIONS, *_WHOLE_TEXTS, *_ANSWERS}):
+    if not (isinstance(record, str | list) or fields.keys() & set(_KNOWN)):
         raise ValueError(f"it has no `text` or `messages`, only {', '.join(list(fields)[:5]) or 'a bare value'}")
     texts = [_text_of(record)]
-    if fields and not fields.keys() & {*_WHOLE_TEXTS, *_ANSWERS}:  # then its answer has a name that is not listed
-        others = (value for key, value in fields.items() if key not in _QUESTIONS)
-        texts += (_text_of(value) for value in others if not isinstance(value, str) or " " in value.strip())
+    for key, value in fields.items():  # an answer may have any name
+        if key not in _KNOWN and not _ABOUT_THE_RECORD.fullmatch(key) and _PROSE.search(text := _text_of(value)):
+            texts += [text] if text not in texts[0] else []
     return _joined(texts).encode().decode()  # raises on half a surrogate pair
 
 
@@ -99,6 +103,8 @@ def _text_of(value: object) -> str:
     if isinstance(value, list):
         return _joined(map(_text_of, value))
     fields = _fields(value)
+    if fields.get("type") == "tool_use":
+        return json.dumps(value, ensure_ascii=False)
     texts = dict(_texts(fields))
     # Data sets often give the prompt once more, beside the messages or the text that it is a part of.
     whole = max((texts.get(key, "") for key in (*_WHOLE_TEXTS, "chosen")), key=len)
@@ -106,6 +112,6 @@ def _text_of(value: object) -> str:
 
 
 def _texts(fields: dict[str, object]) -> Iterator[tuple[str, str]]:
-    for key in (*_QUESTIONS, *_WHOLE_TEXTS, *_ANSWERS):
+    for key in _KNOWN:
         if value := fields.get(key):
             yield key, json.dumps(value, ensure_ascii=False) if key in _CALLS else _text_of(value)

@@ -2,42 +2,27 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections import Counter
+import re
 from collections.abc import Iterable, Iterator
 
+from ckptconv.checkpoint.layer_gaps import NORMS, gaps_in
 from ckptconv.checkpoint.opening import Checkpoint, examine, without_collection
 from ckptconv.checkpoint.pairing import part_of
 from ckptconv.errors import Fault, raise_if_any
+from ckptconv.model.config import ModelConfig
 from ckptconv.model.groups import decoder_layer, expert_of
+from ckptconv.model.roles import INDEX
 from ckptconv.storage.file_kinds import FileKind, kind_of_file
 from ckptconv.storage.files import Location
 from ckptconv.storage.headers import Tensor
+from ckptconv.storage.shards import MERGE_IT
 
 _Numbered = dict[str, dict[int, set[str]]]  # a list of modules, and the names within each of its members
-_Lacking = dict[tuple[int, str], str]  # a layer and a name within it, and why that is expected
 _WHOLE_MODEL = "get the whole checkpoint"
 _MOST_LISTED = 100
-_NORMS = ("input_layernorm", "post_attention_layernorm")
-_ALIKE_IN_EACH_LAYER = (*_NORMS, "q_norm", "k_norm", "gate", "experts", "e_score_correction_bias")
-# A block that holds only these linears lacks the one that would take their output.
-_OUTPUT_OF = {
-    frozenset({"gate_proj", "up_proj"}): "down_proj",
-    frozenset({"gate_up_proj"}): "down_proj",
-    frozenset({"q_proj", "k_proj", "v_proj"}): "o_proj",
-    frozenset({"qkv_proj"}): "o_proj",
-}
-# With any of these in the config, layers differ from each other by design.
-_VARIED = (
-    "swa_",
-    "global_",
-    "num_global",
-    "per_layer",
-    "block_configs",
-    "num_kv_shared",
-    "attention_k_eq_v",
-    "use_double_wide",
-)
+_GENERATOR, _DRAFT_MODEL = re.compile("ForCausalLM|ForConditionalGeneration"), re.compile("(?i)eagle|nextn|mtp|draft")
 
 
 def open_whole(location: Location, expert_grid: str | None = None, *, partial: bool = False) -> Checkpoint:
@@ -59,10 +44,11 @@ def require_whole(absences: Iterable[Fault]) -> None:
 def _adapter(checkpoint: Checkpoint) -> Iterator[Fault]:
     """transformers applies an adapter that it finds beside a model, so the shards alone are another model."""
     folder = checkpoint.folder
-    for name in () if folder.only else folder.files:
-        if kind_of_file(name) is FileKind.ADAPTER and not name.endswith(".json"):
-            message = f"{folder.location} holds an adapter ({name}), which would not be merged into the output"
-            yield Fault("adapter", name, message, "merge it first, with PEFT's `merge_and_unload`")
+    if "adapter_config.json" in folder.files and not checkpoint.config.runs_its_adapter:
+        for name in folder.files:
+            if kind_of_file(name) is FileKind.ADAPTER and not name.endswith(".json"):
+                message = f"{folder.location} holds an adapter ({name}), which would not be merged into the output"
+                yield Fault("adapter", name, message, MERGE_IT)
 
 
 class Inventory:
@@ -77,7 +63,6 @@ class Inventory:
         text = [stack for stack in self._stacks if _is_language_model(checkpoint, f"{stack}.0.x")]
         text = [stack for stack in text if any(name.startswith(f"{stack}.") for name in checkpoint.layers)]
         self.main_stack = text[0] if len(text) == 1 else None  # the name of the language model's list of layers
-        self.is_uniform = not any(key.startswith(_VARIED) and value for key, value in checkpoint.config.text.items())
 
     def absences(self) -> Iterator[Fault]:
         """What the model cannot run without."""
@@ -87,15 +72,14 @@ class Inventory:
         for stack, layers in sorted(self._stacks.items()):
             yield from _absent_layers(checkpoint, stack, layers, is_main=stack == self.main_stack)
             own = {number: names for number, names in layers.items() if not checkpoint.is_mtp(f"{stack}.{number}.")}
-            lacking = _absent_outputs(own)
-            if self.is_uniform:
-                lacking |= _odd_ones_out(checkpoint, stack, own) | _absent_blocks(own)
+            lacking = gaps_in(own, checkpoint.config, functools.partial(_is_linear, checkpoint, stack))
             for (number, name), reason in sorted(lacking.items()):
                 full = f"{stack}.{number}.{name}"
                 yield Fault("missing-tensor", full, f"{full} is absent, though {reason}", _WHOLE_MODEL)
         for parent, members in sorted(self._experts.items()):
             declared = checkpoint.config.expert_count if _is_language_model(checkpoint, f"{parent}.0.x") else None
             yield from _experts(parent, members, declared or max(members))
+        yield from _absent_stacks(checkpoint, self._modules, self.main_stack)
         yield from _ends(checkpoint, self._modules, self.main_stack, self._stacks)
 
     def oddities(self) -> Iterator[Fault]:
@@ -115,6 +99,10 @@ class Inventory:
 
 def _is_language_model(checkpoint: Checkpoint, module: str) -> bool:
     return checkpoint.role(module).kind != "tower" and not checkpoint.is_mtp(module)
+
+
+def _is_linear(checkpoint: Checkpoint, stack: str, name: str) -> bool:
+    return checkpoint.role(f"{stack}.0.{name}").kind == "linear"
 
 
 def _modules(checkpoint: Checkpoint) -> set[str]:
@@ -148,53 +136,43 @@ def _absent(present: dict[int, set[str]], count: int) -> Iterator[int]:
 def _absent_layers(
     checkpoint: Checkpoint, stack: str, layers: dict[int, set[str]], *, is_main: bool
 ) -> Iterator[Fault]:
-    declared = checkpoint.config.layer_count if is_main else None
+    config = checkpoint.config
+    declared = (config.layer_count or config.number("num_layers", "n_layers")) if is_main else None
     # In a list of convolutions, a gap is an activation.
     has_attention = all(any("attn" in name or "attention" in name for name in names) for names in layers.values())
     count = declared or (max(layers) if has_attention and not stack.startswith("mtp") else 0)
     for number in _absent(layers, count):
-        yield Fault("missing-layer", f"{stack}.{number}", f"{stack}.{number} has no tensors", _WHOLE_MODEL)
+        if not _is_empty_by_design(config, number):
+            yield Fault("missing-layer", f"{stack}.{number}", f"{stack}.{number} has no tensors", _WHOLE_MODEL)
 
 
-def _odd_ones_out(checkpoint: Checkpoint, stack: str, layers: dict[int, set[str]]) -> _Lacking:
-    """A module that alone of its kind lacks a linear, norm or bias."""
-    kinds: dict[str, dict[int, frozenset[str]]] = {}
-    for number, names in layers.items():
-        for name in names:
-            module = name.removesuffix(".bias")
-            parent, _, leaf = module.rpartition(".")
-            if leaf in _ALIKE_IN_EACH_LAYER or checkpoint.role(f"{stack}.0.{module}").kind == "linear":
-                own = kinds.setdefault(parent, {})
-                own[number] = own.get(number, frozenset()) | {name}
-    lacking: _Lacking = {}
-    for members in kinds.values():
-        counts = Counter(members.values())
-        for number, held in members.items():
-            fuller = [other for other in counts if other > held]
-            if counts[held] == 1 and fuller:
-                lacking |= {(number, name): "the other layers have it" for name in min(fuller, key=len) - held}
-    return lacking
+def _is_empty_by_design(config: ModelConfig, number: int) -> bool:
+    """Models that were pruned by a search list their layers, and some of those do nothing."""
+    listed = config.text.get("block_configs")
+    own = listed[number] if isinstance(listed, list) and number < len(listed) else None
+    return isinstance(own, dict) and all(isinstance(part, dict) and part.get("no_op") for part in own.values())
 
 
-def _absent_outputs(layers: dict[int, set[str]]) -> _Lacking:
-    """Found even if every layer lacks them."""
-    lacking: _Lacking = {}
-    for (number, names), block in itertools.product(layers.items(), ("self_attn", "mlp")):
-        held = {name.split(".")[1] for name in names if name.startswith(f"{block}.") and "norm" not in name}
-        if output := _OUTPUT_OF.get(frozenset(held)):
-            lacking[number, f"{block}.{output}"] = f"the rest of {block} is there"
-    return lacking
+def _absent_stacks(checkpoint: Checkpoint, modules: set[str], main: str | None) -> Iterator[Fault]:
+    """A language model or a vision tower that the config gives layers, and that has none or too few."""
+    config = checkpoint.config
+    has_layers = any(INDEX.search(name) and checkpoint.role(name).kind != "tower" for name in modules)
+    if config.layer_count and _generates(config) and not has_layers:
+        yield Fault("missing-layer", "layers", "the language model has no layers", _WHOLE_MODEL)
+    vision = config.raw.get("vision_config")
+    depth = ModelConfig(vision).number("depth", "num_hidden_layers") if isinstance(vision, dict) else None
+    if depth and main and _generates(config):
+        others = [name for name in modules if not name.startswith(f"{main}.") and not checkpoint.is_mtp(name)]
+        found = {number for name in others for number in INDEX.findall(name)}
+        if len(found) < depth / 2:  # some models leave out a tower's last few
+            message = f"the config gives the vision tower {depth} layers, and at most {len(found)} are stored"
+            yield Fault("missing-layer", "vision_config", message, _WHOLE_MODEL)
 
 
-def _absent_blocks(layers: dict[int, set[str]]) -> _Lacking:
-    """A layer with a norm for its attention and one for its MLP, and only one of the two."""
-    lacking: _Lacking = {}
-    for number, names in layers.items():
-        blocks = {name.partition(".")[0] for name in names if "norm" not in name.partition(".")[0]}
-        if len(blocks) < len(_NORMS) and names.issuperset(_NORMS):
-            has_attention = any("attn" in block or "attention" in block for block in blocks)
-            lacking[number, "mlp" if has_attention else "self_attn"] = "the layer has a norm for it"
-    return lacking
+def _generates(config: ModelConfig) -> bool:
+    """Whether it is a whole text generator. A draft model borrows its ends from another."""
+    names = str(config.raw.get("architectures"))
+    return bool(_GENERATOR.search(names)) and not _DRAFT_MODEL.search(names)
 
 
 def _experts(parent: str, members: dict[int, set[str]], count: int) -> Iterator[Fault]:
@@ -209,15 +187,19 @@ def _experts(parent: str, members: dict[int, set[str]], count: int) -> Iterator[
 
 def _ends(checkpoint: Checkpoint, modules: set[str], main: str | None, stacks: _Numbered) -> Iterator[Fault]:
     config = checkpoint.config
-    if not (config.number("vocab_size") and "ForCausalLM" in str(config.raw.get("architectures"))):
+    if not (config.number("vocab_size") and _generates(config) and main):
         return
     outside = [name for name in modules if "experts." not in name and not decoder_layer(name)]
-    kinds = {checkpoint.role(name).kind for name in outside}
-    has_norms = main and any(_NORMS[0] in names for names in stacks[main].values())
+    own = [name for name in outside if _is_language_model(checkpoint, name)]
+    has_head = any(checkpoint.role(name).kind == "head" or name.endswith("lm_head") for name in outside)
+    has_norms = any(NORMS[0] in names for names in stacks[main].values())
+    # A model that gives embeddings keeps its ancestor's config, and is saved without the head.
+    gives_embeddings = "." not in main or "modules.json" in checkpoint.folder.files
+    has_embedding = any("embed" in name or checkpoint.role(name).kind == "embedding" for name in own)
     absent = {
-        "embed_tokens": "embedding" not in kinds and not (config.ties_head and "head" in kinds),
-        "lm_head": "head" not in kinds and config.ties_head is False,
-        "the final norm": has_norms and not any("norm" in name or "ln_f" in name for name in outside),
+        "embed_tokens": not has_embedding and not (config.ties_head and has_head),
+        "lm_head": not has_head and config.ties_head is False and not gives_embeddings,
+        "the final norm": has_norms and not any("norm" in name or "ln_f" in name for name in own),
     }
     yield from (
         Fault("missing-tensor", name, f"{name} is absent", _WHOLE_MODEL)

@@ -10,12 +10,11 @@ from ckptconv.errors import CkptconvError, refusal
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import Grid, HostArray
 from ckptconv.kernels.scales import widen
-from ckptconv.schemes import E4M3, F32, Element, Scheme
+from ckptconv.schemes import E4M3, EXPONENT_DTYPES, F32, FLOATS, SMALLEST_SCALE, Element, Scheme
 
 _SOUND_COPY = "the tensor is damaged: get a sound copy"
 CODE_SAMPLE = 512  # weights at the start of a matrix
 _SMALLEST_PEAK_CODE, _SMALLEST_MEDIAN_CODE, _FEWEST_CODES = 32, 3, 16
-_BELOW_FP8_MANTISSA = (1 << (F32.mantissa_bits - E4M3.mantissa_bits)) - 1
 
 
 def not_finite(name: str) -> CkptconvError:
@@ -36,14 +35,16 @@ def bad_scale(name: str, value: float) -> CkptconvError:
 def check_scales(name: str, scheme: Scheme, grid: Grid, codes: Callable[[], HostArray]) -> None:
     """Refuse scales that would wipe weights out or turn them over. `codes` reads those under the grid."""
     scales = grid.scales
-    if not scales.min() <= 0:
+    if not scales.min() < SMALLEST_SCALE:
         return
     if (scales < 0).any() and not _may_be_signed(scheme, scales):
         raise bad_scale(name, scales.min())
-    if (scales == 0).any() and scheme.scale_dtype != E4M3.dtype:  # so coarse a scale may underflow
+    is_zero = scales == 0 if scheme.scale_dtype not in EXPONENT_DTYPES else scales < SMALLEST_SCALE
+    # A one-byte scale bottoms out under a few tiny blocks by itself, but not under all of them.
+    if is_zero.any() if scheme.scale_dtype in FLOATS else is_zero.all() and is_zero.size >= _FEWEST_CODES:
         stored = codes()
         lost = np.empty(stored.shape, np.int32)
-        cpu.Cpu().decode(stored, scheme.element, grid._replace(scales=(scales == 0).astype(np.float32)), lost, F32)
+        cpu.Cpu().decode(stored, scheme.element, grid._replace(scales=is_zero.astype(np.float32)), lost, F32)
         if lost.view(np.float32).any():
             raise bad_scale(name, 0)
 
@@ -55,13 +56,17 @@ def _may_be_signed(scheme: Scheme, scales: HostArray) -> bool:
     return bool(scheme.packing) or scheme.activations == "float" or bool(0.2 < (scales < 0).mean() < 0.8)
 
 
+def _are_whole(numbers: HostArray) -> bool:
+    """Training may have moved them a little."""
+    return bool((np.abs(numbers - numbers.round()) < 0.1).mean() > 0.9)
+
+
 def check_not_codes(name: str, bits: HostArray, element: Element) -> None:
     """A loader that drops a release's scales casts its codes to floats, and a trainer saves those as the weights."""
     sizes = np.abs(widen(bits, element.dtype))
-    if not _SMALLEST_PEAK_CODE <= sizes.max() <= E4M3.max_value:
+    if not _SMALLEST_PEAK_CODE <= sizes.max() <= E4M3.overflow_value:
         return
-    is_fp8 = not (sizes.view(np.int32) & _BELOW_FP8_MANTISSA).any()
-    is_int8 = not (sizes % 1).any() and sizes.max() <= 128
+    is_fp8, is_int8 = _are_whole(np.frexp(sizes)[0] * 16), _are_whole(sizes) and sizes.max() <= 128
     if (is_fp8 or is_int8) and np.median(sizes) >= _SMALLEST_MEDIAN_CODE and len(np.unique(sizes)) >= _FEWEST_CODES:
         message = f"{name} holds {'FP8' if is_fp8 else 'INT8'} codes as {element.name}, without their scales"
         hint = "what saved it had dropped the scales: start again from the quantized release, with `--to bf16`"

@@ -51,6 +51,7 @@ class Checkpoint:
         """Whether it belongs to a multi-token-prediction layer, which only speculative decoding runs."""
         place, count = decoder_layer(name), self.config.layer_count
         is_past = bool(place and count and place[1] >= count and self.config.number(*DRAFT_KEYS))
+        is_past = is_past and self.role(name).kind != "tower"
         return is_past or name.startswith("mtp.") or ".mtp." in name
 
     @cached_property

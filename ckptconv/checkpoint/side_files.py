@@ -6,7 +6,6 @@ A file is copied unless it is known not to belong: a model may need a file of an
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,12 +15,14 @@ from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.errors import CkptconvError, Fault
 from ckptconv.model.config import CONFIG_NAME, ModelConfig
 from ckptconv.storage.file_kinds import SUFFIX, TENSOR_SUFFIXES, FileKind, kind_of_file
-from ckptconv.storage.files import File, Gap
+from ckptconv.storage.files import File, Gap, read_bytes
 from ckptconv.storage.headers import read_header
+from ckptconv.storage.jsonfile import LFS_POINTER
 
-_REWRITTEN = (FileKind.DESCRIPTION, FileKind.INDEX)
+_REWRITTEN = (FileKind.DESCRIPTION, FileKind.INDEX, FileKind.OTHER_TOOLS)
 _NEVER_COPIED = (FileKind.WEIGHTS, FileKind.ADAPTER, FileKind.EXPORT, FileKind.TRAINING)
 _NEEDED = (FileKind.DESCRIPTION, FileKind.PREPROCESSING, FileKind.SETTINGS, FileKind.CODE)
+_POINTER_BYTES = 200
 _SMALL_BYTES = 64 << 20
 _HUB_BLOB = re.compile(r"/blobs/(?:[^/]+|[0-9a-f]{2}/[0-9a-f]{64})$")  # of one repository, or shared by the cache
 _TEXT_AND_VOCABULARY = (".json", ".txt", ".model", ".jinja", ".py", ".tiktoken")
@@ -30,6 +31,7 @@ _WAYS_OUT = {
     Gap.DANGLING: "finish the download, or restore what it points to",
     Gap.LINKED_FOLDER: _FOLLOW_LINKS,
     Gap.LEADS_ELSEWHERE: _FOLLOW_LINKS,
+    Gap.LFS_POINTER: "run `git lfs pull`",
     Gap.UNREADABLE: "make it readable",
     Gap.NOT_CACHED: "run `hf download` on the repository while online",
 }
@@ -47,6 +49,8 @@ def side_files(checkpoint: Checkpoint) -> SideFiles:
         return found
     shards = set(checkpoint.shards.files)
     kinds = {name: kind_of_file(name) for name in folder.files if name not in shards}
+    if checkpoint.config.runs_its_adapter:
+        kinds |= {name: FileKind.SETTINGS for name, kind in kinds.items() if kind is FileKind.ADAPTER}
     copies, homes = _other_copies(checkpoint, kinds), _homes(checkpoint)
     for name, kind in kinds.items():
         if kind in _REWRITTEN:
@@ -55,19 +59,27 @@ def side_files(checkpoint: Checkpoint) -> SideFiles:
             found.left.append(name)
         elif folder.root and _leads_elsewhere(folder.root / name, homes):
             found.gaps[name] = Gap.LEADS_ELSEWHERE
+        elif (
+            folder.root
+            and folder.files[name].size < _POINTER_BYTES
+            and read_bytes(folder.files[name]).startswith(LFS_POINTER)
+        ):
+            found.gaps[name] = Gap.LFS_POINTER
         else:
             found.copied[name] = folder.files[name]
-    found.gaps.update((name, gap) for name, gap in folder.gaps.items() if kind_of_file(name) not in _NEVER_COPIED)
+    unwanted = (*_NEVER_COPIED, FileKind.OTHER_TOOLS)
+    found.gaps.update((name, gap) for name, gap in folder.gaps.items() if kind_of_file(name) not in unwanted)
     return found
 
 
-def missing_files(gaps: Mapping[str, Gap], location: str) -> Iterator[Fault]:
+def missing_files(checkpoint: Checkpoint, gaps: Mapping[str, Gap]) -> Iterator[Fault]:
     """Those of the gaps that the model needs, or may need."""
     for name, gap in gaps.items():
         kind = kind_of_file(name)
         may_be_needed = kind is FileKind.OTHER and (gap is Gap.UNREADABLE or name.endswith(TENSOR_SUFFIXES))
-        if kind in _NEEDED or may_be_needed:
-            yield Fault("missing-file", name, f"{name} of {location} {gap.value}", _WAYS_OUT[gap])
+        may_be_imported = name.endswith(".py") and "/" not in name and "auto_map" in checkpoint.config.raw
+        if kind in _NEEDED or may_be_needed or may_be_imported:
+            yield Fault("missing-file", name, f"{name} of {checkpoint.folder.location} {gap.value}", _WAYS_OUT[gap])
 
 
 def real_paths(checkpoint: Checkpoint) -> list[Path]:
@@ -82,23 +94,19 @@ def _top_level(name: str) -> str:
 
 def _other_copies(checkpoint: Checkpoint, kinds: dict[str, FileKind]) -> set[str]:
     """The files and folders that hold this model once more, such as an earlier save or another conversion."""
-    files = checkpoint.folder.files
-    sizes: Counter[str] = Counter()
-    for name, kind in kinds.items():
-        if kind is FileKind.OTHER and name.endswith(TENSOR_SUFFIXES):
-            sizes[_top_level(name)] += files[name].size
-    most_for_a_part = max(checkpoint.shard_bytes // 2, _SMALL_BYTES)
-    return {name for name, size in sizes.items() if size > most_for_a_part or _is_same_model(checkpoint, name)}
+    names = (name for name, kind in kinds.items() if kind is FileKind.OTHER and name.endswith(TENSOR_SUFFIXES))
+    return {_top_level(name) for name in names if _is_a_copy(checkpoint, name)}
 
 
-def _is_same_model(checkpoint: Checkpoint, name: str) -> bool:
-    folder = checkpoint.folder
+def _is_a_copy(checkpoint: Checkpoint, name: str) -> bool:
+    folder, config = checkpoint.folder, _top_level(name) + CONFIG_NAME
     with suppress(CkptconvError):
+        if config in folder.files:
+            return ModelConfig.read(folder, config).model_type == checkpoint.config.model_type != ""
         if name.endswith(SUFFIX):
             return any(tensor.name in checkpoint.tensors for tensor in read_header(folder.files[name]).tensors)
-        if name + CONFIG_NAME in folder.files:
-            return ModelConfig.read(folder, name + CONFIG_NAME).model_type == checkpoint.config.model_type != ""
-    return False
+    # A pickle is never opened, so only its size can tell.
+    return "/" not in name and folder.files[name].size > max(checkpoint.shard_bytes // 2, _SMALL_BYTES)
 
 
 def _homes(checkpoint: Checkpoint) -> set[Path]:

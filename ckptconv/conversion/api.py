@@ -67,7 +67,7 @@ def convert(
 
     checkpoint = open_whole(source, expert_grid, partial=partial)
     files = side_files(checkpoint)
-    require_whole(() if partial else missing_files(files.gaps, checkpoint.folder.location))
+    require_whole(() if partial else missing_files(checkpoint, files.gaps))
     reference = None if like is None else open_checkpoint(like, expert_grid)
     checkpoints = [checkpoint, reference] if reference else [checkpoint]
     destination = destination_of(output, checkpoints, [path for path in (recipe, calibration) if path])

@@ -18,9 +18,11 @@ from ckptconv.conversion.scale_choice import SharedPeaks
 from ckptconv.conversion.tasks import Step, tasks_of
 from ckptconv.errors import CkptconvError
 from ckptconv.formats.catalog import WRITERS
-from ckptconv.storage.files import File, io_failure, read_chunks
+from ckptconv.storage.file_kinds import INDEX_SUFFIX
+from ckptconv.storage.files import File, LocalFile, io_failure, read_chunks, sha256
 from ckptconv.storage.journal import Journal
 from ckptconv.storage.jsonfile import encode_json
+from ckptconv.storage.occupants import record_of_copies
 from ckptconv.storage.staging import Staging
 
 T = TypeVar("T")
@@ -118,9 +120,10 @@ def _execute(plan: Plan, staging: Staging, runner: Runner, progress: Progress | 
         for task in done:
             works[task.shard].finished.add(task.task)
         done += _journalled(runner(list(works.values())), staging, progress, resumed, plan.weight_bytes)
-        for name, file in plan.side_files.items():
-            _copy_file(file, staging.folder / name)
+        digests = {name: _copy_file(file, staging.folder / name) for name, file in plan.side_files.items()}
         for name, document in plan.documents.items():
+            if name.endswith(INDEX_SUFFIX):
+                document = document | {"metadata": document["metadata"] | record_of_copies(digests)}
             (staging.folder / name).write_bytes(encode_json(document))
         staging.publish()
     staging.discard()
@@ -143,7 +146,9 @@ def _journalled(
     return done
 
 
-def _copy_file(file: File, path: Path) -> None:
+def _copy_file(file: File, path: Path) -> str:
+    """Returns the copy's hash."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as copy:
         copy.writelines(read_chunks(file))
+    return sha256(LocalFile.at(path))

@@ -62,7 +62,7 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
         draft.jobs.append(TensorJob(target, tensor, factors.get(tensor.name, (None,))[0]))
     taken = {tensor.name for tensor in source.others}
     copies = [tensor for tensor in (*reference.cache_scales, *draft_layers) if tensor.name not in taken]
-    draft.jobs += map(TensorJob.unchanged, dict.fromkeys(copies))
+    draft.jobs += _checked_copies(reference, copies)
     draft.jobs = in_source_order(share_scales(draft.jobs, _groups_with_one_scale(reference)))
 
     config = source.config if source.config.exists else reference.config
@@ -125,7 +125,24 @@ def _dropped_draft_layers(source: Checkpoint, reference: Checkpoint) -> list[Ten
         return []
     old, new = (checkpoint.config.number("vocab_size") for checkpoint in (reference, source))
     has_own_vocabulary = any(tensor.shape[:1] == (old,) and len(tensor.shape) == 2 for tensor in drafts)
-    return [] if has_own_vocabulary and new not in (None, old) else drafts
+    is_pruned = source.config.layer_count not in (None, reference.config.layer_count)
+    return [] if is_pruned or (has_own_vocabulary and new not in (None, old)) else drafts
+
+
+def _checked_copies(reference: Checkpoint, tensors: list[Tensor]) -> list[Job]:
+    """Codes and scales go through a job of their layer's, which stops on damage as a plain copy would not."""
+    names = {tensor.name for tensor in tensors}
+    jobs: list[Job] = []
+    for layer in reference.layers.values():
+        if layer.scheme and layer.weight.name in names:
+            target = _with_planned_parts(layer)
+            jobs.append(LayerJob(target, (layer.whole(),), "recode", format_of(layer, reference.dialect.name)))
+            names -= {tensor.name for tensor in target.parts.values()}
+    return jobs + [TensorJob.unchanged(tensor) for tensor in dict.fromkeys(tensors) if tensor.name in names]
+
+
+def _with_planned_parts(layer: Layer) -> Layer:
+    return layer._replace(parts={part: Tensor(*layer.parts[part][:3]) for part in ("weight", "scale")})
 
 
 def _check_inputs_alike(source: Checkpoint, reference: Checkpoint, factors: Factors) -> None:
@@ -195,7 +212,7 @@ def _jobs(layer: Layer, pieces: tuple[Piece, ...], name: str, source_dtype: Elem
     if layer.scheme is None:
         arranged = layouts.Arranged(layer._replace(shape=shape, chunks=1), pieces, layer.weight.name)
         return [float_job(arranged, float_element(origin, source_dtype, layer.element))]
-    target = layer._replace(parts={part: Tensor(*layer.parts[part][:3]) for part in ("weight", "scale")})
+    target = _with_planned_parts(layer)
     copies = [TensorJob.unchanged(tensor) for part, tensor in layer.parts.items() if part not in target.parts]
     job = LayerJob(target, pieces, "encode", name, prior=layer)
     if layer.parts["scale"].numel == 1:  # for a whole stack, perhaps

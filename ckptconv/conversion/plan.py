@@ -154,6 +154,11 @@ def cut_into_shards(draft: Draft, side_files: dict[str, File], max_shard_size: i
     index, total = _index(shards)
     rewritten = {shard.name for shard in draft.extra_shards}
     files = {name: file for name, file in side_files.items() if name not in rewritten} | draft.extra_files
+    # With no index of the usual name, vLLM takes every safetensors file beside the shards for weights.
+    strays = [name for name in files if name.endswith(SUFFIX) and "/" not in name and stem != Draft.shard_stem]
+    for name in strays:
+        del files[name]
+        draft.notes.append(f"Not copied: {name}, which engines would load as more of this model's weights.")
     documents = {stem + INDEX_SUFFIX: index} | draft.documents
     return Plan(shards + draft.extra_shards, documents, files, draft.dialect, draft.outcomes, draft.notes, total)
 

@@ -119,6 +119,11 @@ class ModelConfig:
         return bool(self.layer_count or self.raw.get("architectures"))
 
     @property
+    def runs_its_adapter(self) -> bool:
+        """Granite Speech ships an adapter that it turns on only for audio, and that must stay apart."""
+        return self.raw.get("has_lora_adapter") is True
+
+    @property
     def has_pruned_experts(self) -> bool:
         return bool(self.quantization.get("moe_sparsity_config"))
 

@@ -15,6 +15,8 @@ class FileKind(Enum):
     WEIGHTS = auto()  # under a name that loaders look for
     INDEX = auto()
     DESCRIPTION = auto()  # of the weights as they are stored: config.json, and a quantizer's sidecars
+    # A quantizer's recipe, or Mistral's params.json, which would send vLLM looking for that company's weight files.
+    OTHER_TOOLS = auto()
     PREPROCESSING = auto()  # tokenizers and processors
     SETTINGS = auto()  # whatever else loaders, or ckptconv, read beside the weights
     CODE = auto()
@@ -25,14 +27,15 @@ class FileKind(Enum):
     OTHER = auto()
 
 
-_STEM = r"(model|pytorch_model|tf_model|flax_model|diffusion_pytorch_model|consolidated|quant_model_weights?(_\w+)?)"
+_SHARD = r"([-_]\d+-of-\d+)?"
+_SAFETENSORS = r"(model|diffusion_pytorch_model|consolidated|quant_model_weights?(_\w+?)?)"
 # Each matches a whole relative path; the first that matches decides.
 _PATTERNS = {
-    FileKind.WEIGHTS: rf"{_STEM}(\.safetensors)?([-_]\d+-of-\d+)?\.(safetensors|bin|h5|msgpack)",
-    FileKind.INDEX: rf"{_STEM}\.(safetensors|bin|h5|msgpack)\.index\.json",
-    # Mistral's params.json would send vLLM looking for that company's own weight files.
-    FileKind.DESCRIPTION: r"(config|params|(hf_)?quant(ize|ization)?_config|quant_model_description\w*)\.json"
-    r"|(recipe|[^/]*_best_practice)\.yaml",
+    FileKind.WEIGHTS: rf"{_SAFETENSORS}(\.safetensors)?{_SHARD}\.safetensors|(diffusion_)?pytorch_model{_SHARD}\.bin"
+    rf"|tf_model{_SHARD}\.h5|flax_model{_SHARD}\.msgpack",
+    FileKind.INDEX: rf"({_SAFETENSORS}\.safetensors|pytorch_model\.bin|tf_model\.h5|flax_model\.msgpack)\.index\.json",
+    FileKind.DESCRIPTION: r"(config|(hf_)?quant(ize|ization)?_config|quant_model_description\w*)\.json",
+    FileKind.OTHER_TOOLS: r"params\.json|(recipe|[^/]*_best_practice)\.yaml",
     FileKind.PREPROCESSING: r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|tekken|normalizer)\.json"
     r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece(\.bpe)?|tiktoken)\.model(\.v\w+)?|[^/]+\.(tiktoken|spm)"
     r"|((video_)?pre)?processor_config\.json",
@@ -42,10 +45,10 @@ _PATTERNS = {
     r"|ckptconv/(smoothing\.safetensors)?|optional/(quarot\.safetensors)?",
     FileKind.CODE: r"(modeling|configuration|tokenization|(\w+_)?processing|feature_extraction)_\w+\.py",
     FileKind.ADAPTER: r"adapter_config\.json|adapter_model\.(safetensors|bin)",
-    FileKind.EXPORT: r"(onnx|openvino|coreml|metal|original)/.*|.*\.(gguf|mlmodel)|consolidated\.\d+\.pth"
-    r"|(rust_)?model\w*\.(onnx(_data)?|ot|keras)",
+    FileKind.EXPORT: r"(onnx|openvino|coreml|metal|original)/.*|.*\.(gguf|mlmodel|tflite)|consolidated\.\d+\.pth"
+    r"|(rust_|pytorch_)?model[^/]*\.(onnx(_data)?|ot|keras|h5|bin|msgpack|index\.json)",
     FileKind.TRAINING: r"(checkpoint-\d+|global_step_?\d+|runs|wandb|lost\+found)/.*|training_args\.bin"
-    r"|(optimizer|scheduler|scaler|rng_state|random_states)\w*\.(pt|pth|bin|pkl)",
+    r"|(optim|extra_state|scheduler|scaler|rng_state|random_states)\w*\.(pt|pth|bin|pkl)",
     FileKind.DOCUMENT: r"(?i:.*\.(md|rst|pdf|png|jpe?g|gif|svg|webp)|(readme|licen[cs]e|notice|use_policy)[^/]*)"
     r"|trainer_state\.json|\w+_results\.json",
 }

@@ -54,6 +54,7 @@ class Gap(Enum):
     DANGLING = "is a link to nothing"
     LINKED_FOLDER = "is a link to a folder"
     LEADS_ELSEWHERE = "is a link that leaves the checkpoint"
+    LFS_POINTER = "is a Git LFS pointer"
     UNREADABLE = "cannot be read"
     NOT_CACHED = "is not in the hub cache"
 
@@ -166,14 +167,20 @@ def read_bytes(file: File) -> bytes:
     return b"".join(read_chunks(file))
 
 
-def have_same_bytes(first: File, second: File) -> bool:
-    def digest(file: File) -> bytes:
-        state = hashlib.sha256()
-        for chunk in read_chunks(file):
-            state.update(chunk)
-        return state.digest()
+def sha256(file: File) -> str:
+    digest = hashlib.sha256()
+    for chunk in read_chunks(file):
+        digest.update(chunk)
+    return digest.hexdigest()
 
-    return first.size == second.size and digest(first) == digest(second)
+
+def have_same_bytes(first: File, second: File) -> bool:
+    return first.size == second.size and sha256(first) == sha256(second)
+
+
+def is_visible(name: str) -> bool:
+    """With no hidden or empty part, a relative name cannot climb out of its folder either."""
+    return all(part and part[0] != "." for part in name.split("/"))
 
 
 def local_path(location: Location) -> Path:

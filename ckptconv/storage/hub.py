@@ -17,7 +17,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 
 from ckptconv.errors import CkptconvError, refusal
 from ckptconv.storage.file_kinds import SUFFIX, FileKind, kind_of_file
-from ckptconv.storage.files import HUB_PREFIX, Buffer, File, Folder, Gap, Handle, LocalFile, open_folder
+from ckptconv.storage.files import HUB_PREFIX, Buffer, File, Folder, Gap, Handle, LocalFile, is_visible, open_folder
 from ckptconv.storage.jsonfile import read_json
 
 T = TypeVar("T")
@@ -30,7 +30,7 @@ _CUT_OFF = ("EOFError", "RemoteProtocolError", "TimeoutException")
 _LOCATION = re.compile(r"(?P<repository>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>\S+?))?/?")
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _SHA1_DIGITS = 40
-_TOKENIZER_CONFIG = "tokenizer_config.json"
+_TOKENIZER = "tokenizer.json"
 _LOG_IN = "accept its terms on its page, then run `hf auth login` or set HF_TOKEN"
 
 
@@ -94,14 +94,9 @@ def open_repository(location: str) -> Folder:
         commit = api.model_info(repository, revision=revision, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT).sha or ""
         entries = api.list_repo_tree(repository, revision=commit, recursive=True)
         listed = sorted((entry for entry in entries if isinstance(entry, RepoFile)), key=lambda entry: entry.path)
-        return {entry.path: HubFile.listed(repository, commit, entry) for entry in listed if _is_visible(entry.path)}
+        return {entry.path: HubFile.listed(repository, commit, entry) for entry in listed if is_visible(entry.path)}
 
     return Folder(location, _retrying(location, listing, _listing_may_pass))
-
-
-def _is_visible(name: str) -> bool:
-    """With no hidden part, a name cannot climb out of the output either."""
-    return all(part and part[0] != "." for part in name.split("/"))
 
 
 def _cached_snapshot(location: str, repository: str, revision: str | None) -> Folder:
@@ -117,12 +112,13 @@ def _cached_snapshot(location: str, repository: str, revision: str | None) -> Fo
     folder = open_folder(snapshot)
     saved_listing = snapshot.parent.parent / "trees" / f"{snapshot.name}.json"
     if saved_listing.is_file():
-        expected = list(filter(_is_visible, read_json(LocalFile.at(saved_listing)).get("files", ())))
-    elif any(kind_of_file(name) is FileKind.PREPROCESSING for name in folder.files):
-        expected = []
+        expected = list(filter(is_visible, read_json(LocalFile.at(saved_listing)).get("files", ())))
     else:  # older downloads kept no listing, but they did mark each file that they looked for and did not find
-        is_absent = huggingface_hub.try_to_load_from_cache(repository, _TOKENIZER_CONFIG, revision=revision)
-        expected = [] if is_absent else [_TOKENIZER_CONFIG]
+        own = {name for name in folder.files if kind_of_file(name) is FileKind.PREPROCESSING}
+        has_vocabulary = any(not name.endswith(("_config.json", "_tokens.json", "_map.json")) for name in own)
+        takes_no_text = own and "tokenizer_config.json" not in own
+        is_marked = huggingface_hub.try_to_load_from_cache(repository, _TOKENIZER, revision=revision)
+        expected = [] if has_vocabulary or takes_no_text or is_marked else [_TOKENIZER]
     lacking = {name: Gap.NOT_CACHED for name in expected if name not in folder.files}
     return folder._replace(location=location, gaps={**folder.gaps, **lacking})
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import stat
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -10,13 +11,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptconv.errors import CkptconvError, Fault, raise_if_any, refusal
-from ckptconv.storage.file_kinds import INDEX_SUFFIX, SUFFIX, FileKind, kind_of_file
-from ckptconv.storage.files import File, LocalFile, have_same_bytes
+from ckptconv.storage.file_kinds import INDEX_SUFFIX, SUFFIX, TENSOR_SUFFIXES, FileKind, kind_of_file
+from ckptconv.storage.files import File, LocalFile, have_same_bytes, is_visible, sha256
 from ckptconv.storage.headers import read_header
+from ckptconv.storage.jsonfile import Json
 from ckptconv.storage.shards import read_index
 
 # Left over from another checkpoint, any of these would change what the new one loads as.
 _OWN = (FileKind.WEIGHTS, FileKind.INDEX, FileKind.DESCRIPTION, FileKind.PREPROCESSING, FileKind.SETTINGS)
+_COPIES_KEY = "ckptconv_copied"
+_TOOLS_OWN_WORDS = re.compile(
+    rb'"n_layers"|Modifier:|apiversion: *modelslim'
+)  # Mistral's, llm-compressor's, msmodelslim's
 _MOVE_IT = "move it out of the folder, or name another output"
 
 
@@ -46,7 +52,11 @@ def occupants_of(folder: Path, incoming: Incoming) -> Occupants:
     """Raises unless every file can either be replaced or safely stay."""
     if not folder.is_dir():
         return Occupants([], [], [])
-    replaced, kept, differing, faults = _own_files(folder), [], [], []
+    copies = _earlier_copies(folder)
+    replaced = _own_files(folder) | {
+        name for name in copies if name.endswith(TENSOR_SUFFIXES) or name in incoming.files
+    }
+    kept, differing, faults = [], [], []
     for name, original in incoming.files.items():
         path, kind = folder / name, kind_of_file(name)
         if obstacle := _obstacle(folder, name):
@@ -85,11 +95,39 @@ def _own_files(folder: Path) -> set[str]:
     places = ["", *(name for name in subfolders if kind_of_file(name) in _OWN)]
     present = {name for place in places for name in _files(folder, place)}
     own = {name for name in present if kind_of_file(name) in _OWN}
-    for index in [name for name in own if name.endswith(INDEX_SUFFIX)]:
-        with suppress(CkptconvError, FileNotFoundError):  # a damaged index names no shards
-            shards = read_index(LocalFile.at(folder / index))[0].values()
-            own |= {name for name in present.intersection(shards) if name.endswith(SUFFIX)}
-    return own
+    for weight_map, _ in _indexes(folder):
+        own |= {name for name in present.intersection(weight_map.values()) if name.endswith(SUFFIX)}
+    return own | {name for name in present if kind_of_file(name) is FileKind.OTHER_TOOLS and _is_a_tools(folder / name)}
+
+
+def _is_a_tools(path: Path) -> bool:
+    """Users give their own files these names too, so what it holds must tell."""
+    with suppress(OSError), path.open("rb") as file:
+        return bool(_TOOLS_OWN_WORDS.search(file.read(1 << 16)))
+    return False
+
+
+def _indexes(folder: Path) -> Iterator[tuple[dict[str, str], Json | None]]:
+    for name in _files(folder, ""):
+        if name.endswith(INDEX_SUFFIX) and kind_of_file(name) is FileKind.INDEX:
+            with suppress(CkptconvError, FileNotFoundError):  # a damaged index names no files
+                yield read_index(LocalFile.at(folder / name))
+
+
+def record_of_copies(digests: dict[str, str]) -> Json:
+    """For an index's metadata: the copied files that a later `--overwrite` could not tell from the user's by name."""
+    recorded = {name: digest for name, digest in digests.items() if kind_of_file(name) not in _OWN}
+    return {_COPIES_KEY: recorded} if recorded else {}
+
+
+def _earlier_copies(folder: Path) -> set[str]:
+    """The files that an earlier conversion copied here, and that nobody has changed since."""
+    records = ((metadata or {}).get(_COPIES_KEY) for _, metadata in _indexes(folder))
+    listed = {name: digest for record in records if isinstance(record, dict) for name, digest in record.items()}
+    inside = (name for name in listed if is_visible(name) and os.path.isfile(folder / name))
+    return {
+        name for name in inside if not _obstacle(folder, name) and sha256(LocalFile.at(folder / name)) == listed[name]
+    }
 
 
 def _obstacle(folder: Path, name: str) -> Path | None:

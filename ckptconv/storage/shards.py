@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ckptconv import limits
 from ckptconv.errors import CkptconvError, Fault, refusal
-from ckptconv.storage.file_kinds import INDEX_SUFFIX, PICKLES, SUFFIX
+from ckptconv.storage.file_kinds import INDEX_SUFFIX, PICKLES, SUFFIX, FileKind, kind_of_file
 from ckptconv.storage.files import File, Folder
 from ckptconv.storage.headers import Header, Tensor, read_header
 from ckptconv.storage.jsonfile import Json, read_json
@@ -16,9 +16,10 @@ from ckptconv.storage.jsonfile import Json, read_json
 # Releases ship these beside the model: the same weights under other names, or an adapter.
 _COMPANIONS = ("consolidated", "adapter_model")
 _NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
-# What torch.compile, DDP, FSDP and activation checkpointing add to the names of a model that they wrap.
+# What torch.compile, DDP, PEFT, FSDP and activation checkpointing add to the names of a model that they wrap.
 _INNER_WRAPPER = re.compile(r"(?<![^.])_(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
-_OUTER_WRAPPER = "module."
+_OUTER_WRAPPERS = ("module.", "base_model.model.")
+MERGE_IT = "merge it first, with PEFT's `merge_and_unload`"
 _HEADER_REQUESTS = 16
 _REBUILD = "the index and the shards are from different saves: download the checkpoint again, or fix the index"
 
@@ -81,7 +82,9 @@ def read_shards(folder: Folder, stems: tuple[str, ...], named: str | None = None
         faults += _disagreements(weight_map, homes, {name for name in headers if isinstance(headers[name], Header)})
     if index:
         faults += _unindexed(folder, index, set(listed), weight_map)
-    return _unwrapped(Shards(tensors, listed, faults, weight_map.keys() - tensors.keys(), index, metadata))
+    shards = Shards(tensors, listed, faults, weight_map.keys() - tensors.keys(), index, metadata)
+    is_lone_adapter = folder.only and kind_of_file(folder.only) is FileKind.ADAPTER
+    return shards if is_lone_adapter else _unwrapped(shards)
 
 
 def _rival(folder: Folder, index: str | None, listed: list[str], named: str | None) -> CkptconvError | None:
@@ -96,11 +99,14 @@ def _rival(folder: Folder, index: str | None, listed: list[str], named: str | No
 def _unwrapped(shards: Shards) -> Shards:
     """The shards, with each tensor under the name that its model gives it."""
     first = next(iter(shards.tensors), "")
-    if not (first.startswith(_OUTER_WRAPPER) or any("_mod" in name for name in shards.tensors)):
+    if not (first.startswith(_OUTER_WRAPPERS) or any("_mod" in name for name in shards.tensors)):
         return shards
     names = {name: _INNER_WRAPPER.sub("", name) for name in (*shards.tensors, *shards.unreadable)}
-    while all(name.startswith(_OUTER_WRAPPER) for name in names.values()):
-        names = {stored: name.removeprefix(_OUTER_WRAPPER) for stored, name in names.items()}
+    while outer := next((p for p in _OUTER_WRAPPERS if all(name.startswith(p) for name in names.values())), None):
+        if outer != _OUTER_WRAPPERS[0] and (part := next((name for name in names if ".lora_" in name), None)):
+            message = f"{part} is part of an adapter that is not merged"
+            return shards._replace(faults=[*shards.faults, Fault("adapter", part, message, MERGE_IT)])
+        names = {stored: name.removeprefix(outer) for stored, name in names.items()}
     tensors: dict[str, Tensor] = {}
     for stored, tensor in shards.tensors.items():
         if names[stored] in tensors:

@@ -24,6 +24,7 @@ CODES = {
     "index-size": ("warning", "The index's `metadata` is absent, or its `total_size` is wrong."),
     "rival-weights": ("error", "A `model.safetensors` that the index omits, so that loaders disagree on the weights."),
     "trainer-prefix": ("error", "Names carry a wrapper's prefix, such as `_orig_mod.` or `module.`."),
+    "adapter": ("error", "The weights are an adapter, or hold one that is not merged."),
     "missing-file": ("error", "A tokenizer, chat template or other file that the model needs is absent."),
     "duplicate-tensor": ("error", "One name is in two shards."),
     "no-config": ("warning", "There is no config.json."),

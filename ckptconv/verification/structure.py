@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ckptconv.checkpoint.completeness import Inventory
+from ckptconv.checkpoint.layer_gaps import has_uniform_layers
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.side_files import missing_files
 from ckptconv.errors import Fault
@@ -38,7 +39,7 @@ def check_structure(checkpoint: Checkpoint) -> Iterator[Fault]:
     inventory = Inventory(checkpoint)
     yield from inventory.absences()
     yield from inventory.oddities()
-    if inventory.main_stack and inventory.is_uniform:
+    if inventory.main_stack and has_uniform_layers(checkpoint.config):
         yield from check_shapes(checkpoint, inventory.main_stack)
 
 
@@ -51,7 +52,7 @@ def _files(checkpoint: Checkpoint) -> Iterator[Fault]:
         stored, name = shards.wrapped
         message = f"{stored} has a trainer's prefix, so loaders will not take it for {name}"
         yield Fault("trainer-prefix", stored, message, "`ckptconv convert` takes the prefix off every name")
-    yield from missing_files(checkpoint.folder.gaps, checkpoint.folder.location)
+    yield from missing_files(checkpoint, checkpoint.folder.gaps)
     if index and not shards.faults:
         total = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
         hint = f'set "metadata": {{"total_size": {total}}}'
