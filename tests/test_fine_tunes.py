@@ -54,8 +54,46 @@ def test_an_update_of_any_size_survives(release, source, out, name, size, has_re
     result = convert(write(source, {W: tuned}), out, **({"like": reference} if has_reference else {"to": name}))
     assert share(decoded(out)[W], base, tuned) == pytest.approx(1, abs=0.1)
     if size <= 1e-4:
-        assert (result.formats[0].tuned_layers, result.formats[0].update_kept) == (1, pytest.approx(1, abs=0.25))
+        assert result.formats[0].tuned_layers == 1
+        assert result.formats[0].update_kept in (None, pytest.approx(1, abs=0.1))
     assert verify(out, against=source).findings == []
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("size", [1e-4, 2e-4, 3e-4, 4e-4, 7e-4, 1.5e-3])
+@pytest.mark.parametrize("has_reference", [True, False])
+def test_an_update_of_one_size_throughout_survives(release, source, out, name, size, has_reference):
+    """Adam's first steps are like that."""
+    reference, base = release(name)
+    tuned = (base + noise(SHAPE).sign() * size).bfloat16()
+    convert(write(source, {W: tuned}), out, **({"like": reference} if has_reference else {"to": name}))
+    assert share(decoded(out)[W], base, tuned) == pytest.approx(1, abs=0.1)
+    assert verify(out, against=source).findings == []
+
+
+@pytest.mark.parametrize("origin", FORMATS)
+@pytest.mark.parametrize("name", FORMATS)
+def test_an_update_survives_a_change_of_format(release, source, out, origin, name):
+    base = release(origin)[1]
+    tuned = (base + noise(SHAPE) * 1.5e-4).bfloat16()
+    convert(write(source, {W: tuned}), out, name)
+    assert share(decoded(out)[W], base, tuned) == pytest.approx(1, abs=0.1)
+    assert verify(out, against=source).findings == []
+
+
+def test_an_update_that_is_uneven_only_row_by_row_survives(release, source, out):
+    """Each row moves by its own share of a step, so that over all rows the weights are spread evenly."""
+    reference, base = release("w8a8", torch.float32)
+    sizes = torch.linspace(0, 0.5, SHAPE[0])[:, None] * read(reference)[f"{W}_scale"]
+    convert(write(source, {W: (tuned := base + noise(SHAPE).sign() * sizes)}), out, like=reference)
+    assert share(decoded(out)[W], base, tuned) == pytest.approx(1, abs=0.1)
+
+
+def test_an_update_survives_in_narrow_blocks(source, tmp_path, out):
+    convert(write(source, {W: random(*SHAPE)}), tmp_path / "release", "fp8-block", block="8x8")
+    base = decoded(tmp_path / "release", torch.bfloat16)[W]
+    convert(write(source, {W: (tuned := (base + noise(SHAPE) * 6e-5).bfloat16())}), out, like=tmp_path / "release")
+    assert share(decoded(out)[W], base, tuned) == pytest.approx(1, abs=0.1)
 
 
 @pytest.mark.parametrize("saved", [torch.float16, torch.float32])
@@ -109,7 +147,7 @@ def test_a_sparse_update_survives(release, source, out):
 
 def test_weight_decay_survives_like(release, source, out):
     reference, base = release("fp8-block")
-    convert(write(source, {W: (tuned := (base.float() * 0.985).bfloat16())}), out, like=reference)
+    convert(write(source, {W: (tuned := (base.float() * 0.995).bfloat16())}), out, like=reference)
     assert share(decoded(out)[W], base, tuned) == pytest.approx(1, abs=0.1)
 
 
@@ -135,13 +173,18 @@ def test_a_decoded_release_is_rounded_to_nearest_in_any_format(release, source, 
 
 
 @pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("kind", ["outlier columns", "half pruned", "heavy tails", "few values"])
+@pytest.mark.parametrize(
+    "kind", ["outlier columns", "half pruned", "heavy tails", "few values", "clipped", "INT8 in groups"]
+)
 def test_ordinary_weights_are_rounded_to_nearest(source, out, name, kind):
     weight = random(*SHAPE).float()
+    step = oracle.peaks(weight, (1, 128)) / 127
     weight = {
         "outlier columns": weight * (1 + 60 * (torch.arange(SHAPE[1]) % 97 == 0)),
         "half pruned": weight * (noise(SHAPE) > 0),
         "heavy tails": weight * noise(SHAPE).exp(),
+        "clipped": weight.clamp(-7 / 256, 7 / 256),
+        "INT8 in groups": oracle.dequantize(oracle.encode(weight, step, (1, 128), torch.int8), step, (1, 128)),
         "few values": weight.sign() * (1 + (noise(SHAPE) > 0) / 2) / 64,
     }[kind].bfloat16()
     convert(write(source, {W: weight}), out, name)
@@ -159,9 +202,13 @@ def test_an_update_survives_a_stop_in_int8(release, source, tmp_path, out):
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "w8a8"])
-def test_verify_catches_an_update_that_was_rounded_away(release, source, name):
+@pytest.mark.parametrize(
+    "update",
+    [noise(SHAPE) * 5e-5, noise(SHAPE) * 2e-4, noise(SHAPE).sign() * 2e-4, noise(SHAPE) * (noise(SHAPE, 2) > 1) * 1e-4],
+)
+def test_verify_catches_an_update_that_was_rounded_away(release, source, name, update):
     reference, base = release(name)
-    write(source, {W: (tuned := (base + noise(SHAPE) * 5e-5).bfloat16())})
+    write(source, {W: (tuned := (base + update * (base.abs() < 0.02)).bfloat16())})
     stored = read(reference)
     scale = stored.get(f"{W}_scale_inv", stored.get(f"{W}_scale"))
     nearest = oracle.encode(tuned, scale, oracle.BLOCKS[name], stored[W].dtype)
@@ -237,17 +284,18 @@ def test_the_summary_reports_the_surviving_share(tuned_moe, out):
     assert "10 layers with a light fine-tune" in shown and "% of the update" in shown
 
 
-class TestLikeASmoothedRelease:
-    @pytest.fixture(scope="class")
-    def smoothed(self, tmp_path_factory):
-        folder = tmp_path_factory.mktemp("smoothed")
-        tensors, config = build.model(bias=True)
-        tensors["model.embed_tokens.weight"][:, ::16] *= 20
-        source = write(folder / "original", tensors, config)
-        calibrate(source, folder / "calibration", build.with_tokenizer(source))
-        convert(source, folder / "release", "w8a8-static", calibration=folder / "calibration", max_static_error=1)
-        return source, folder / "release"
+@pytest.fixture(scope="module")
+def smoothed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smoothed")
+    tensors, config = build.model(bias=True)
+    tensors["model.embed_tokens.weight"][:, ::16] *= 20
+    source = write(folder / "original", tensors, config)
+    calibrate(source, folder / "calibration", build.with_tokenizer(source))
+    convert(source, folder / "release", "w8a8-static", calibration=folder / "calibration", max_static_error=1)
+    return source, folder / "release"
 
+
+class TestLikeASmoothedRelease:
     @pytest.mark.parametrize("has_record", [False, True])
     def test_the_original_is_smoothed(self, smoothed, source, out, has_record):
         original, release = smoothed

@@ -78,6 +78,8 @@ class TestSettings:
                 {"vision_config": {"rope_theta": 6}},
                 "vision_config.rope_parameters.rope_theta",
             ),
+            ({"norm_topk_prob": False}, {}, "norm_topk_prob"),
+            ({"sliding_window": None}, {"sliding_window": 16}, "sliding_window"),
             ({"final_logit_softcapping": 30}, {}, "final_logit_softcapping"),
             ({"sliding_window": 512}, {"sliding_window": None}, "sliding_window"),
             ({"num_experts_per_tok": 2}, {"num_experts_per_tok": 1}, "num_experts_per_tok"),
@@ -89,7 +91,8 @@ class TestSettings:
 
     def test_any_lost_setting_is_reported(self, compare):
         assert compare({"some_gain": 2}, {}) == [("config-differs", "some_gain")]
-        assert compare({"some_gain": 2}, {"transformers_version": "9"}) == [("config-tuned", "some_gain")]
+        assert compare({"some_gain": 2}, {"transformers_version": "9"}) == [("config-differs", "some_gain")]
+        assert compare({"old_name": 7}, {"transformers_version": "9", "new_name": 7}) == [("config-tuned", "old_name")]
         assert compare({}, {}, dropped=["rms_norm_eps"]) == [("config-differs", "rms_norm_eps")]
 
     def test_real_configs_pass_once_transformers_has_saved_them(self, fixtures, source, out):
@@ -138,6 +141,11 @@ class TestTokenizer:
                 "generation_config.json",
                 lambda it: it.update(eos_token_id=0),
                 ("file-differs", "generation_config.json"),
+            ),
+            (
+                "tokenizer_config.json",
+                lambda it: it.update(split_special_tokens=True),
+                ("file-differs", "tokenizer_config.json"),
             ),
             ("generation_config.json", lambda it: it.update(temperature=1), ("file-tuned", "generation_config.json")),
             ("preprocessor_config.json", lambda it: it.update(size=448), ("file-differs", "preprocessor_config.json")),
@@ -198,6 +206,8 @@ def zeroed(tensor, start=0):
         ),
         (scaled("weight", zeroed), ("zeroed", f"{P}.weight")),
         (scaled("weight", zeroed, ["model.norm"]), ("zeroed", "model.norm.weight")),
+        (scaled("weight", lambda weight: weight * 0, ["lm_head"]), ("implausible-size", "lm_head.weight")),
+        (scaled("weight", torch.ones_like, ["lm_head"]), ("implausible-size", "lm_head.weight")),
         (scaled("_inv", torch.reciprocal), ("implausible-size", P)),
         (scaled("_inv", torch.ones_like), ("implausible-size", P)),
         (scaled("_inv", lambda scale: scale * 128), ("implausible-size", P)),
@@ -210,8 +220,9 @@ def test_gross_damage_is_found_with_no_source(release, change, expected):
     assert found(release) == [expected]
 
 
-def test_scales_that_are_all_inverted_are_found(release):
-    rewrite(release, scaled("_inv", torch.reciprocal, [""]))
+@pytest.mark.parametrize("change", [torch.reciprocal, lambda scale: scale / 448])
+def test_scales_that_are_all_far_off_are_found(release, change):
+    rewrite(release, scaled("_inv", change, [""]))
     assert {code for code, _ in found(release)} == {"implausible-size"}
 
 
@@ -254,7 +265,19 @@ def test_one_damaged_file_is_one_finding(source, out, name, has_index, damage, c
         next(out.glob("*.index.json")).unlink()
     damage(shard := sorted(out.glob("*.safetensors"))[1], shard.stat().st_size)
     for against in (None, source):
-        assert [code for code, _ in found(out, against=against)] == [code]
+        assert [code for code, _ in found(out, against=against) if code != "no-index"] == [code]
+
+
+def test_garbage_in_a_shard_is_one_finding(release):
+    with open(release / "model.safetensors", "r+b") as file:
+        file.seek(-900_000, os.SEEK_END)
+        file.write(b"\xff" * 900_000)
+    assert [code for code, _ in found(release)] == ["non-finite"]
+
+
+def test_shards_with_no_index_get_a_warning(source):
+    (write(source, *build.model(), shards=2) / "model.safetensors.index.json").unlink()
+    assert [code for code, _ in found(source)] == ["no-index"]
 
 
 def test_a_shard_from_another_save_is_one_finding(source, tmp_path):

@@ -186,6 +186,8 @@ def test_a_weight_that_would_come_back_as_infinity_is_refused(source, out):
     [
         "_orig_mod.{}".format,
         "module.{}".format,
+        "_forward_module.{}".format,
+        lambda name: name.replace("q_proj.", "q_proj.base_layer."),
         "module._orig_mod.module.{}".format,
         lambda name: name.replace(".mlp", "._checkpoint_wrapped_module.mlp"),
     ],

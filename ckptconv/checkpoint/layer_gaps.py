@@ -30,7 +30,10 @@ _IN_OTHER_LAYERS = "other layers have it"
 
 
 def has_uniform_layers(config: ModelConfig) -> bool:
-    return not any(key.startswith(_VARIED) and value for key, value in config.text.items())
+    keys = (key for key, value in config.text.items() if value)
+    return not (
+        config.family.varied_layers or any(key.startswith(_VARIED) or key.endswith("_per_layer") for key in keys)
+    )
 
 
 def gaps_in(layers: Layers, config: ModelConfig, is_linear: Callable[[str], bool]) -> Lacking:

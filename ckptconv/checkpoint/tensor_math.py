@@ -26,7 +26,6 @@ from ckptconv.units import parse_block
 
 DeviceName = str | torch.device | None
 _THREAD_ELEMENTS = 2 << 20  # less than this is done before a thread has started
-_WORTH_A_CLOSER_LOOK = 0.025  # of an update, lost or gained by rounding to nearest
 _gpus = threading.local()
 
 
@@ -244,7 +243,7 @@ def _keep_updates(
     for index in range(layer.stack):
         own, grid = slice(index * height, (index + 1) * height), Grid(grids[index % len(grids)], block)
         # A look at each band would cost a GPU more than its encoding does, so one look at the whole comes first.
-        if abs(Survey(runner.kernels(), values[own], source, grid, target).shortfall) < _WORTH_A_CLOSER_LOOK:
+        if not Survey(runner.kernels(), values[own], source, grid, target).may_be_uneven:
             continue
         weights, result = (torch.as_tensor(array[own]).cpu() for array in (values, codes))
         matrix = weights.numpy(), result.numpy(), grid, layer.dither(index)

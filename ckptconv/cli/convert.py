@@ -114,9 +114,10 @@ def _show(result: "Conversion") -> None:
         if found.error is not None:
             line += f", error {found.error:.2%} (worst {found.worst_error:.2%}: {found.worst_layer})"
         say(line)
-        if found.update_kept is not None:
-            tuned = f"{count(found.tuned_layers, 'layer')} with a light fine-tune"
-            say(f"    {tuned}: rounded without bias, which keeps {found.update_kept:.0%} of the update")
+        if found.tuned_layers:
+            kept = "the update on average" if found.update_kept is None else f"{found.update_kept:.0%} of the update"
+            layers = count(found.tuned_layers, "layer")
+            say(f"    {layers} with a light fine-tune: rounded without bias, which keeps {kept}")
     for note in result.notes:
         say(note, "note:", "bold yellow")
 

@@ -7,7 +7,7 @@ import numpy as np
 from ckptconv.formats.layer import Matrix
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import Device, DeviceArray, Grid, HostArray
-from ckptconv.kernels.rounding import Survival
+from ckptconv.kernels.rounding import Survival, added
 from ckptconv.schemes import Element
 
 _ROWS = 16  # of each matrix
@@ -35,7 +35,7 @@ class ErrorSample:
         return bool(errors > _RUINOUS_ERROR**2 * weights and weights > _NEGLIGIBLE**2 * _ROWS * self._target.cols)
 
     def add_survival(self, survival: Survival) -> None:
-        self._survival = self._survival.plus(survival)
+        self._survival = added(self._survival, survival)
 
     def add(self, rows: range, values: DeviceArray, element: Element, codes: HostArray, scales: HostArray) -> None:
         if picked := range(-rows.start % self._stride, len(rows), self._stride):

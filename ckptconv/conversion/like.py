@@ -20,7 +20,7 @@ from ckptconv.conversion.jobs import (
     smoothing_record,
     without_stale_input_scales,
 )
-from ckptconv.conversion.notes import examples, notes_on
+from ckptconv.conversion.notes import AS_REFERENCE, examples, notes_on
 from ckptconv.conversion.plan import Draft, Job, LayerJob, Outcome, TensorJob
 from ckptconv.conversion.shared_scales import share_scales
 from ckptconv.errors import Fault, raise_if_any, refusal, show_shape
@@ -50,7 +50,7 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
         name = format_of(layer, reference.dialect.name)
         draft.jobs += _jobs(layer, pieces, name, source.dtype, factors)
         origin = format_of(pieces[0].layer, source.dialect.name)
-        draft.outcomes.append(Outcome(layer.name, origin, name, "as in the reference"))
+        draft.outcomes.append(Outcome(layer.name, origin, name, AS_REFERENCE))
     for layer in _unmatched(source, matched):
         draft.jobs.append(float_job(layouts.as_it_is(layer), float_element(layer, source.dtype, reference.dtype)))
 

@@ -20,6 +20,7 @@ from ckptconv.model.roles import pattern_of
 from ckptconv.schemes import BF16, MX_BLOCK, WHOLE
 
 _MOST_FOLDED = 7
+AS_REFERENCE = "as in the reference"
 
 
 def examples(names: list[str], most: int = 3) -> str:
@@ -132,7 +133,11 @@ def _dynamic_notes(draft: Draft) -> Iterator[str]:
     fallbacks = {found.dynamic for found in FORMATS.values()}
     reasons: dict[str, list[str]] = {}
     for outcome in draft.outcomes:
-        if outcome.format in fallbacks and outcome.reason != "the target" and not outcome.reason.startswith("--"):
+        if (
+            outcome.format in fallbacks
+            and outcome.reason not in ("the target", AS_REFERENCE)
+            and not outcome.reason.startswith("--")
+        ):
             reasons.setdefault(outcome.reason, []).append(outcome.name)
     for reason, names in reasons.items():
         folded = [label for label, _ in fold(names, str, lambda _: None)]

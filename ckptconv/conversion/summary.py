@@ -24,7 +24,7 @@ class FormatSummary:
     worst_layer: str | None = None
     worst_error: float | None = None
     tuned_layers: int = 0  # those that hold an update under a step in size, and were rounded so as to keep it
-    update_kept: float | None = None  # the share of that update which survives, as a sample estimates it
+    update_kept: float | None = None  # the share of that update which survives, if a sample is enough to tell
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _summary(name: str, count: int, sums: dict[str, HostArray]) -> FormatSummary
     worst = max(errors, key=errors.__getitem__)
     error, size, *rest = np.sum(list(sums.values()), 0).tolist()
     survival, tuned = Survival(*rest), sum(bool(Survival(*own[2:]).whole) for own in sums.values())
-    kept = round(survival.share, 3) if tuned else None
+    kept = survival.share and round(survival.share, 3)
     return FormatSummary(name, count, _relative(error, size), worst, errors[worst], tuned, kept)
 
 

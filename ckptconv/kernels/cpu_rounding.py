@@ -10,7 +10,6 @@ from __future__ import annotations
 from typing import Any
 
 from numba import float32 as f32
-from numba import float64 as f64
 from numba import int32 as i32
 from numba import uint64 as index
 
@@ -31,7 +30,6 @@ from ckptconv.schemes import BF16, F16, F32, Element
 
 _MAGNITUDE, _EXPONENT, _MANTISSA = 0x7FFFFFFF, 0x7F800000, 0x007FFFFF
 _WHOLE_STEPS = 2.0**23  # adding it rounds a smaller number to a whole one
-_TWO_ROUNDINGS = 2.0**-7  # to BF16, of a scale and then of its product
 _FP8_MANTISSAS = 8
 
 
@@ -58,6 +56,11 @@ def _nearest(steps: Any) -> Any:
     return steps + f32(_WHOLE_STEPS) - f32(_WHOLE_STEPS)
 
 
+@inlined
+def _rounded(value: Any, element: Element) -> Any:
+    return to_float(from_float(value, element), element)
+
+
 def _is_decoded(source: Element) -> Loop:
     """Whether a magnitude is a code's own value, as it was saved. A model trained in float32 may start from 16 bits."""
     is_wide = source == F32
@@ -65,9 +68,8 @@ def _is_decoded(source: Element) -> Loop:
     @inlined
     def is_decoded(magnitude: Any, exact: Any) -> Any:
         if is_wide:
-            narrow, half = to_float(from_float(exact, BF16), BF16), to_float(from_float(exact, F16), F16)
-            return (magnitude == exact) | (magnitude == narrow) | (magnitude == half)
-        return magnitude == to_float(from_float(exact, source), source)
+            return (magnitude == exact) | (magnitude == _rounded(exact, BF16)) | (magnitude == _rounded(exact, F16))
+        return magnitude == _rounded(exact, source)
 
     return is_decoded
 
@@ -78,27 +80,35 @@ def _chance(row_key: Any, col_key: Any) -> Any:
     return f32(i32(row_key ^ col_key)) * f32(2.0**-16)
 
 
-def crowding_loop(source: Element, target: Element, unit: int) -> Loop:
-    """For each run: how many weights count, and how many `unit`s of them lie about halfway between two codes.
+def waves_loop(source: Element, target: Element, unit: int) -> Loop:
+    """For each run: how many weights count, and the sums of three triangular waves over their places between codes.
 
-    The weighting is a triangle half a step wide, so weights that are spread evenly come to one `unit` each.
+    The waves have one, two and three periods in a step, and are `unit` high on a code. Each sums to about zero over
+    weights that are spread evenly.
     """
     locate, top = _locate(target), f32(target.max_code if target.is_integer else target.max_value)
 
     @inlined
-    def crowding(runs: HostArray, scales: HostArray, out: HostArray) -> int:
+    def wave(periods: Any) -> Any:
+        return i32(f32(unit) - abs(periods - _nearest(periods)) * f32(4 * unit))
+
+    @inlined
+    def waves(runs: HostArray, scales: HostArray, out: HostArray) -> int:
         for run in range(index(runs.shape[0])):
-            count, halfway, scale = i32(0), i32(0), scales[run, 0]
+            count, first, second, third, scale = i32(0), i32(0), i32(0), i32(0), scales[run, 0]
             for at in range(index(runs.shape[1])):
                 steps, step, _ = locate(to_float(i32(runs[run, at]), source), scale)
-                # Any weights crowd about zero, and a block's largest is put on the top code.
-                counts = (steps >= f32(1.5)) & (steps * step < top)
-                weight = larger(i32(abs(steps - _nearest(steps)) * f32(16 * unit) - f32(4 * unit)), 0)
-                count, halfway = i32(count + counts), i32(halfway + (weight if counts else i32(0)))
-            out[0, run], out[1, run] = count, halfway
+                # Any weights crowd about zero, and a block's largest are put on the top code.
+                counts = -i32((steps >= f32(3.5)) & ((steps + f32(0.5)) * step < top))
+                count, first = i32(count - counts), i32(first + (wave(steps) & counts))
+                second, third = (
+                    i32(second + (wave(steps + steps) & counts)),
+                    i32(third + (wave(steps * f32(3)) & counts)),
+                )
+            out[0, run], out[1, run], out[2, run], out[3, run] = count, first, second, third
         return 0
 
-    return crowding
+    return waves
 
 
 def _has_few_mantissas(source: Element) -> Loop:
@@ -153,44 +163,47 @@ def on_a_grid_loop(source: Element, of_integers: bool) -> Loop:
 
 
 def offsets_loop(source: Element, target: Element) -> Loop:
-    """For each run: how many weights are not a code's own value, and how many are further than rounding explains."""
+    """For each run: how many weights are not a code's own value, and how many are not that even if rounded twice."""
     locate, is_decoded = _locate(target), _is_decoded(source)
 
     @inlined
     def offsets(runs: HostArray, scales: HostArray, out: HostArray) -> int:
         for run in range(index(runs.shape[0])):
-            off, far, scale = i32(0), i32(0), scales[run, 0]
+            off, moved, scale = i32(0), i32(0), scales[run, 0]
             for at in range(index(runs.shape[1])):
-                value = to_float(i32(runs[run, at]), source)
+                value = abs(to_float(i32(runs[run, at]), source))
                 steps, step, _ = locate(value, scale)
-                is_off = not is_decoded(abs(value), _nearest(steps) * step * scale)
-                off = i32(off + is_off)
-                far = i32(far + (is_off & (abs(steps - _nearest(steps)) > steps * f32(_TWO_ROUNDINGS))))
-            out[0, run], out[1, run] = off, far
+                code = _nearest(steps) * step
+                is_own = is_decoded(value, code * scale)
+                is_recast = is_decoded(value, _rounded(code * scale, BF16)) | is_decoded(
+                    value, _rounded(code * scale, F16)
+                )
+                is_rescaled = is_decoded(value, code * _rounded(scale, BF16))
+                off, moved = i32(off + (not is_own)), i32(moved + (not (is_own | is_recast | is_rescaled)))
+            out[0, run], out[1, run] = off, moved
         return 0
 
     return offsets
 
 
 def survival_loop(source: Element, target: Element, stored: Element) -> Loop:
-    """With `d` a weight's offset from its nearest code, sum `d * d`, `d * (found - nearest)` and its variance."""
+    """With `d` a weight's offset from its nearest code in steps: `d * d`, `d * (found - nearest)`, its variance."""
     locate, is_decoded, is_code = _locate(target), _is_decoded(source), stored.bits == 8
 
     @inlined
     def survival(runs: HostArray, scales: HostArray, found: HostArray, out: HostArray) -> int:
         for run in range(index(runs.shape[0])):
             whole, kept, variance, scale = f32(0), f32(0), f32(0), scales[run, 0]
-            to_steps = f32(1) if is_code else f32(1) / scale
+            unit = f32(1) if is_code else scale
             for at in range(index(runs.shape[1])):
                 value = to_float(i32(runs[run, at]), source)
                 steps, step, _ = locate(value, scale)
-                nearest = _nearest(steps) * step
-                offset = f32(0) if is_decoded(abs(value), nearest * scale) else steps * step - nearest
-                moved = abs(to_float(i32(found[run, at]), stored)) * to_steps - nearest
+                nearest = _nearest(steps)
+                offset = f32(0) if is_decoded(abs(value), nearest * step * scale) else steps - nearest
+                moved = abs(to_float(i32(found[run, at]), stored)) / (unit * step) - nearest
                 whole, kept = accumulate(whole, offset * offset), accumulate(kept, offset * moved)
-                variance = accumulate(variance, offset * offset * abs(offset) * step)
-            square = f64(scale) * f64(scale)
-            out[0, run], out[1, run], out[2, run] = whole * square, kept * square, variance * square * square
+                variance = accumulate(variance, offset * offset * abs(offset))
+            out[0, run], out[1, run], out[2, run] = whole, kept, variance
         return 0
 
     return survival

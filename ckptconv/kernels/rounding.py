@@ -1,9 +1,9 @@
 """Rounding that keeps a light fine-tune.
 
-A fine-tune of a quantized release starts with every weight on the release's grid, and moves most by far less than a
-step. Rounding to nearest puts those back, and so erases the training. It keeps an update only as far as weights are
-found halfway between two codes, where a nudge tips them over: ordinary weights are there as often as anywhere else.
-So each band is sampled, and where the halfway points are deserted, it is rounded up or down by chance, without bias.
+A fine-tune of a quantized release starts with every weight on the release's grid, and moves most by less than a step.
+Rounding to nearest puts those back, and so erases the training. It is free of bias only for weights that are spread
+evenly between the codes, as ordinary ones are. So each band is sampled, and one whose weights are not spread evenly is
+rounded up or down by chance.
 
 All of this runs on the host, whatever the device.
 """
@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import math
 import zlib
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -25,10 +25,10 @@ from ckptconv.schemes import Block, Element, Scheme
 _SAMPLED_WEIGHTS = 16384  # of a band
 _RUN = 64  # neighbouring weights, enough to show all of FP8's mantissas
 _UNIT = 256
-_CROWDING_DEVIATION = 1.29  # of one ordinary weight's count, in units
-SURE = 5  # standard deviations
-_LEAST_SHORTFALL = 0.05  # rounding to nearest then keeps over 90% of an update
-_LEAST_EXCESS = 0.1
+_SHORTEST_RUN = 32  # fewer weights than this have few distinct values by themselves
+_WAVE_VARIANCE = 1 / 3  # of one ordinary weight's term
+_SURE = 5  # standard deviations
+_SAME_GRID = 0.4  # of the first wave
 _TWIN_SLOTS = 256  # two for each of INT8's steps
 _GOLDEN = 0x9E3779B1  # 2^32 over the golden ratio
 
@@ -97,27 +97,74 @@ def sample_runs(device: Device, band: DeviceArray, block: Block) -> HostArray:
     return device.runs(band, starts, length)
 
 
+class _Limits(NamedTuple):
+    means: tuple[float, float, float]  # of each wave
+    scatters: tuple[float, float, float]  # the variance of its sum over one run, where 1 is that of ordinary weights
+
+
+# Under the first mean, rounding to nearest keeps 93% of a Gaussian update. Ordinary BF16 weights come halfway to each
+# limit, because they too have only so many values.
+_UNEVEN = _Limits((0.027, 0.06, 0.08), (1.6, 1.8, 2.2))
+_NEARLY_UNEVEN = _Limits((0.014, 0.03, 0.04), (1.3, 1.4, 1.6))
+_PLAINLY_UNEVEN = _Limits((0.06, 0.2, 0.2), (5, 5, 5))  # over the first mean, it keeps under 85%
+
+
+class Spread(NamedTuple):
+    """How evenly some runs lie between the codes: each wave's sum, and the sum of its squared sums over single runs.
+
+    Rows with other scales can be uneven in opposite ways, which cancel in the first and show in the second.
+    """
+
+    runs: float = 0
+    weights: float = 0
+    first: float = 0
+    second: float = 0
+    third: float = 0
+    first_squares: float = 0
+    second_squares: float = 0
+    third_squares: float = 0
+
+    @classmethod
+    def of(cls, sums: HostArray) -> Spread:
+        """From a count and three waves for each run."""
+        (count, *waves), (_, *squares) = sums.sum(1).tolist(), np.einsum("ij,ij->i", sums, sums).tolist()
+        return cls(
+            int(np.count_nonzero(sums[0])), count, *(wave / _UNIT for wave in waves), *(s / _UNIT**2 for s in squares)
+        )
+
+    def exceeds(self, limits: _Limits, sure: float = _SURE) -> bool:
+        variance = _WAVE_VARIANCE * self.weights
+        means = zip((self.first, self.second, self.third), limits.means, strict=True)
+        if any(abs(wave) > max(limit * self.weights, sure * math.sqrt(variance)) for wave, limit in means):
+            return True
+        noise = sure * math.sqrt(2 / max(self.runs, 1)) + sure**2 / max(self.runs, 1)  # a chi-squared's upper tail
+        scatters = zip((self.first_squares, self.second_squares, self.third_squares), limits.scatters, strict=True)
+        return any(squares > max(limit, 1 + noise) * variance for squares, limit in scatters)
+
+
 class Survival(NamedTuple):
     """Sums over the sampled weights that training moved, where `d` is each one's offset from its nearest code."""
 
-    weights: float = 0
-    halfway: float = 0  # as many as `weights`, among ordinary weights
     whole: float = 0  # of d * d
     kept: float = 0  # of d times the stored code's own offset from the nearest
     variance: float = 0  # of `kept`, under unbiased rounding
 
-    def plus(self, other: Survival) -> Survival:
-        return Survival(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))
-
     @property
-    def share(self) -> float:
-        """An estimate of how much of the update is there: what rounding to nearest keeps, and `kept` of the rest."""
-        anyway = min(self.halfway / self.weights, 1) if self.weights else 0
-        return anyway + (1 - anyway) * self.kept / self.whole
+    def share(self) -> float | None:
+        """How much of the weights' distance from the grid is kept; None if too few were sampled to tell."""
+        return self.kept / self.whole if math.sqrt(self.variance) < self.whole / 30 else None
 
-    @property
-    def uncertainty(self) -> float:
-        return math.sqrt(self.variance) / self.whole + _CROWDING_DEVIATION / math.sqrt(max(self.weights, 1))
+    def is_erased(self, spread: Spread) -> bool:
+        """Whether weights that plainly needed rounding by chance were rounded to nearest."""
+        is_nearest = self.kept < min(self.whole / 2, self.whole - _SURE * math.sqrt(self.variance))
+        return is_nearest and spread.exceeds(_PLAINLY_UNEVEN)
+
+
+Sums = TypeVar("Sums", Spread, Survival)
+
+
+def added(first: Sums, second: Sums) -> Sums:
+    return type(first)(*(ours + theirs for ours, theirs in zip(first, second, strict=True)))
 
 
 class Survey:
@@ -127,33 +174,37 @@ class Survey:
         self.source, self.grid, self.target = source, grid, target
         self.runs = sample_runs(device, values, grid.block)
         self.scales = grid.scales.take(_places(*values.shape, grid.block).scales)
-        self.crowding = np.empty((2, len(self.runs)), np.int32)
-        run(("crowding_loop", source, target, _UNIT), self.runs, self.scales, self.crowding)
-        self.count, halfway = self.crowding.sum(1).tolist()
-        self.halfway = halfway / _UNIT
-        # About the share of an update that rounding to nearest would erase.
-        self.shortfall: float = 1 - self.halfway / self.count if self.count else 0
+        self.sums = np.empty((4, len(self.runs)), np.int64)  # for each run, a count and three waves
+        run(("waves_loop", source, target, _UNIT), self.runs, self.scales, self.sums)
+        self.spread = Spread.of(self.sums)
+
+    @property
+    def may_be_uneven(self) -> bool:
+        """Whether some part of it could be, which a survey of that part would settle."""
+        return self.spread.exceeds(_NEARLY_UNEVEN, _SURE / 2)
 
     def update(self, *, is_own_grid: bool) -> Update | None:
         """None if rounding to nearest loses nothing. `is_own_grid` says that the scales are the release's."""
-        noise = SURE * _CROWDING_DEVIATION / math.sqrt(max(self.count, 1))
-        # Under another scale, FP8's few values may lie right at the halfway points, where an update is magnified.
-        is_magnified = not self.target.is_integer and -self.shortfall > max(_LEAST_EXCESS, noise)
-        if self.shortfall <= max(_LEAST_SHORTFALL, noise) and not is_magnified:
+        if not self.spread.exceeds(_UNEVEN):
             return None
-        # Decoded INT8 has few enough values to miss FP8's halfway points by chance, and the other way round.
-        if self.shortfall < 0.5 and self._on_a_grid(of_integers=not self.target.is_integer).mean() > 0.9:
-            return None
+        if self.runs.shape[1] < _SHORTEST_RUN:
+            return Update(self, np.zeros(len(self.runs), np.bool_), spares_runs=False)
+        # A release in another format has few distinct values, which are uneven on this grid without any training.
+        is_elsewhere = self.spread.first < _SAME_GRID * self.spread.weights and not is_own_grid
         untouched = self._on_a_grid(of_integers=self.target.is_integer)
+        if is_elsewhere and (untouched | self._on_a_grid(of_integers=not self.target.is_integer)).mean() > 0.95:
+            return None
         if not untouched.any():
             return Update(self, untouched, spares_runs=False)
-        off, far = offsets = np.empty((2, len(self.runs)), np.int32)
+        off, moved = offsets = np.empty((2, len(self.runs)), np.int32)
         run(("offsets_loop", self.source, self.target), self.runs, self.scales, offsets)
         if is_own_grid:  # a run that is on another grid was multiplied, and that is an update too
-            untouched &= far == 0
+            untouched &= moved == 0
         # Where only a few are off, they are updates that the test of whole runs missed.
         is_beside = off[untouched].sum() > 0.05 * self.runs[untouched].size
-        return Update(self, untouched, spares_runs=bool(is_beside or (untouched.all() and not is_own_grid)))
+        return Update(
+            self, untouched, spares_runs=bool(is_beside or (untouched.all() and (off.any() or not is_own_grid)))
+        )
 
     def _on_a_grid(self, *, of_integers: bool) -> HostArray:
         flags = np.empty(len(self.runs), np.bool_)
@@ -181,6 +232,11 @@ class Update(NamedTuple):
         variant = "unbiased_loop", survey.source, survey.target, cpu.unrolled_width(block), self.spares_runs
         run(variant, values, scales, *dither.keys(*values.shape), codes, _scratch(), *block, length)
 
+    @property
+    def spread(self) -> Spread:
+        """That of the runs that training moved."""
+        return Spread.of(self.survey.sums[:, ~self.untouched])
+
     def survival(self, found: HostArray, stored: Element) -> Survival:
         """`found` is the band as it is stored: codes, or their values in float32."""
         survey, touched = self.survey, ~self.untouched
@@ -188,8 +244,7 @@ class Update(NamedTuple):
             return Survival()
         sums, found = np.empty((3, len(touched))), sample_runs(cpu.Cpu(), found, survey.grid.block)
         run(("survival_loop", survey.source, survey.target, stored), survey.runs, survey.scales, found, sums)
-        count, halfway = (survey.crowding @ touched).tolist()
-        return Survival(count, halfway / _UNIT, *sums.sum(1, where=touched).tolist())
+        return Survival(*sums.sum(1, where=touched).tolist())
 
 
 def _scratch() -> HostArray:

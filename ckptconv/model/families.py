@@ -15,6 +15,7 @@ class Family(NamedTuple):
     stacked_fp8: bool = False  # engines load its block-FP8 experts stacked, as its own releases have them
     reorders_qk: bool = False  # engines reorder the rows of each query and key head as they load it
     counted_per_layer: int = 1  # 2 if its config counts a stored layer's attention and MLP as a layer each
+    varied_layers: bool = False  # their sizes differ, and its config need not say so
     is_encoder: bool = False
     declares_expert_dtype: bool = False
     unmodelled_cache: str | None = None  # why its KV cache has no one size per token
@@ -56,6 +57,7 @@ FAMILIES = {
     "gpt_oss": _BATCHED,
     "llama4": _LLAMA4,
     "llama4_text": _LLAMA4,
+    "mimo_v2_flash": Family(varied_layers=True),
     "minimax_m2": Family(renamed=("block_sparse_moe", "mlp")),  # in vLLM
     "nemotron_h": Family(renamed=("backbone.", "model.")),
     "openai-gpt": Family(conv1d=True),

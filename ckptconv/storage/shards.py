@@ -16,8 +16,10 @@ from ckptconv.storage.jsonfile import Json, read_json
 # Releases ship these beside the model: the same weights under other names, or an adapter.
 _COMPANIONS = ("consolidated", "adapter_model")
 _NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
-# What torch.compile, DDP, PEFT, FSDP and activation checkpointing add to the names of a model that they wrap.
-_INNER_WRAPPER = re.compile(r"(?<![^.])_(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
+# What torch.compile, DDP, FSDP, PEFT, TRL and Lightning add to the names of a model that they wrap.
+_INNER_WRAPPER = re.compile(
+    r"(?<![^.])_(?:orig_mod|(?:forward|fsdp_wrapped|checkpoint_wrapped)_module)\.|^pretrained_model\."
+)
 _OUTER_WRAPPERS = ("module.", "base_model.model.")
 MERGE_IT = "merge it first, with PEFT's `merge_and_unload`"
 _HEADER_REQUESTS = 16
@@ -99,7 +101,9 @@ def _rival(folder: Folder, index: str | None, listed: list[str], named: str | No
 def _unwrapped(shards: Shards) -> Shards:
     """The shards, with each tensor under the name that its model gives it."""
     first = next(iter(shards.tensors), "")
-    if not (first.startswith(_OUTER_WRAPPERS) or any("_mod" in name for name in shards.tensors)):
+    if not (
+        first.startswith(_OUTER_WRAPPERS) or any("_mod" in name or ".base_layer." in name for name in shards.tensors)
+    ):
         return shards
     names = {name: _INNER_WRAPPER.sub("", name) for name in (*shards.tensors, *shards.unreadable)}
     while outer := next((p for p in _OUTER_WRAPPERS if all(name.startswith(p) for name in names.values())), None):
@@ -107,6 +111,8 @@ def _unwrapped(shards: Shards) -> Shards:
             message = f"{part} is part of an adapter that is not merged"
             return shards._replace(faults=[*shards.faults, Fault("adapter", part, message, MERGE_IT)])
         names = {stored: name.removeprefix(outer) for stored, name in names.items()}
+    if not any(".lora_" in name for name in names.values()):  # an adapter that was merged, and not unloaded
+        names = {stored: name.replace(".base_layer.", ".") for stored, name in names.items()}
     tensors: dict[str, Tensor] = {}
     for stored, tensor in shards.tensors.items():
         if names[stored] in tensors:

@@ -16,6 +16,7 @@ from ckptconv.storage.windows import Reader
 from ckptconv.verification.elements import SAME_MODEL, linear_units, plain_units
 from ckptconv.verification.passes import Unit
 
+_COMPUTED = (".position_ids", ".inv_freq", ".masked_bias")  # older versions of transformers stored these
 Units = dict[str, list[Unit]]  # by the checkpoint's layer or tensor
 
 
@@ -26,6 +27,10 @@ def comparison(checkpoint: Checkpoint, source: Checkpoint, *, reads_values: bool
     if bool(checkpoint.rotation) != bool(source.rotation) or is_unmarked_rotation:
         message = f"one of {location} and its source is rotated (QuaRot), so their weights cannot be compared"
         return [Fault("not-comparable", location, message, "judge it with `ckptconv eval`")], {}
+    if checkpoint.linears and source.linears and checkpoint.linears.keys().isdisjoint(source.linears):
+        ours, theirs = (next(iter(each.linears)) for each in (checkpoint, source))
+        message = f"{location} and its source name no matrix alike: one has {ours}, and the other {theirs}"
+        return [Fault("not-comparable", location, message, SAME_MODEL)], {}
     try:
         raise_if_any(checkpoint.obstacles)
         factors = smoothing_between(source, checkpoint) if reads_values else {}
@@ -94,6 +99,8 @@ def _is_linear_bias(source: Checkpoint, tensor: Tensor) -> bool:
 def _absent(checkpoint: Checkpoint, name: str, tensor: str) -> Iterator[Fault]:
     if tensor in checkpoint.shards.unreadable or checkpoint.shards.hides_unknown_tensors:
         return  # its shard is reported, once
+    if name.endswith(_COMPUTED):
+        return
     if tensor in checkpoint.tensors:
         message = f"{name} cannot be read, so it was not compared"
         yield Fault("not-comparable", name, message, "fix the other findings on it first")

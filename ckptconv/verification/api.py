@@ -98,12 +98,29 @@ def verify(
     count = thread_count(threads, mostly_waits=source is None or folder.is_remote or source.folder.is_remote)
     in_values = list(run_units([unit for own in units.values() for unit in own], count, progress))
     faults += [("values", fault) for fault in seen.faults()]
-    faults += [(check, fault) for check, fault in in_values if not seen.explains(fault)]
+    faults += [(check, fault) for check, fault in _one_for_each_file(found, in_values) if not seen.explains(fault)]
     if headers_only:
         notes.append("No values were read, so damage inside a tensor cannot show.")
     elif source is None:
         notes.append("Damage that leaves valid numbers, such as one zeroed row, cannot be seen without --against SRC.")
     return _result(folder.location, checks, faults, notes, strict)
+
+
+def _one_for_each_file(checkpoint: Checkpoint, faults: list[tuple[str, Fault]]) -> list[tuple[str, Fault]]:
+    """Garbage in a shard makes NaN in one tensor after another."""
+    names: dict[object, list[str]] = {}
+    for _, fault in faults:
+        if fault.code == "non-finite" and (tensor := checkpoint.tensors.get(fault.subject)):
+            names.setdefault(tensor.file, []).append(fault.subject)
+    more = {own[0]: len(set(own)) - 1 for own in names.values()}
+    hidden = {name for own in names.values() for name in own} - more.keys()
+    kept = []
+    for check, fault in faults:
+        if fault.code == "non-finite" and (count := more.get(fault.subject)):
+            fault = fault._replace(message=f"{fault.message}, as do {count:,} more tensors of its shard")
+        if fault.subject not in hidden:
+            kept.append((check, fault))
+    return kept
 
 
 def _alternating(first: list[Unit], second: list[Unit]) -> list[Unit]:

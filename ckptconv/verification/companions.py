@@ -6,6 +6,7 @@ compared by their bytes, and where those differ, by what they hold.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from ckptconv.checkpoint.opening import Checkpoint
@@ -23,6 +24,9 @@ _TOKENIZER, _TOKENIZER_CONFIG, _GENERATION = "tokenizer.json", "tokenizer_config
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _TEMPLATE_FOLDER = "additional_chat_templates/"
 _NOT_THE_TOKENIZERS_OWN = ("truncation", "padding")  # left behind by whatever last called it
+_HOW_TEXT_IS_CUT = ("split_special_tokens", "add_prefix_space", "add_bos_token", "add_eos_token", "do_lower_case")
+_GENERIC_CLASSES = ("TokenizersBackend", "PreTrainedTokenizer")
+_STAGES = ("normalizer", "pre_tokenizer", "decoder")
 _COPY_IT = "copy the source's, unless the change is meant"
 
 
@@ -68,8 +72,10 @@ def compare_companions(
     ]
     read = [name for name in shared if reads_values or theirs.files[name].size <= _SMALL_BYTES]
     changed = [name for name in read if not have_same_bytes(ours.files[name], theirs.files[name])]
-    is_resaved = _TOKENIZER_CONFIG in changed or _TOKENIZER_CONFIG in ours.files.keys() - theirs.files.keys()
     try:
+        # Each version of transformers saves a tokenizer with other keys.
+        is_whole = _TOKENIZER_CONFIG in ours.files and _TOKENIZER_CONFIG not in damaged
+        is_resaved = is_whole and _json(ours, _TOKENIZER_CONFIG).keys() != _json(theirs, _TOKENIZER_CONFIG).keys()
         for name in changed:
             faults += _changed(name, ours, theirs, is_resaved=is_resaved)
         if not any(map(_may_hold_a_template, damaged | {fault.subject for fault in faults})):
@@ -90,7 +96,10 @@ def _lost(name: str, checkpoint: Checkpoint, source: Checkpoint) -> Iterator[Fau
     if name.endswith("processor_config.json"):
         is_needed = name == "processor_config.json" or "processor_config.json" not in files
     elif kind is FileKind.PREPROCESSING:  # tokenizer.json holds all that the older files did
-        is_needed = name in (_TOKENIZER, _TOKENIZER_CONFIG) or _TOKENIZER not in files
+        has_moved = _TOKENIZER in files or (
+            name in (_SPECIAL_TOKENS, "added_tokens.json") and _TOKENIZER_CONFIG in files
+        )
+        is_needed = name in (_TOKENIZER, _TOKENIZER_CONFIG) or not has_moved
     elif kind is FileKind.CODE:
         is_needed = f"{name.removesuffix('.py')}." in str(checkpoint.config.raw.get("auto_map"))
     else:
@@ -137,9 +146,15 @@ def _changed(name: str, ours: Folder, theirs: Folder, *, is_resaved: bool) -> It
         found = list(differences(_json(ours, name), _json(theirs, name)))
         if name in (_TOKENIZER_CONFIG, _GENERATION):
             mild = [each for each in found if _is_a_changed_setting(each)]
-            grave = _special_tokens(ours, theirs) if name == _TOKENIZER_CONFIG else _lost_stops(found)
+            grave = _lost_stops(found)
+            if name == _TOKENIZER_CONFIG:
+                grave = _special_tokens(ours, theirs) + [each for each in mild if _changes_the_tokens(each)]
         else:  # a processor that is saved again gains its defaults, and may name another class
-            stated = [each for each in found if ABSENT not in each and not each.key.endswith(("_type", "_class"))]
+            stated = [
+                each
+                for each in found
+                if type(each.found) is type(each.wanted) and not each.key.endswith(("_type", "_class"))
+            ]
             grave, mild = (found if is_tokenizers else stated), [each for each in found if each.found is ABSENT]
     for code, listed in (("file-differs", grave), ("file-tuned", [] if grave else mild)):
         if listed:
@@ -147,11 +162,23 @@ def _changed(name: str, ours: Folder, theirs: Folder, *, is_resaved: bool) -> It
 
 
 def _is_a_changed_setting(difference: Difference) -> bool:
-    key = difference.key
+    key, found, wanted = difference
+    if key in _HOW_TEXT_IS_CUT:
+        return bool(found) != bool(wanted) and found is not ABSENT  # saving moves some into tokenizer.json
+    if key == "tokenizer_class":
+        classes = {name.removesuffix("Fast") for name in (found, wanted) if isinstance(name, str)}
+        return len(classes.difference(_GENERIC_CLASSES)) > 1
     is_bookkeeping = key.endswith(
         ("_version", "_class", "name_or_path", "_file", "_tokens", "is_local", "chat_template")
     )
     return ABSENT not in difference and not is_bookkeeping and not key.partition(".")[0].endswith("_token")
+
+
+def _changes_the_tokens(difference: Difference) -> bool:
+    """A setting that only one side states may be its class's default, as `split_special_tokens` never is."""
+    return difference.key in _HOW_TEXT_IS_CUT and (
+        difference.wanted is not ABSENT or difference.key == _HOW_TEXT_IS_CUT[0]
+    )
 
 
 def _lost_stops(found: list[Difference]) -> list[Difference]:
@@ -160,25 +187,28 @@ def _lost_stops(found: list[Difference]) -> list[Difference]:
 
 
 def _special_tokens(ours: Folder, theirs: Folder) -> list[Difference]:
-    def named(folder: Folder) -> Json:
-        stated = _json(folder, _TOKENIZER_CONFIG) | _json(folder, _SPECIAL_TOKENS)
+    """Versions of transformers disagree on which of the two files wins."""
+
+    def named(folder: Folder, order: tuple[str, ...]) -> Json:
+        stated = _json(folder, order[0]) | _json(folder, order[1])
         tokens = {key: stated.get(key) for key in ("bos_token", "eos_token", "unk_token")}
         return {key: token.get("content") if isinstance(token, dict) else token for key, token in tokens.items()}
 
-    return [each for each in differences(named(ours), named(theirs)) if each.wanted is not ABSENT]
+    orders = itertools.permutations((_TOKENIZER_CONFIG, _SPECIAL_TOKENS))
+    found = (each for order in orders for each in differences(named(ours, order), named(theirs, order)))
+    return [each for each in found if each.wanted is not ABSENT]
 
 
 def _tokenizer_differences(found: Json, wanted: Json, *, is_resaved: bool) -> tuple[list[Difference], list[Difference]]:
     """Those in its tokens, and those in how text is cut up, which transformers may rebuild as it saves."""
 
     def parts(tokenizer: Json) -> tuple[Json, Json]:
-        model, added = (tokenizer.get(key) for key in ("model", "added_tokens"))
-        model, added = dict(model) if isinstance(model, dict) else {}, added if isinstance(added, list) else []
+        model = dict(tokenizer["model"]) if isinstance(tokenizer.get("model"), dict) else {}
         merges = model.pop("merges", None) or []
         tokens = {
             "vocab": model.pop("vocab", None),
             "merges": [" ".join(map(str, pair)) if isinstance(pair, list) else pair for pair in merges],
-            "added_tokens": {str(each.get("content")): each.get("id") for each in added if isinstance(each, dict)},
+            "added_tokens": {str(each.get("content")): each.get("id") for each in _added_tokens(tokenizer)},
         }
         rest = {key: value for key, value in tokenizer.items() if key not in (*_NOT_THE_TOKENIZERS_OWN, "added_tokens")}
         return tokens, rest | {"model": {key: value for key, value in model.items() if value}}
@@ -188,8 +218,15 @@ def _tokenizer_differences(found: Json, wanted: Json, *, is_resaved: bool) -> tu
     if not is_resaved:
         return tokens + rest, []
     # Saving lists the special tokens as added ones, under the numbers that they already have.
-    tokens = [each for each in tokens if not (each.key.startswith("added_tokens") and each.wanted is ABSENT)]
-    return tokens, [each for each in rest if ABSENT not in each]
+    special = {f"added_tokens.{each.get('content')}" for each in _added_tokens(found) if each.get("special")}
+    tokens = [each for each in tokens if not (each.key in special and each.wanted is ABSENT)]
+    lost_stages = [each for each in rest if each.found is ABSENT and "." not in each.key]
+    return tokens + lost_stages, [each for each in rest if ABSENT not in each or each.key in _STAGES]
+
+
+def _added_tokens(tokenizer: Json) -> list[Json]:
+    listed = tokenizer.get("added_tokens")
+    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
 
 
 def _templates(folder: Folder) -> dict[str, str]:

@@ -15,21 +15,20 @@ from ckptconv.formats.layer import Layer, Matrix, Piece
 from ckptconv.formats.modelslim import ModelSlim
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import LARGEST_BAND, Grid, HostArray
-from ckptconv.kernels.rounding import SURE, Dither, Survey, Survival, aim, may_hide_an_update, sample_runs
+from ckptconv.kernels.rounding import Dither, Spread, Survey, Survival, added, aim, may_hide_an_update, sample_runs
 from ckptconv.kernels.scales import divisors, is_power_of_two, widen
 from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.schemes import F32, FP4, INT8, PER_TENSOR, Block, Element
 from ckptconv.storage.headers import Tensor
 from ckptconv.verification.passes import UNIT_BYTES, Unit
 
-SAME_MODEL = "CKPT is the conversion, and --against what it was made from; if so, convert it again"
+SAME_MODEL = "check that CKPT is the conversion, and --against what it was made from; if so, convert it again"
 _NOT_ROUNDED = (
     f"{SAME_MODEL}. GPTQ, AWQ and other tools' smoothing move weights on purpose: judge those with `ckptconv eval`"
 )
 _BF16_SLACK = 2.0**-7  # tools that divide in BF16 round twice
 _OFFSET_STEPS = 1.25  # with a zero point, those roundings are of the code, which is large where the value is not
 _LARGEST_GAIN = 0.0125  # a scale that is rounded up to BF16, and comes from a peak in BF16, is off by less
-_LEAST_SURVIVAL = 0.85  # by an estimate that runs a little high
 _TINY = 2.0**-23  # tools floor their scales about here, which flushes smaller blocks to zero
 
 
@@ -110,11 +109,6 @@ def _is_uniform(reader: BandReader, matrix: Matrix) -> bool:
     return bool(scales.size > 1 and scales.min() == scales.max())
 
 
-def _survival(survey: Survey, found: HostArray) -> Survival:
-    update = survey.update(is_own_grid=False)
-    return update.survival(found, F32) if update else Survival(survey.count, survey.halfway)
-
-
 def _common_factor(found: HostArray, wanted: HostArray, element: Element) -> float | None:
     """The factor between two bands, if one explains nearly all of their difference.
 
@@ -156,7 +150,7 @@ class _Comparison:
         has_one_scale = matrix.scale is not None and (block == PER_TENSOR or _is_uniform(reader, matrix))
         is_capped = whole and matrix.scale and (block == PER_TENSOR or not has_one_scale)
         kept = original = 0.0
-        survival = Survival()
+        survival, spread = Survival(), Spread()
         for rows, cols in tiles(self._span, matrix.cols, shape):
             bits = device.buffer("found", (len(rows), len(cols)), F32)
             reader.decode([self._segment], rows, cols, bits, F32)
@@ -172,7 +166,10 @@ class _Comparison:
             is_symmetric = grid.zero_points is None or not grid.zero_points.any()
             if self._dither and is_symmetric and grid.scales.min() >= 0:
                 grid = Grid(divisors(grid.scales), grid.block)
-                survival = survival.plus(_survival(Survey(device, values, element, grid, matrix.element), bits))
+                survey = Survey(device, values, element, grid, matrix.element)
+                update = survey.update(is_own_grid=False)
+                spread = added(spread, (update or survey).spread)
+                survival = added(survival, update.survival(bits, F32)) if update else survival
                 if misses:
                     aimed = device.buffer("aimed", found.shape, F32)
                     dither = self._dither.at(self._segment.start + rows.start, cols.start)
@@ -197,9 +194,11 @@ class _Comparison:
         if kept < original / 2 and original > _TINY * matrix.cols:  # one huge scale would excuse any loss
             message = f"{self._name} has lost most of the source's magnitude"
             yield Fault("value-mismatch", self._name, message, _NOT_ROUNDED)
-        if survival.whole and survival.share + SURE * survival.uncertainty < _LEAST_SURVIVAL:
-            message = f"{self._name} keeps only about {max(survival.share, 0):.0%} of the fine-tune in the source"
-            yield Fault("update-erased", self._name, message, "`ckptconv convert` rounds so that the update survives")
+        if survival.is_erased(spread):
+            message = f"{self._name} is lightly tuned in the source, and rounding to nearest has undone much of that"
+            yield Fault(
+                "update-erased", self._name, message, "run `ckptconv convert SRC OUT --like RELEASE`, which keeps it"
+            )
 
     def _grid(self, reader: BandReader, rows: range, cols: range) -> Grid:
         """The band's scales, with the first of their blocks at its top."""

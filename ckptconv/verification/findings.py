@@ -21,6 +21,7 @@ CODES = {
     "missing-shard": ("error", "A shard that the index or the file names promise is absent."),
     "index-mismatch": ("error", "The index and the shards disagree."),
     "index-escapes": ("error", "The index points outside its folder."),
+    "no-index": ("warning", "There are several shards and no index, which transformers needs."),
     "index-size": ("warning", "The index's `metadata` is absent, or its `total_size` is wrong."),
     "rival-weights": ("error", "A `model.safetensors` that the index omits, so that loaders disagree on the weights."),
     "trainer-prefix": ("error", "Names carry a wrapper's prefix, such as `_orig_mod.` or `module.`."),

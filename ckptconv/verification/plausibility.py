@@ -25,6 +25,7 @@ _PROBE_WORDS = 64  # a run of zeros this long is always found
 _PAGE = 4096  # bytes, the least that a disk or a download loses
 _SAMPLED_SIZES = 512
 _LARGEST_TYPICAL = 16.0  # trained linears are under 2; codes without their scales are larger
+_SMALLEST_PEAK = 5e-4  # of a usual linear; trained ones reach 0.01
 _MOST_ABOVE, _MOST_BELOW = 50, 1000  # times the same linear of the other layers
 _GET_IT_AGAIN = "download or convert it again"
 
@@ -116,6 +117,11 @@ class Plausibility:
         zeroed = {run.tensor.name for runs in self._zeros.values() for run in runs}
         return len(norms & zeroed) > len(norms) / 2
 
+    def _is_vocabulary(self, layer: Layer) -> bool:
+        """Whether it has a row for each token. More rows than tokens are padding."""
+        is_large_enough = layer.rows >= (self._checkpoint.config.number("vocab_size") or 0)
+        return is_large_enough and self._checkpoint.role(layer.name).kind in ("embedding", "head")
+
     def _verdict(self, layer: Layer, run: _Run, hole: list[_Run]) -> str | None:
         """Padding and dead neurons are whole rows. A hole in a file starts or ends anywhere."""
         tensor, checkpoint = layer.weight, self._checkpoint
@@ -125,25 +131,29 @@ class Plausibility:
         is_long = sum(each.size for each in hole) >= (_PROBE_WORDS * _WORD if ends_the_file else max(2 * pitch, _PAGE))
         if is_long and any(_WORD < edge % pitch < pitch - _WORD for edge in (start, stop)):
             return "zeroed"
-        vocabulary = checkpoint.config.number("vocab_size") or layer.rows
-        is_table = kind in ("embedding", "head") and layer.rows >= vocabulary
-        used = vocabulary * pitch if is_table else tensor.nbytes
+        is_table = self._is_vocabulary(layer)
+        used = (checkpoint.config.number("vocab_size") or layer.rows) * pitch if is_table else tensor.nbytes
         if min(stop, used) - start < used / 4 or not (is_table or kind in ("linear", "tower")):
             return None
-        may_be_idle = kind == "tower" or expert_of(layer.name) or checkpoint.is_mtp(layer.name)
+        may_be_idle = kind == "tower" or "norm" in layer.name or expert_of(layer.name) or checkpoint.is_mtp(layer.name)
         return "idle-layer" if may_be_idle and not ends_the_file else "zeroed"
 
     def _misscaled(self) -> Iterator[Fault]:
         siblings: dict[str, dict[str, _Size]] = {}
-        for name in self._checkpoint.layers:
+        for name, layer in self._checkpoint.layers.items():
             if name in self._weights and name not in self._wiped and self._checkpoint.role(name).kind == "linear":
                 weights, scales = (_overall(seen.get(name, [_Size(1, 1)])) for seen in (self._weights, self._scales))
                 size = _Size(weights.typical * scales.typical, weights.largest * scales.largest)
                 siblings.setdefault(pattern_of(name), {})[name] = size
+            elif name in self._weights and name not in self._wiped and self._is_vocabulary(layer) and not layer.scheme:
+                size = _overall(self._weights[name])
+                if size.largest < _SMALLEST_PEAK / 100 or size.largest == size.typical:
+                    message = f"{layer.weight.name} is dead: its weights are all near zero, or all of one size"
+                    yield Fault("implausible-size", layer.weight.name, message, _GET_IT_AGAIN)
         for sizes in siblings.values():
             usual = _Size(*map(statistics.median_low, zip(*sizes.values(), strict=True)))
             for name, size in sizes.items():
-                if size.typical > _LARGEST_TYPICAL:
+                if size.typical > _LARGEST_TYPICAL or 0 < usual.largest < _SMALLEST_PEAK:
                     cause = "which no trained layer has"
                 elif len(sizes) > 2 and _is_far(size, usual, may_be_dead=expert_of(name) is not None):
                     cause = f"and the same linear of other layers {usual.typical:.2g}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from enum import Enum
 from typing import Any, NamedTuple
 
 from ckptconv.checkpoint.opening import Checkpoint
@@ -20,11 +21,14 @@ _INCIDENTAL = re.compile(
     r"|typical_p|\w+_penalty|\w*no_repeat_ngram_size|forced_\w+|\w*suppress_tokens|remove_invalid_values"
 )
 _OFTEN_TUNED = re.compile(r"_token_id$|max_position_embeddings$|architectures$|auto_map")
-# Of these, no version of transformers drops one that it still needs.
-_NEVER_DROPPED = re.compile(
-    r"architectures|sliding_window|hidden_(size|act)|\w*(norm_eps|softcapping|multiplier)"
-    r"|num_(attention|key_value)_heads|num_experts\w*|routed_scaling_factor|norm_topk_prob|vocab_size"
-)
+# These matter even when they are off, because some architectures turn them on by default.
+_MATTERS_WHEN_OFF = re.compile(r"tie_word_embeddings|sliding_window|norm_topk_prob|\w*softcapping|clip_qkv")
+_RECAST = (
+    "num_hidden_layers",
+    "backbone",
+    "num_hash_layers",
+    "compress_ratios",
+)  # transformers 5 saves these otherwise
 _SPELLINGS = {
     "num_local_experts": "num_experts",
     "n_routed_experts": "num_experts",
@@ -47,7 +51,20 @@ _ROPE_KEYS = ("rope_scaling", "rope_parameters", *_LOOSE_ROPE, *_LOCAL_THETAS)
 _ROPE_DEFAULTS = {"rope_type": "default", "rope_theta": 10000, "partial_rotary_factor": 1}
 _ROPE_TYPES = {"su": "longrope", "mrope": "default"}
 _RESTORE = "restore it, unless the change is meant"
-ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "absent"})()
+
+
+class _Unset(Enum):
+    ABSENT = "absent"
+    NULL = "null"
+
+    def __bool__(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return self.value
+
+
+ABSENT, _NULL = _Unset.ABSENT, _Unset.NULL
 
 
 class Difference(NamedTuple):
@@ -56,7 +73,10 @@ class Difference(NamedTuple):
     wanted: Any
 
     def fault(self, code: str, file: str) -> Fault:
-        message = f"`{self.key}` is {self.found!r:.40} in {file}, but {self.wanted!r:.40} in the source's"
+        found, wanted = f"{self.found!r:.40}", f"{self.wanted!r:.40}"
+        message = f"`{self.key}` is {found} in {file}, but {wanted} in the source's"
+        if found == wanted:  # they differ further on
+            message = f"`{self.key}` in {file} is not the source's"
         return Fault(code, self.key, message, _RESTORE)
 
 
@@ -80,12 +100,15 @@ def compare_settings(checkpoint: Checkpoint, source: Checkpoint) -> Iterator[Fau
     is_resaved = found.raw.get("transformers_version") != wanted.raw.get("transformers_version")
     if found.model_type != wanted.model_type and wanted.model_type:
         yield Difference("model_type", found.model_type, wanted.model_type).fault("config-differs", "config.json")
-    for difference in differences(_language_model(found), _language_model(wanted)):
+    listed = list(differences(_language_model(found), _language_model(wanted)))
+    new_values = [each.found for each in listed if each.wanted is ABSENT]
+    for difference in listed:
         is_restored = difference.key in DRAFT_KEYS and checkpoint.has_draft_layers and not source.has_draft_layers
-        if not is_restored and (code := _judge(difference, is_resaved)):
+        if not is_restored and (code := _judge(difference, is_resaved, new_values)):
             yield difference.fault(code, "config.json")
-    for difference in _rope_differences(found.text, wanted.text, "", is_resaved):
-        yield difference.fault("config-differs", "config.json")
+    for difference in _rope_differences(found.text, wanted.text, ""):
+        may_be_default = difference.wanted is ABSENT and is_resaved
+        yield difference.fault("config-tuned" if may_be_default else "config-differs", "config.json")
 
 
 def _language_model(config: ModelConfig) -> Json:
@@ -100,21 +123,30 @@ def _plain(level: Json) -> Json:
         is_unused = key == "sliding_window" and level.get("use_sliding_window") is False
         is_derived = (key == "head_dim" and "kv_lora_rank" in level) or (key == "id2label" and "LABEL_0" in str(value))
         if not (is_unused or is_derived or key in _ROPE_KEYS or key in TEXT_KEYS or _INCIDENTAL.fullmatch(key)):
-            kept[_SPELLINGS.get(key, key)] = _plain(value) if isinstance(value, dict) else value
+            kept[_SPELLINGS.get(key, key)] = (
+                _plain(value) if isinstance(value, dict) else _NULL if value is None else value
+            )
     return kept
 
 
-def _judge(difference: Difference, is_resaved: bool) -> str | None:
+def _judge(difference: Difference, is_resaved: bool, new_values: list[object]) -> str | None:
+    """`new_values` are those of the settings that the source lacks, among which a renamed one may be."""
     key, found, wanted = difference
     if wanted is ABSENT:
         return "config-tuned" if found and not is_resaved else None
-    if found is not ABSENT:
-        return "config-tuned" if _OFTEN_TUNED.search(key) else "config-differs"
-    if not wanted or key.endswith("_token_id"):  # false and zero are the defaults of nearly every setting
-        return "config-differs" if key == "tie_word_embeddings" else None if is_resaved else "config-tuned"
-    if not is_resaved or _NEVER_DROPPED.fullmatch(key):
+    if _MATTERS_WHEN_OFF.fullmatch(key) and (found or wanted or found is ABSENT):
+        return "config-tuned" if wanted is _NULL and found is ABSENT else "config-differs"
+    if wanted is _NULL:  # saving fills in what was left to be worked out
+        return "config-tuned" if found and not is_resaved else None
+    if _OFTEN_TUNED.search(key) and not (key == "architectures" and not found):
+        return "config-tuned"
+    if found is not ABSENT and found is not _NULL:
         return "config-differs"
-    return None if "." in key else "config-tuned"  # a nested config is saved without its defaults
+    if not is_resaved:
+        return "config-differs" if wanted else "config-tuned"  # false and zero are nearly always the defaults
+    if not wanted or "." in key:  # a nested config is saved without its defaults
+        return None
+    return "config-tuned" if key in _RECAST or repr(wanted) in map(repr, new_values) else "config-differs"
 
 
 def _rope(level: Json) -> dict[str, Json]:
@@ -134,19 +166,19 @@ def _rope(level: Json) -> dict[str, Json]:
     return {kind: spelled_alike(own) for kind, own in kinds.items()}
 
 
-def _rope_differences(found: Json, wanted: Json, prefix: str, is_resaved: bool) -> Iterator[Difference]:
+def _rope_differences(found: Json, wanted: Json, prefix: str) -> Iterator[Difference]:
     ours, theirs = _rope(found), _rope(wanted)
     if ours.keys() != theirs.keys():
         ours, theirs = {"": _as_one(ours, theirs)}, {"": _as_one(theirs, ours)}
     for kind in theirs:
         for key, own, other in differences(ours[kind], theirs[kind]):
             is_default = [own, other] in ([ABSENT, _ROPE_DEFAULTS.get(key)], [_ROPE_DEFAULTS.get(key), ABSENT])
-            if not is_default and not (other is ABSENT and is_resaved):
+            if not is_default:
                 yield Difference(".".join(filter(None, (f"{prefix}rope_parameters", kind, key))), own, other)
     for key in sorted(wanted.keys() & found.keys() - {*_ROPE_KEYS, *TEXT_KEYS}):
         # A tower that states no RoPE has its architecture's, which a later transformers spells out.
         if isinstance(found[key], dict) and isinstance(wanted[key], dict) and wanted[key].keys() & set(_ROPE_KEYS):
-            yield from _rope_differences(found[key], wanted[key], f"{prefix}{key}.", is_resaved)
+            yield from _rope_differences(found[key], wanted[key], f"{prefix}{key}.")
 
 
 def _as_one(kinds: dict[str, Json], others: dict[str, Json]) -> Json:

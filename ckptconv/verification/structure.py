@@ -53,6 +53,9 @@ def _files(checkpoint: Checkpoint) -> Iterator[Fault]:
         message = f"{stored} has a trainer's prefix, so loaders will not take it for {name}"
         yield Fault("trainer-prefix", stored, message, "`ckptconv convert` takes the prefix off every name")
     yield from missing_files(checkpoint, checkpoint.folder.gaps)
+    if not (index or shards.faults) and len(shards.files) > 1 and shards.files[0].startswith("model"):
+        message = "there is no model.safetensors.index.json, without which transformers does not load shards"
+        yield Fault("no-index", "model.safetensors.index.json", message, "download it, or convert the checkpoint")
     if index and not shards.faults:
         total = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
         hint = f'set "metadata": {{"total_size": {total}}}'
