@@ -1,5 +1,6 @@
 """Synthetic checkpoints to time: Gaussian weights, written a piece at a time."""
 
+import functools
 import json
 import os
 from pathlib import Path
@@ -7,12 +8,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ckptconv.storage.headers import Tensor, lay_out
+from ckptconv.storage.files import LocalFile
+from ckptconv.storage.headers import Tensor, lay_out, read_header
 
 FP8_CONFIG = {"quant_method": "fp8", "activation_scheme": "dynamic", "fmt": "e4m3", "weight_block_size": [128, 128]}
 _POOL_ELEMENTS = (1 << 22) + 4099  # repeats off any block's beat
 
 
+@functools.cache
 def _pools():
     normal = torch.randn(_POOL_ELEMENTS, generator=torch.Generator().manual_seed(0))
     tensors = {
@@ -28,7 +31,7 @@ def _pools():
 
 
 def write(folder, tensors, config, shard_bytes=1 << 30, *, sparse=False):
-    """`sparse` leaves the data as holes, for timing what reads only headers."""
+    """`sparse` leaves the weights as holes, and only writes their scales."""
     folder = Path(folder)
     folder.mkdir(parents=True)
     shards, size = [[]], 0
@@ -38,15 +41,16 @@ def write(folder, tensors, config, shard_bytes=1 << 30, *, sparse=False):
             size = 0
         shards[-1].append(tensor)
         size += tensor.nbytes
-    pools, weight_map = {} if sparse else _pools(), {}
+    pools, weight_map = _pools(), {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         header, offsets, total = lay_out(shard, {"format": "pt"})
         with open(folder / name, "wb") as file:
             file.write(header)
             file.truncate(total)
-            for tensor in () if sparse else sorted(shard, key=lambda tensor: offsets[tensor.name]):
+            for tensor in (tensor for tensor in shard if not sparse or tensor.name.endswith("_scale_inv")):
                 pool = pools[tensor.dtype]
+                file.seek(offsets[tensor.name])
                 for start in range(0, tensor.nbytes, len(pool)):
                     file.write(np.ascontiguousarray(pool[: tensor.nbytes - start]))
             file.flush()
@@ -56,6 +60,16 @@ def write(folder, tensors, config, shard_bytes=1 << 30, *, sparse=False):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     (folder / "config.json").write_text(json.dumps({"dtype": "bfloat16"} | config))
     return folder
+
+
+def tune_lightly(folder):
+    """Move half of a BF16 checkpoint's weights by their last bit, in place."""
+    nudges = np.random.default_rng(0).integers(2, size=_POOL_ELEMENTS, dtype=np.int16)
+    for path in Path(folder).glob("*.safetensors"):
+        weights = np.memmap(path, np.int16, "r+", read_header(LocalFile.at(path)).tensors[0].offset)
+        for start in range(0, len(weights), len(nudges)):
+            weights[start : start + len(nudges)] ^= nudges[: len(weights) - start]
+        weights.flush()
 
 
 def linear(name, shape, fp8):

@@ -90,6 +90,12 @@ def formats(bench, sources):
     bench.compare("bf16, --like fp8", sources["bf16"], "--like", sources["fp8"])
     bench.compare("fp8 to bf16, one thread", sources["fp8"], "--to", "bf16", threads=1)
     other = bench.work / "other"
+    subprocess.run(ckptconv("fp8-to-bf16", sources["fp8"], other), check=True, capture_output=True)
+    for label in ("decoded fp8", "lightly tuned fp8"):
+        bench.compare(f"{label}, --like fp8", other, "--like", sources["fp8"])
+        bench.compare(f"{label} to fp8-block", other, "--to", "fp8-block")
+        checkpoints.tune_lightly(other)
+    shutil.rmtree(other)
     for kind in ("w8a8", "mxfp8", "ascend-w8a8-dynamic", "mxfp4", "nvfp4", "int4"):
         if kind in FORMATS:
             subprocess.run(ckptconv("convert", sources["bf16"], other, "--to", kind), check=True, capture_output=True)
@@ -193,6 +199,13 @@ def calibration_memory(bench):
             )
             row(kind, layers, round((source / "model.safetensors").stat().st_size / 1e6), round(found.megabytes))
             shutil.rmtree(source)
+    heading("Peak memory of calibrate, one small layer", "tokens", "peak, MB")
+    source = build.write(bench.work / "model", *build.model(layers=1))
+    text = build.with_tokenizer(source)
+    text.write_text(text.read_text() * 1500)
+    for tokens in (8192, 1_000_000):
+        command = ckptconv("calibrate", source, bench.work / "calibration", "--text", text, "--max-tokens", tokens)
+        row(f"{tokens:,}", round(timed(command).megabytes))
 
 
 def main():

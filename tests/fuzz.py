@@ -27,6 +27,9 @@ class Memory(NamedTuple):
     def checked(self, chunks):
         return chunks
 
+    def confirm(self):
+        pass
+
     def close(self):
         pass
 

@@ -13,8 +13,8 @@ from ckptconv.kernels.scales import widen
 from ckptconv.schemes import E4M3, EXPONENT_DTYPES, F32, FLOATS, SMALLEST_SCALE, Element, Scheme
 
 _SOUND_COPY = "the tensor is damaged: get a sound copy"
-CODE_SAMPLE = 512  # weights at the start of a matrix
-_SMALLEST_PEAK_CODE, _SMALLEST_MEDIAN_CODE, _FEWEST_CODES = 32, 3, 16
+CODE_SAMPLE = 384  # weights at the start of a matrix
+_SMALLEST_PEAK_EXPONENT, _SMALLEST_MEDIAN_CODE, _FEWEST_CODES = 5, 3, 16
 
 
 def not_finite(name: str) -> CkptconvError:
@@ -63,8 +63,10 @@ def _are_whole(numbers: HostArray) -> bool:
 
 def check_not_codes(name: str, bits: HostArray, element: Element) -> None:
     """A loader that drops a release's scales casts its codes to floats, and a trainer saves those as the weights."""
+    if bits.max() < (element.bias + _SMALLEST_PEAK_EXPONENT) << element.mantissa_bits:
+        return
     sizes = np.abs(widen(bits, element.dtype))
-    if not _SMALLEST_PEAK_CODE <= sizes.max() <= E4M3.overflow_value:
+    if not sizes.max() <= E4M3.overflow_value:
         return
     is_fp8, is_int8 = _are_whole(np.frexp(sizes)[0] * 16), _are_whole(sizes) and sizes.max() <= 128
     if (is_fp8 or is_int8) and np.median(sizes) >= _SMALLEST_MEDIAN_CODE and len(np.unique(sizes)) >= _FEWEST_CODES:

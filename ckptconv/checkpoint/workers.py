@@ -45,7 +45,10 @@ class Workers:
         if not hasattr(self._local, "reader"):
             self._local.reader = BandReader(devices.for_this_thread(self._device), sequential=self._sequential)
             self._readers.append(self._local.reader)
-        return work(self._local.reader, item)
+        try:
+            return work(self._local.reader, item)
+        finally:  # a changed file also explains any other error
+            self._local.reader.files.confirm()
 
     def submit(self, work: Callable[[BandReader, Item], Result], item: Item) -> Future[Result]:
         return self._pool.submit(self._call, work, item)

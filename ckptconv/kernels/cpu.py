@@ -79,9 +79,8 @@ class Cpu:
     def download(self, array: HostArray, slot: str | None = None) -> HostArray:
         return array
 
-    def runs(self, array: HostArray, starts: HostArray, length: int) -> HostArray:
-        strides = array.itemsize, array.itemsize
-        return np.ndarray((array.size - length + 1, length), array.dtype, array, 0, strides)[starts]
+    def runs(self, array: HostArray, places: HostArray, length: int) -> tuple[HostArray, HostArray]:
+        return array, places
 
     def unpack(self, packed: HostArray, packing: Packing, out: HostArray) -> None:
         run(("unpack_loop", packing), packed, out)

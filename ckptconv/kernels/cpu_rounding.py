@@ -84,7 +84,8 @@ def waves_loop(source: Element, target: Element, unit: int) -> Loop:
     """For each run: how many weights count, and the sums of three triangular waves over their places between codes.
 
     The waves have one, two and three periods in a step, and are `unit` high on a code. Each sums to about zero over
-    weights that are spread evenly.
+    weights that are spread evenly. `places` has each run's start in `values` and in `scales`, which are flat. Two more
+    columns of `out` take the totals and the totals of the squares, with the number of runs that count in the corner.
     """
     locate, top = _locate(target), f32(target.max_code if target.is_integer else target.max_value)
 
@@ -93,19 +94,24 @@ def waves_loop(source: Element, target: Element, unit: int) -> Loop:
         return i32(f32(unit) - abs(periods - _nearest(periods)) * f32(4 * unit))
 
     @inlined
-    def waves(runs: HostArray, scales: HostArray, out: HostArray) -> int:
-        for run in range(index(runs.shape[0])):
-            count, first, second, third, scale = i32(0), i32(0), i32(0), i32(0), scales[run, 0]
-            for at in range(index(runs.shape[1])):
-                steps, step, _ = locate(to_float(i32(runs[run, at]), source), scale)
+    def waves(places: HostArray, values: HostArray, scales: HostArray, out: HostArray, length: int) -> int:
+        runs = index(places.shape[1])
+        for part in range(index(4)):
+            out[part, runs], out[part, runs + index(1)] = 0, 0
+        for run in range(runs):
+            start, scale = index(places[0, run]), scales[0, index(places[1, run])]
+            count, first, second, third = i32(0), i32(0), i32(0), i32(0)
+            for at in range(index(length)):
+                steps, step, _ = locate(to_float(i32(values[0, start + at]), source), scale)
                 # Any weights crowd about zero, and a block's largest are put on the top code.
                 counts = -i32((steps >= f32(3.5)) & ((steps + f32(0.5)) * step < top))
                 count, first = i32(count - counts), i32(first + (wave(steps) & counts))
-                second, third = (
-                    i32(second + (wave(steps + steps) & counts)),
-                    i32(third + (wave(steps * f32(3)) & counts)),
-                )
+                second = i32(second + (wave(steps + steps) & counts))
+                third = i32(third + (wave(steps * f32(3)) & counts))
             out[0, run], out[1, run], out[2, run], out[3, run] = count, first, second, third
+            for part in range(index(4)):
+                out[part, runs] += out[part, run]
+                out[part, runs + index(1)] += out[part, run] * out[part, run] if part else count > 0
         return 0
 
     return waves

@@ -89,8 +89,9 @@ class Gpu:
         self._wait()
         return host
 
-    def runs(self, array: torch.Tensor, starts: HostArray, length: int) -> HostArray:
-        return self.download(array.view(-1).unfold(0, length, 1)[self.upload(starts)])
+    def runs(self, array: torch.Tensor, places: HostArray, length: int) -> tuple[HostArray, HostArray]:
+        gathered = self.download(array.view(-1).unfold(0, length, 1)[self.upload(places[0])])
+        return gathered, np.stack([np.arange(0, gathered.size, length), places[1]])
 
     def unpack(self, packed: torch.Tensor, packing: Packing, out: torch.Tensor) -> None:
         count = packed.numel()

@@ -45,8 +45,8 @@ class Device(Protocol):
     def download(self, array: DeviceArray, slot: str | None = None) -> HostArray:
         """The array's finished contents, likewise."""
 
-    def runs(self, array: DeviceArray, starts: HostArray, length: int) -> HostArray:
-        """On the host, `length` neighbouring elements from each of the flat positions `starts`."""
+    def runs(self, array: DeviceArray, places: HostArray, length: int) -> tuple[HostArray, HostArray]:
+        """A host array with the `length` elements from each flat position `places[0]`, and `places` for that array."""
 
     def unpack(self, packed: DeviceArray, packing: Packing, out: DeviceArray) -> None:
         """Widen 4-bit codes to the 8-bit codes of the same value."""

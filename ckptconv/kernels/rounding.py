@@ -71,8 +71,7 @@ def may_hide_an_update(source: Scheme | None) -> bool:
 
 
 class _Places(NamedTuple):
-    starts: HostArray  # of the runs in the band, flat
-    scales: HostArray  # of their scales in the grid, flat
+    starts: HostArray  # two rows: where each run is in the band, and where its scale is in the grid, both flat
     length: int
 
 
@@ -88,13 +87,18 @@ def _places(rows: int, cols: int, block: Block) -> _Places:
     row, within = np.divmod(bounds[:-1] + _hashes(0, count)[0] % np.diff(bounds), in_row)
     grid_col, within = np.divmod(within, in_block)
     scales = row // block.rows * block.grid(rows, cols)[1] + grid_col
-    return _Places(row * cols + grid_col * side + within * length, scales[:, None], length)
+    return _Places(np.stack([row * cols + grid_col * side + within * length, scales]), length)
 
 
-def sample_runs(device: Device, band: DeviceArray, block: Block) -> HostArray:
+def sample_runs(band: HostArray, block: Block) -> HostArray:
     """A fixed sample of a band, as `[runs, length]`."""
-    starts, _, length = _places(*band.shape, block)
-    return device.runs(band, starts, length)
+    starts, length = _places(*band.shape, block)
+    return _gather(band, starts[0], length)
+
+
+def _gather(values: HostArray, starts: HostArray, length: int) -> HostArray:
+    strides = values.itemsize, values.itemsize
+    return np.ndarray((values.size - length + 1, length), values.dtype, values, 0, strides)[starts]
 
 
 class _Limits(NamedTuple):
@@ -125,12 +129,10 @@ class Spread(NamedTuple):
     third_squares: float = 0
 
     @classmethod
-    def of(cls, sums: HostArray) -> Spread:
-        """From a count and three waves for each run."""
-        (count, *waves), (_, *squares) = sums.sum(1).tolist(), np.einsum("ij,ij->i", sums, sums).tolist()
-        return cls(
-            int(np.count_nonzero(sums[0])), count, *(wave / _UNIT for wave in waves), *(s / _UNIT**2 for s in squares)
-        )
+    def of(cls, totals: list[int], squares: list[int]) -> Spread:
+        """From the last two columns that `waves_loop` writes."""
+        (count, first, second, third), (runs, *rest) = totals, squares
+        return cls(runs, count, first / _UNIT, second / _UNIT, third / _UNIT, *[each / _UNIT**2 for each in rest])
 
     def exceeds(self, limits: _Limits, sure: float = _SURE) -> bool:
         variance = _WAVE_VARIANCE * self.weights
@@ -172,11 +174,20 @@ class Survey:
 
     def __init__(self, device: Device, values: DeviceArray, source: Element, grid: Grid, target: Element) -> None:
         self.source, self.grid, self.target = source, grid, target
-        self.runs = sample_runs(device, values, grid.block)
-        self.scales = grid.scales.take(_places(*values.shape, grid.block).scales)
-        self.sums = np.empty((4, len(self.runs)), np.int64)  # for each run, a count and three waves
-        run(("waves_loop", source, target, _UNIT), self.runs, self.scales, self.sums)
-        self.spread = Spread.of(self.sums)
+        places, self.length = _places(*values.shape, grid.block)
+        self._values, self._places = device.runs(values, places, self.length)
+        self.sums = np.empty((4, places.shape[1] + 2), np.int64)
+        arrays = self._places, self._values.reshape(1, -1), grid.scales.reshape(1, -1), self.sums
+        run(("waves_loop", source, target, _UNIT), *arrays, self.length)
+        self.spread = Spread.of(*self.sums[:, -2:].T.tolist())
+
+    @functools.cached_property
+    def runs(self) -> HostArray:
+        return _gather(self._values, self._places[0], self.length)
+
+    @property
+    def scales(self) -> HostArray:
+        return np.take(self.grid.scales, self._places[1:].T)
 
     @property
     def may_be_uneven(self) -> bool:
@@ -187,7 +198,7 @@ class Survey:
         """None if rounding to nearest loses nothing. `is_own_grid` says that the scales are the release's."""
         if not self.spread.exceeds(_UNEVEN):
             return None
-        if self.runs.shape[1] < _SHORTEST_RUN:
+        if self.length < _SHORTEST_RUN:
             return Update(self, np.zeros(len(self.runs), np.bool_), spares_runs=False)
         # A release in another format has few distinct values, which are uneven on this grid without any training.
         is_elsewhere = self.spread.first < _SAME_GRID * self.spread.weights and not is_own_grid
@@ -228,21 +239,22 @@ class Update(NamedTuple):
         survey, (scales, block, *_) = self.survey, self.survey.grid
         assert codes.shape == values.shape and scales.shape == block.grid(*values.shape)
         # Near twins show only among many weights, and an INT8 scale spans a row.
-        length = block.cols if survey.target.is_integer else survey.runs.shape[1]
+        length = block.cols if survey.target.is_integer else survey.length
         variant = "unbiased_loop", survey.source, survey.target, cpu.unrolled_width(block), self.spares_runs
         run(variant, values, scales, *dither.keys(*values.shape), codes, _scratch(), *block, length)
 
     @property
     def spread(self) -> Spread:
         """That of the runs that training moved."""
-        return Spread.of(self.survey.sums[:, ~self.untouched])
+        sums = self.survey.sums[:, :-2][:, ~self.untouched]
+        return Spread.of(sums.sum(1).tolist(), [int(np.count_nonzero(sums[0])), *np.square(sums[1:]).sum(1).tolist()])
 
     def survival(self, found: HostArray, stored: Element) -> Survival:
         """`found` is the band as it is stored: codes, or their values in float32."""
         survey, touched = self.survey, ~self.untouched
         if not touched.any():
             return Survival()
-        sums, found = np.empty((3, len(touched))), sample_runs(cpu.Cpu(), found, survey.grid.block)
+        sums, found = np.empty((3, len(touched))), sample_runs(found, survey.grid.block)
         run(("survival_loop", survey.source, survey.target, stored), survey.runs, survey.scales, found, sums)
         return Survival(*sums.sum(1, where=touched).tolist())
 

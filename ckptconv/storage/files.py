@@ -31,6 +31,9 @@ class Handle(Protocol):
     def read_into(self, offset: int, buffer: Buffer) -> None:
         """Fill the whole buffer."""
 
+    def confirm(self) -> None:
+        """Raise if the file has changed since it was listed, so that what was read may be a blend."""
+
     def close(self) -> None: ...
 
 
@@ -72,7 +75,7 @@ class Folder(NamedTuple):
 
 
 class LocalFile(NamedTuple):
-    """One version of a file. Every read checks that the file is still that version."""
+    """One version of a file."""
 
     label: str
     path: str
@@ -121,10 +124,14 @@ class _LocalHandle:
         try:
             while rest and (count := os.preadv(self._descriptor, [rest], offset)):
                 offset, rest = offset + count, rest[count:]
-            if rest or self._has_changed():
-                raise self._changed()
         except OSError as error:
             raise io_failure("read", self._file.label, error) from error
+        if rest:
+            raise self._changed()
+
+    def confirm(self) -> None:
+        if self._has_changed():
+            raise self._changed()
 
     def close(self) -> None:
         os.close(self._descriptor)
@@ -146,6 +153,7 @@ def read_range(file: File, offset: int, size: int) -> bytearray:
     data = bytearray(size)
     with closing(file.open()) as handle:
         handle.read_into(offset, data)
+        handle.confirm()
     return data
 
 
@@ -159,6 +167,7 @@ def read_chunks(file: File) -> Iterable[bytearray]:
                 data = bytearray(min(size, file.size - start))
                 handle.read_into(start, data)
                 yield data
+            handle.confirm()
 
     return file.checked(chunks())
 

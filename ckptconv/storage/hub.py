@@ -161,6 +161,9 @@ class HubFile:
     def read_ahead(self) -> int:
         return CHUNK_BYTES
 
+    def confirm(self) -> None:
+        """Each response was checked as it came."""
+
     def close(self) -> None:
         pass
 

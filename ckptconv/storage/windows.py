@@ -54,6 +54,7 @@ class Reader:
         handle = self._handles.get(file)
         if handle is None:
             if len(self._handles) >= _OPEN_FILES:
+                self.confirm()
                 self.close()
             handle = self._handles[file] = file.open()
         return handle
@@ -103,6 +104,11 @@ class Reader:
         self.read_flat(tensor, first * tensor.itemsize, out)
         return out
 
+    def confirm(self) -> None:
+        """Raise if any file that it has read has changed. Call it before what was read is used for good."""
+        for handle in self._handles.values():
+            handle.confirm()
+
     def close(self) -> None:
         while self._handles:
             self._handles.popitem()[1].close()
@@ -111,4 +117,7 @@ class Reader:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        try:
+            self.confirm()
+        finally:
+            self.close()

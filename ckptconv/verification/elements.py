@@ -114,7 +114,7 @@ def _common_factor(found: HostArray, wanted: HostArray, element: Element) -> flo
 
     Where the source lies on a grid, a scale that is a few percent off leaves each weight within half a step.
     """
-    ours, theirs = (sample_runs(cpu.Cpu(), band, PER_TENSOR).ravel() for band in (found, wanted))
+    ours, theirs = (sample_runs(band, PER_TENSOR).ravel() for band in (found, wanted))
     exact = widen(theirs, element.dtype).astype(np.float64)
     errors = ours - exact
     size, along, whole = (

@@ -23,7 +23,7 @@ from ckptconv.units import show_size
 _WORD = 8
 _PROBE_WORDS = 64  # a run of zeros this long is always found
 _PAGE = 4096  # bytes, the least that a disk or a download loses
-_SAMPLED_SIZES = 512
+_SAMPLED_SIZES = 200
 _LARGEST_TYPICAL = 16.0  # trained linears are under 2; codes without their scales are larger
 _SMALLEST_PEAK = 5e-4  # of a usual linear; trained ones reach 0.01
 _MOST_ABOVE, _MOST_BELOW = 50, 1000  # times the same linear of the other layers
