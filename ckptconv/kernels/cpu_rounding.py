@@ -89,6 +89,16 @@ def waves_loop(source: Element, target: Element, unit: int) -> Loop:
     """
     locate, top = _locate(target), f32(target.max_code if target.is_integer else target.max_value)
 
+    # Float32 often holds values that were BF16, and those are always fine enough for FP8's steps.
+    last_bit, finest = (f32(2.0**-10), f32(F16.min_value)) if source == F16 else (f32(2.0**-7), f32(0))
+    may_be_coarse = target.is_integer or source == F16
+
+    @inlined
+    def is_fine(value: Any, step: Any) -> Any:
+        """Values that are over a quarter of a step apart cannot lie evenly."""
+        spacing = larger(as_bits(as_float(i32(as_bits(value) & _EXPONENT)) * last_bit), as_bits(finest))
+        return as_float(spacing) <= step * f32(0.25) if may_be_coarse else True
+
     @inlined
     def wave(periods: Any) -> Any:
         return i32(f32(unit) - abs(periods - _nearest(periods)) * f32(4 * unit))
@@ -102,9 +112,10 @@ def waves_loop(source: Element, target: Element, unit: int) -> Loop:
             start, scale = index(places[0, run]), scales[0, index(places[1, run])]
             count, first, second, third = i32(0), i32(0), i32(0), i32(0)
             for at in range(index(length)):
-                steps, step, _ = locate(to_float(i32(values[0, start + at]), source), scale)
+                value = to_float(i32(values[0, start + at]), source)
+                steps, step, _ = locate(value, scale)
                 # Any weights crowd about zero, and a block's largest are put on the top code.
-                counts = -i32((steps >= f32(3.5)) & ((steps + f32(0.5)) * step < top))
+                counts = -i32((steps >= f32(3.5)) & ((steps + f32(0.5)) * step < top) & is_fine(value, step * scale))
                 count, first = i32(count - counts), i32(first + (wave(steps) & counts))
                 second = i32(second + (wave(steps + steps) & counts))
                 third = i32(third + (wave(steps * f32(3)) & counts))
