@@ -44,7 +44,7 @@ bench: $(VENV)/dev .venv-llmcompressor/ready
 	$(BIN)/python -m benchmarks.headline --peers .venv-llmcompressor/bin/python $(BENCH)
 
 bench-all: $(VENV)/dev .venv-llmcompressor/ready
-	PYTHONPATH=tests $(BIN)/python -m benchmarks.survey --peers .venv-llmcompressor/bin/python $(BENCH)
+	PYTHONPATH=tests/support $(BIN)/python -m benchmarks.survey --peers .venv-llmcompressor/bin/python $(BENCH)
 
 bench-quality: $(VENV)/dev .venv-llmcompressor/ready .venv-msmodelslim/ready
 	$(BIN)/python -m benchmarks.quality --llm-compressor .venv-llmcompressor/bin/python --msmodelslim .venv-msmodelslim/bin/msmodelslim $(BENCH)
@@ -53,17 +53,17 @@ bench-fine-tune: $(VENV)/dev
 	$(BIN)/python -m benchmarks.fine_tune $(BENCH)
 
 test-gpu:
-	CKPTCONV_REQUIRE_GPU=1 $(GPU_PYTHON) -m pytest -m gpu tests/test_kernels.py tests/test_gpu.py
+	CKPTCONV_REQUIRE_GPU=1 $(GPU_PYTHON) -m pytest -m gpu tests/kernels
 
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu $(BENCH)
 
 soak: $(VENV)/dev
-	CKPTCONV_KILLS=200 $(BIN)/pytest tests/test_resume.py -k killed
+	CKPTCONV_KILLS=200 $(BIN)/pytest tests/execution/test_resume.py -k killed
 
 fuzz: $(VENV)/dev
 	$(BIN)/pip install --quiet atheris
-	$(BIN)/python tests/fuzz.py -max_total_time=300
+	$(BIN)/python tests/support/fuzz.py -max_total_time=300
 
 audit: $(VENV)/dev
-	PYTHONPATH=. $(BIN)/python tests/audit_architectures.py
+	PYTHONPATH=. $(BIN)/python tests/support/audit_architectures.py

@@ -10,13 +10,14 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from ckptconv.calibration.calibrate import calibrate
     from ckptconv.calibration.evaluate import evaluate
-    from ckptconv.checkpoint.fused import fused_experts
-    from ckptconv.checkpoint.stream import dequantize_stream
-    from ckptconv.checkpoint.tensor_math import dequantize, quantize
-    from ckptconv.conversion.api import convert
-    from ckptconv.conversion.loading import iter_tensors
     from ckptconv.errors import CkptconvError
+    from ckptconv.execution.api import convert
     from ckptconv.inspection.api import inspect
+    from ckptconv.tensors.dequantizing import dequantize
+    from ckptconv.tensors.fused import fused_experts
+    from ckptconv.tensors.loading import iter_tensors
+    from ckptconv.tensors.quantizing import quantize
+    from ckptconv.tensors.stream import dequantize_stream
     from ckptconv.verification.api import verify
 
 __all__ = [
@@ -37,14 +38,14 @@ __all__ = [
 _HOMES = {
     "CkptconvError": "errors",
     "calibrate": "calibration.calibrate",
-    "convert": "conversion.api",
-    "dequantize": "checkpoint.tensor_math",
-    "dequantize_stream": "checkpoint.stream",
+    "convert": "execution.api",
+    "dequantize": "tensors.dequantizing",
+    "dequantize_stream": "tensors.stream",
     "evaluate": "calibration.evaluate",
-    "fused_experts": "checkpoint.fused",
+    "fused_experts": "tensors.fused",
     "inspect": "inspection.api",
-    "iter_tensors": "conversion.loading",
-    "quantize": "checkpoint.tensor_math",
+    "iter_tensors": "tensors.loading",
+    "quantize": "tensors.quantizing",
     "verify": "verification.api",
 }
 

@@ -5,7 +5,7 @@ import io
 import os
 import sys
 
-from ckptconv.cli.exits import COULD_NOT_RUN, INTERRUPTED
+from ckptconv.cli import COULD_NOT_RUN, INTERRUPTED
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from enum import StrEnum
 from typing import Literal, NamedTuple
 
 
@@ -20,6 +21,11 @@ class Element(NamedTuple):
     @property
     def itemsize(self) -> int:
         return self.bits // 8
+
+    @property
+    def carrier(self) -> Element:
+        """The element that kernels hold it in. Each 4-bit code widens exactly to an 8-bit one."""
+        return self if self.bits >= 8 else INT8 if self.is_integer else E4M3
 
     @property
     def is_integer(self) -> bool:
@@ -55,6 +61,8 @@ E4M3FNUZ = Element("F8_E4M3FNUZ", "float8_e4m3fnuz", 8, 3, 8, 0x7F, fnuz=True)
 E5M2 = Element("F8_E5M2", "float8_e5m2", 8, 2, 15, 0x7B)
 E5M2FNUZ = Element("F8_E5M2FNUZ", "float8_e5m2fnuz", 8, 2, 16, 0x7F, fnuz=True)
 INT8 = Element("I8", "int8", 8, 0, 0, 0x7F)
+FP4 = Element("F4", "float4_e2m1fn", 4, 1, 1, 0x7)
+INT4 = Element("I4", "int4", 4, 0, 0, 0x7)  # safetensors has no such dtype, so it is always packed into another
 
 FLOATS = {element.dtype: element for element in (BF16, F16, F32)}
 FP8 = {element.dtype: element for element in (E4M3, E4M3FNUZ, E5M2, E5M2FNUZ)}
@@ -63,17 +71,14 @@ ELEMENTS = FLOATS | CODES
 
 
 class Packing(NamedTuple):
-    """Two 4-bit codes to a byte, the even one in the low half. Each unpacks exactly into an 8-bit element."""
+    """How 4-bit codes lie in bytes: two to each, the even one in the low half."""
 
-    name: str
-    element: Element
-    along_rows: bool = False  # a byte holds two rows of one column, not two columns of one row
-    twos_complement: bool = False  # else an integer is stored plus 8
+    along_rows: bool  # a byte holds two rows of one column, not two columns of one row
+    twos_complement: bool  # else an integer is stored plus 8
 
 
-FP4 = Packing("fp4", E4M3)
-INT4 = Packing("int4", INT8)
-INT4_ROW_PAIRS = Packing("int4", INT8, along_rows=True, twos_complement=True)
+COLUMN_PAIRS = Packing(along_rows=False, twos_complement=False)
+ROW_PAIRS = Packing(along_rows=True, twos_complement=True)
 
 WHOLE = 1 << 62  # a block side longer than any tensor's
 
@@ -111,6 +116,13 @@ EXPONENT_DTYPES = ("F8_E8M0", "U8")
 Activations = Literal["dynamic", "static", "mix", "float"]
 
 
+class SecondScale(StrEnum):
+    """What one more number for the whole matrix does to each block's scale."""
+
+    MULTIPLIES = "multiplies"
+    DIVIDES = "divides"
+
+
 class Scheme(NamedTuple):
     """How a layer is quantized. Always `weight = (code - zero_point) * scale`."""
 
@@ -121,6 +133,19 @@ class Scheme(NamedTuple):
     zero_point: bool = False
     activations: Activations = "dynamic"
     packing: Packing | None = None
+    second_scale: SecondScale | None = None
+
+    def checked(self) -> Scheme:
+        """Itself, unless its fields contradict each other, which is a bug in the dialect that made it."""
+        if (self.element.bits < 8) != (self.packing is not None):
+            raise ValueError(f"4-bit elements need a packing, and no others take one: {self}")
+        return self
+
+    @property
+    def can_be_encoded(self) -> bool:
+        """Whether the kernels write it. They read every scheme."""
+        is_plain = not (self.packing or self.zero_point or self.second_scale)
+        return is_plain and self.scale_dtype != E4M3.dtype
 
     @property
     def is_static(self) -> bool:

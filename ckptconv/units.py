@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from ckptconv import limits
-from ckptconv.errors import refusal
+from ckptconv.errors import Code, refusal
 from ckptconv.schemes import Block
 
 _PREFIXES = ("", "K", "M", "G", "T")
@@ -16,7 +16,7 @@ def parse_size(size: int | str) -> int:
     match = re.fullmatch(r"(\d{1,15}(?:\.\d{1,9})?) *(?:([KMGT])(I)?)?B?", str(size).strip().upper(), re.ASCII)
     count = int(float(match[1]) * (1024 if match[3] else 1000) ** _PREFIXES.index(match[2] or "")) if match else 0
     if count < 1:
-        raise refusal("bad-option", size, f"{size!r} is not a size", "write it like 5GB, 500MB or 4GiB")
+        raise refusal(Code.BAD_OPTION, size, f"{size!r} is not a size", "write it like 5GB, 500MB or 4GiB")
     return count
 
 
@@ -32,5 +32,5 @@ def parse_block(block: object) -> Block:
     sides = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
     if min(sides) < 1 or max(sides) > limits.BLOCK_SIDE:
         hint = f"write rows by columns, like 128x128, each from 1 to {limits.BLOCK_SIDE}"
-        raise refusal("bad-option", block, f"{text!r} is not a block shape", hint)
+        raise refusal(Code.BAD_OPTION, block, f"{text!r} is not a block shape", hint)
     return Block(*sides)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typer.testing import CliRunner
 
 from ckptconv.cli.main import COMMANDS, app
-from ckptconv.verification.findings import CODES
+from ckptconv.verification.findings import MEANINGS
 
 INTRODUCTION = """# Commands
 
@@ -20,7 +20,7 @@ def help_of(command):
 
 
 def pages():
-    rows = "".join(f"| `{code}` | {severity} | {meaning} |\n" for code, (severity, meaning) in CODES.items())
+    rows = "".join(f"| `{code}` | {severity} | {meaning} |\n" for code, (severity, meaning) in MEANINGS.items())
     introduction = "What [`verify`](verifying.md) reports. Codes are stable."
     return {
         "cli.md": INTRODUCTION + "".join(f"\n## {name}\n\n```text\n{help_of(name)}```\n" for name in COMMANDS),

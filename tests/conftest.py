@@ -21,8 +21,6 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
@@ -49,6 +47,7 @@ def fixtures():
 
 @pytest.fixture(scope="session")
 def small_model():
+    from build import SMALL_MODEL
     from huggingface_hub import snapshot_download
 
     try:
@@ -68,7 +67,7 @@ def tidy(tmp_path):
 def small_bands(monkeypatch):
     """Tiny bands and tasks, so that small tensors take the paths of huge ones."""
     from ckptconv.checkpoint import bands
-    from ckptconv.conversion import tasks
+    from ckptconv.execution import tasks
     from ckptconv.kernels.cpu import Cpu
 
     monkeypatch.setattr(Cpu, "band_elements", 3000)

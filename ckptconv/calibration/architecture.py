@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import json
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,8 @@ import torch
 from ckptconv import limits
 from ckptconv.calibration.text import read_text
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.errors import refusal, require_extra
+from ckptconv.engines.catalog import TRANSFORMERS
+from ckptconv.errors import CkptconvError, Code, refusal, require_extra
 from ckptconv.model.config import CONFIG_NAME
 from ckptconv.storage.files import Location, read_bytes
 from ckptconv.storage.jsonfile import encode_json
@@ -25,6 +27,8 @@ _FEWEST_TOKENS = 16
 _CHARACTERS_PER_TOKEN = 12  # at most, in any text worth calibrating on
 _PIECE_CHARACTERS = 100_000  # a tokenizer takes over 100 bytes for each character that it is given at once
 PASS_TOKENS = 8192  # about as many go through the model together
+WITHOUT_RUNNING = "use a dynamic format, and check it with `ckptconv verify --against`"
+_TESTED_RELEASE = f"run `pip install transformers=={TRANSFORMERS.version}`, which this ckptconv was tested with"
 
 
 def _transformers() -> Any:
@@ -34,13 +38,40 @@ def _transformers() -> Any:
     return transformers
 
 
+@contextmanager
+def _internals() -> Iterator[None]:
+    """Around each use of what transformers does not promise to keep."""
+    try:
+        yield
+    except (ImportError, AttributeError, TypeError, ValueError) as error:
+        release = f"transformers {_transformers().__version__}"
+        message = f"{release} has changed internals that ckptconv relies on; the checkpoint is not at fault: {error}"
+        raise refusal(Code.MISSING_EXTRA, "transformers", message, f"upgrade ckptconv, or {_TESTED_RELEASE}") from error
+
+
+@contextmanager
+def model_failures(checkpoint: Checkpoint) -> Iterator[None]:
+    """Around all that runs a model: transformers may reject its config, or be unable to run it a layer at a time."""
+    try:
+        yield
+    except CkptconvError:
+        raise
+    except Exception as error:
+        location, version = checkpoint.folder.location, _transformers().__version__
+        message = f"transformers {version} cannot run {location}: {type(error).__name__}: {error!s:.300}"
+        hint = f"check config.json, lower --max-tokens if memory ran out, or {WITHOUT_RUNNING}"
+        if version != TRANSFORMERS.version:
+            hint = f"{_TESTED_RELEASE}; if that fails too, {hint}"
+        raise refusal(Code.CANNOT_RUN, location, message, hint) from error
+
+
 def _config(checkpoint: Checkpoint) -> Any:
     transformers, kind = _transformers(), checkpoint.config.model_type
     if kind not in transformers.CONFIG_MAPPING:
         release = f"transformers {transformers.__version__}"
         message = f"{release} has no model_type {kind!r}, and a checkpoint's own code is never run"
         hint = "upgrade transformers, or use a dynamic format, which needs no calibration"
-        raise refusal("unsupported", CONFIG_NAME, message, hint)
+        raise refusal(Code.UNSUPPORTED, CONFIG_NAME, message, hint)
     text = encode_json(checkpoint.config.rewritten(checkpoint.dtype, None))
     # transformers saves infinity as {"__float__": "Infinity"}.
     settings = json.loads(text, object_hook=lambda it: float(it["__float__"]) if it.keys() == {"__float__"} else it)
@@ -54,8 +85,7 @@ def empty_model(checkpoint: Checkpoint, device: torch.device) -> Any:
     is_decoder = sees_images or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     if not is_decoder or config.is_encoder_decoder or checkpoint.config.family.is_encoder:
         message = f"{checkpoint.config.model_type} is not a causal language model"
-        hint = "use a dynamic format, and check it with `ckptconv verify --against`"
-        raise refusal("unsupported", CONFIG_NAME, message, hint)
+        raise refusal(Code.UNSUPPORTED, CONFIG_NAME, message, WITHOUT_RUNNING)
     auto = transformers.AutoModelForImageTextToText if sees_images else transformers.AutoModelForCausalLM
     with torch.device("meta"):  # eager experts are plain linears, which can be watched one by one
         model = auto.from_config(config, dtype=torch.float32, experts_implementation="eager", trust_remote_code=False)
@@ -73,20 +103,30 @@ def _compute_buffers(module: Any, owner: Any, device: torch.device) -> None:
             )
         for child in module.children():
             _compute_buffers(child, owner, device)
-        owner._init_weights(module)
+        with _internals():
+            fill = owner._init_weights
+        fill(module)
+
+
+def tied_weights(model: Any) -> dict[str, str]:
+    """The name of the parameter that each tied one repeats."""
+    with _internals():
+        return dict(model.all_tied_weights_keys or {})
 
 
 def renamer(model: Any) -> Callable[[str], str]:
     """From a stored name to the model's own."""
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming
+    with _internals():
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightRenaming
 
-    steps = [step for step in get_model_conversion_mapping(model) if isinstance(step, WeightRenaming)]
+        renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
     known = model.state_dict().keys()
 
     def rename(name: str) -> str:
-        for step in steps if name not in known else ():
-            name = step.rename_source_key(name)[0]
+        with _internals():
+            for renaming in renamings if name not in known else ():
+                name, _ = renaming.rename_source_key(name)
         prefixed = f"{model.base_model_prefix}.{name}"
         return prefixed if name not in known and prefixed in known else name
 
@@ -97,7 +137,7 @@ def token_batch(checkpoint: Checkpoint, text: Location, max_tokens: int) -> torc
     """The text's first tokens, cut into sequences of one length."""
     if not _FEWEST_TOKENS <= max_tokens <= limits.TOKENS:
         hint = f"give {_FEWEST_TOKENS} to {limits.TOKENS:,}"
-        raise refusal("bad-option", "--max-tokens", f"cannot run on {max_tokens:,} tokens", hint)
+        raise refusal(Code.BAD_OPTION, "--max-tokens", f"cannot run on {max_tokens:,} tokens", hint)
     content = read_text(text, max_tokens * _CHARACTERS_PER_TOKEN)
     tokenizer = _tokenizer(checkpoint)
     first = tokenizer("a")["input_ids"][:1]
@@ -106,10 +146,10 @@ def token_batch(checkpoint: Checkpoint, text: Location, max_tokens: int) -> torc
     encoded = (tokenizer(piece, add_special_tokens=False, verbose=False)["input_ids"] for piece in pieces)
     ids = list(itertools.islice(itertools.chain.from_iterable(encoded), max_tokens))
     if len(ids) < _FEWEST_TOKENS:
-        raise refusal("bad-text", text, f"{text} holds only {len(ids)} tokens", "give some thousands of words")
+        raise refusal(Code.BAD_TEXT, text, f"{text} holds only {len(ids)} tokens", "give some thousands of words")
     if max(ids) >= (checkpoint.config.number("vocab_size") or max(ids) + 1):
         message = f"the tokenizer gives token {max(ids)}, past the model's vocabulary"
-        raise refusal("bad-config", "tokenizer", message, "put this model's own tokenizer files in its folder")
+        raise refusal(Code.BAD_CONFIG, "tokenizer", message, "put this model's own tokenizer files in its folder")
     longest = min(
         _SEQUENCE_LENGTH, checkpoint.config.number("max_position_embeddings", "n_positions") or _SEQUENCE_LENGTH
     )
@@ -133,7 +173,7 @@ def _tokenizer(checkpoint: Checkpoint) -> Any:
     }
     hint = "put the model's tokenizer.json and tokenizer_config.json in its folder"
     if not files:
-        raise refusal("no-tokenizer", location, f"{location} has no tokenizer files", hint)
+        raise refusal(Code.NO_TOKENIZER, location, f"{location} has no tokenizer files", hint)
     with tempfile.TemporaryDirectory() as folder:
         for name, file in files.items():
             Path(folder, name).write_bytes(read_bytes(file))
@@ -142,4 +182,4 @@ def _tokenizer(checkpoint: Checkpoint) -> Any:
             return _transformers().AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
         except Exception as error:  # the tokenizers library raises bare Exceptions
             message = f"the tokenizer of {location} does not load: {error!s:.200}"
-            raise refusal("no-tokenizer", location, message, hint) from error
+            raise refusal(Code.NO_TOKENIZER, location, message, hint) from error

@@ -14,22 +14,22 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from ckptconv.calibration.architecture import in_passes, token_batch
+from ckptconv.calibration.architecture import in_passes, model_failures, token_batch
 from ckptconv.calibration.search import Bounds, Input, widened
 from ckptconv.calibration.sites import Site, find_sites, structure
-from ckptconv.calibration.streamed import StreamedModel, counting, model_failures, plain_linear
+from ckptconv.calibration.streamed import StreamedModel, counting, plain_linear
 from ckptconv.checkpoint.fingerprint import fingerprint
 from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint
-from ckptconv.checkpoint.torch_types import TORCH_DTYPES
-from ckptconv.conversion.static import DEFAULT_MAX_STATIC_ERROR
-from ckptconv.errors import CkptconvError, refusal
+from ckptconv.errors import CkptconvError, Code, refusal
 from ckptconv.formats.calibration_file import CALIBRATION, InputRange, metadata_for, read_calibration
 from ckptconv.formats.layer import Piece
 from ckptconv.kernels import devices
 from ckptconv.model.groups import expert_of, input_group
+from ckptconv.planning.static import DEFAULT_MAX_STATIC_ERROR
 from ckptconv.schemes import F16
 from ckptconv.storage.files import LocalFile, Location, io_failure, local_path
 from ckptconv.storage.staging import write_whole
+from ckptconv.tensors.torch_types import TORCH_DTYPES
 
 _ENOUGH_TOKENS = 2000
 _LARGEST_FACTOR, _LARGEST_F16_FACTOR = 1024.0, 16.0  # F16 has little range to move values about in
@@ -93,14 +93,14 @@ def _destination(output: Location, checkpoint: Checkpoint) -> Path:
     path, root = local_path(output).resolve(), checkpoint.folder.root
     if root and root.resolve() in path.parents:
         message = f"{output} lies inside the source, where engines would load it as weights"
-        raise refusal("output-overlaps", output, message, "name a file outside it")
+        raise refusal(Code.OUTPUT_OVERLAPS, output, message, "name a file outside it")
     try:
         if path.exists():
             read_calibration(LocalFile.at(path))
         path.parent.mkdir(parents=True, exist_ok=True)
     except CkptconvError:
         message = f"{output} exists, and is not a calibration file"
-        raise refusal("output-exists", output, message, "name a new file") from None
+        raise refusal(Code.OUTPUT_EXISTS, output, message, "name a new file") from None
     except OSError as error:
         raise io_failure("write", output, error) from error
     return path
@@ -213,5 +213,5 @@ def _finite_bounds(name: str, inputs: torch.Tensor) -> tuple[float, float]:
     low, high = map(float, inputs.aminmax())
     if not -torch.inf < low <= high < torch.inf:
         message = f"the input of {name} is not finite"
-        raise refusal("non-finite", name, message, "check the model with `ckptconv verify`")
+        raise refusal(Code.NON_FINITE, name, message, "check the model with `ckptconv verify`")
     return low, high

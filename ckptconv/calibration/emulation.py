@@ -7,19 +7,18 @@ from collections.abc import Sequence
 import torch
 
 from ckptconv.calibration.streamed import StreamedModel
-from ckptconv.checkpoint.torch_types import TORCH_DTYPES
-from ckptconv.conversion.plan import TensorJob
 from ckptconv.formats.layer import Layer, Piece
-from ckptconv.formats.modelslim import ModelSlim
 from ckptconv.model.groups import expert_of
-from ckptconv.schemes import E4M3, FP4, PER_TENSOR, SMALLEST_SCALE, Scheme
+from ckptconv.planning.plan import TensorJob
+from ckptconv.schemes import E4M3, FP4, INT8, PER_TENSOR, SMALLEST_SCALE, Scheme
+from ckptconv.tensors.torch_types import TORCH_DTYPES
 
 _EXACT_COLUMNS = 1024  # float32 adds this many products of two int8s exactly
 
 
 def quantizes_inputs(scheme: Scheme) -> bool:
     """FP4 layers are scored on their weights alone, as engines run them on all but the newest GPUs."""
-    return scheme.activations != "float" and scheme.packing != FP4
+    return scheme.activations != "float" and scheme.element != FP4
 
 
 class Emulation:
@@ -59,9 +58,7 @@ class Emulation:
         is_static = scheme.activations == "static" or (
             scheme.activations == "mix" and self._decode and not expert_of(piece.name)
         )
-        is_ascend = (
-            self._model.checkpoint.dialect.name == ModelSlim.name and scheme.element.is_integer and not scheme.packing
-        )
+        is_ascend = self._model.checkpoint.dialect.is_for_npu and scheme.element == INT8
         if not quantizes_inputs(scheme):
             output = inputs @ weight.T
         elif is_ascend and is_static:

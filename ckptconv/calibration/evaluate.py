@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ckptconv.calibration.architecture import in_passes, token_batch
+from ckptconv.calibration.architecture import in_passes, model_failures, token_batch
 from ckptconv.calibration.emulation import Emulation, quantizes_inputs
-from ckptconv.calibration.streamed import StreamedModel, counting, model_failures, plain_linear
+from ckptconv.calibration.streamed import StreamedModel, counting, plain_linear
 from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint
-from ckptconv.errors import raise_if_any, refusal
+from ckptconv.errors import Code, raise_if_any, refusal
 from ckptconv.kernels import devices
 from ckptconv.model.groups import scheme_group
 from ckptconv.storage.files import Location
@@ -50,15 +50,17 @@ def evaluate(
 ) -> Evaluation:
     """Score `checkpoint`, with its format's math emulated, against the exact float32 weights of `against`."""
     if max_kl is not None and not max_kl >= 0:
-        raise refusal("bad-option", "--max-kl", f"{max_kl} is no limit", "give a number like 0.02")
+        raise refusal(Code.BAD_OPTION, "--max-kl", f"{max_kl} is no limit", "give a number like 0.02")
     resolved = devices.resolve(device)
     converted, source = open_checkpoint(checkpoint), open_checkpoint(against)
     raise_if_any(
-        fault for fault in converted.dialect.lint(converted.layers, converted.tensors) if fault.code == "missing-part"
+        fault
+        for fault in converted.dialect.lint(converted.layers, converted.tensors)
+        if fault.code == Code.MISSING_PART
     )
     if converted.config.number("vocab_size") != source.config.number("vocab_size"):
         message = f"{converted.folder.location} and {source.folder.location} have different vocabularies"
-        raise refusal("shape-mismatch", "vocab_size", message, "give --against the model that it was converted from")
+        raise refusal(Code.SHAPE_MISMATCH, "vocab_size", message, "give --against the model that it was converted from")
     is_mix = any(layer.scheme and layer.scheme.activations == "mix" for layer in converted.layers.values())
     with model_failures(source):
         tokens = token_batch(source, text, max_tokens)
@@ -110,19 +112,19 @@ def _score(name: str, means: torch.Tensor, checkpoint: Checkpoint) -> tuple[Path
     if not means.isfinite().all():
         location = checkpoint.folder.location
         message = f"the logits of {location} or its source are not finite"
-        raise refusal("non-finite", location, message, "check both with `ckptconv verify`")
+        raise refusal(Code.NON_FINITE, location, message, "check both with `ckptconv verify`")
     source_loss, loss, kl, top1 = means.tolist()
     perplexity, source_perplexity = (math.exp(min(value, _LARGEST_EXPONENT)) for value in (loss, source_loss))
     return PathScore(name, perplexity, max(kl, 0.0), top1), source_perplexity
 
 
 def _check_all_emulated(checkpoint: Checkpoint, path: Emulation) -> None:
-    """A layer that transformers multiplies some other way kept its float inputs, and would flatter the score."""
+    """A layer that the model's code multiplies some other way kept its float inputs, and would flatter the score."""
     seen = {scheme_group(name) for name in path.emulated}
     for name, layer in checkpoint.layers.items():
         is_run = not checkpoint.is_mtp(name) and checkpoint.role(name).kind != "tower" and ".indexer." not in name
         if layer.scheme and quantizes_inputs(layer.scheme) and is_run and scheme_group(name) not in seen:
             message = (
-                f"transformers does not run {name} as a linear layer, so its input quantization cannot be emulated"
+                f"the model's code does not run {name} as a linear layer, so its input quantization cannot be emulated"
             )
-            raise refusal("unsupported", name, message, "check the weights with `ckptconv verify --against`")
+            raise refusal(Code.UNSUPPORTED, name, message, "check the weights with `ckptconv verify --against`")

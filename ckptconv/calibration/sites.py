@@ -17,8 +17,8 @@ from torch import nn
 from ckptconv.calibration.streamed import StreamedModel, plain_linear
 from ckptconv.formats.layer import Piece
 from ckptconv.model.groups import expert_of
+from ckptconv.model.projections import projection_of
 
-_PRODUCERS = {"o_proj": ("v_proj", "qkv_proj"), "down_proj": ("up_proj", "gate_up_proj"), "w2": ("w3",)}
 _PROBE_TOKENS = 16
 _PROBE_OCTAVES = 10  # wild enough to reach any clamp; powers of two change no rounding
 _TOLERANCE = 1e-5
@@ -118,11 +118,11 @@ def _linear_sites(layer: nn.Module, model: StreamedModel) -> Iterator[Site]:
     for name, module in linears.items():
         parent, dot, leaf = name.rpartition(".")
         producer = next(
-            (found for sibling in _PRODUCERS.get(leaf, ()) if (found := parent + dot + sibling) in linears), None
+            (found for sibling in projection_of(leaf).fed_by if (found := parent + dot + sibling) in linears), None
         )
         if producer is None or expert_of(name):
             continue
-        if leaf != "o_proj":
+        if projection_of(leaf).part == "down":
             yield Site(producer, (name,), module.in_features)
         elif config.heads and config.kv_heads and not later_layers_read_values:
             repeats, inputs = config.heads // config.kv_heads, module.in_features

@@ -1,4 +1,4 @@
-"""A transformers model that holds one decoder layer's weights at a time, and one routed expert's."""
+"""A model that holds one decoder layer's weights at a time, and one routed expert's."""
 
 from __future__ import annotations
 
@@ -11,25 +11,24 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ckptconv.calibration.architecture import empty_model, renamer
+from ckptconv.calibration.architecture import WITHOUT_RUNNING, empty_model, renamer, tied_weights
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.conversion import layouts
-from ckptconv.conversion.jobs import float_job
-from ckptconv.conversion.loading import load
-from ckptconv.conversion.plan import Job, TensorJob
-from ckptconv.errors import CkptconvError, refusal, show_shape
-from ckptconv.formats.layer import Layer, Piece
+from ckptconv.errors import Code, refusal, show_shape
+from ckptconv.formats.layer import NO_PARTS, Layer, Piece
 from ckptconv.kernels import devices
 from ckptconv.model.groups import decoder_layer, expert_of
+from ckptconv.planning import layouts
+from ckptconv.planning.jobs import float_job
+from ckptconv.planning.plan import Job, TensorJob
 from ckptconv.schemes import F32, FLOATS
 from ckptconv.storage.headers import Tensor
+from ckptconv.tensors.loading import load
 
 # Computes a linear: the stored matrices that it stands for, its input, its float32 weight and its bias.
 Linear = Callable[[Sequence[Piece], torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 # Runs a loaded decoder layer: the layer, and a function that computes its output and may be called again.
 AroundLayer = Callable[[nn.Module, Callable[[], Any]], Any]
 _RESIDENT_ELEMENTS = 1 << 20  # outside the layers, smaller parameters simply stay loaded
-_CANNOT_RUN = "use a dynamic format, and check it with `ckptconv verify --against`"
 
 
 def plain_linear(
@@ -70,8 +69,8 @@ class StreamedModel:
         self._outer = {name: modules[name] for name in outside if self._names(name, recurse=False)}
         for name, buffer in self.model.named_buffers():
             if name not in self._jobs and not self._is_tower(name) and buffer.isnan().any():
-                message = f"the model's {name} is not stored, and transformers does not compute it"
-                raise refusal("unsupported", name, message, _CANNOT_RUN)
+                message = f"the model's {name} is not stored, and its code does not compute it"
+                raise refusal(Code.UNSUPPORTED, name, message, WITHOUT_RUNNING)
 
     def _is_tower(self, module: str) -> bool:
         return self.checkpoint.role(module).kind == "tower"
@@ -84,7 +83,7 @@ class StreamedModel:
             if isinstance(module, nn.ModuleList) and decoder_layer(f"{name}.0.")
         }
         if not sizes:
-            raise refusal("unsupported", "layers", "the model has no list of decoder layers", _CANNOT_RUN)
+            raise refusal(Code.UNSUPPORTED, "layers", "the model has no list of decoder layers", WITHOUT_RUNNING)
         return max(sizes, key=sizes.__getitem__)
 
     def _index(self, rename: Callable[[str], str]) -> None:
@@ -92,10 +91,11 @@ class StreamedModel:
         arranged, per_expert = [], dict[str, list[Layer]]()
         for name, layer in checkpoint.layers.items():
             expert = expert_of(name)
-            if expert and expert.number is not None and rename(layouts.float_name(layer)) not in self._blank:
+            as_it_is = layouts.as_it_is(checkpoint, layer)
+            if expert and expert.number is not None and rename(as_it_is.float_name) not in self._blank:
                 per_expert.setdefault(expert.parent, []).append(layer)
             else:
-                arranged.append(layouts.as_it_is(layer))
+                arranged.append(as_it_is)
         for parent, members in per_expert.items():
             arranged += [] if checkpoint.is_mtp(parent) else layouts.stacked(checkpoint, parent, members)
         for found in arranged:
@@ -105,7 +105,7 @@ class StreamedModel:
         for tensor in checkpoint.others:
             dtype = F32.dtype if tensor.dtype in FLOATS else tensor.dtype
             self._jobs[rename(tensor.name)] = TensorJob(Tensor(tensor.name, dtype, tensor.shape), tensor)
-        for tied, original in (self.model.all_tied_weights_keys or {}).items():
+        for tied, original in tied_weights(self.model).items():
             if tied not in self._jobs and original in self._jobs:
                 self._jobs[tied] = self._jobs[original]
 
@@ -125,7 +125,7 @@ class StreamedModel:
     def stored_name(self, parameter: torch.Tensor) -> str:
         """The checkpoint's name for a loaded parameter; for a matrix, that of its layer."""
         name = self._loaded[id(parameter)]
-        return self._pieces[name][0].name if name in self._pieces else self._jobs[name].outputs[0].name
+        return self._pieces[name][0].name if name in self._pieces else self._jobs[name].weight.name
 
     def read(self, jobs: list[Job]) -> list[torch.Tensor]:
         return [tensor for _, tensor in load(jobs, self._device)]
@@ -138,14 +138,14 @@ class StreamedModel:
     def _holding(self, names: list[str]) -> Iterator[None]:
         if missing := [name for name in names if name not in self._jobs and self._blank[name].is_meta]:
             message = f"{self.checkpoint.folder.location} has no tensor for the model's {missing[0]}"
-            raise refusal("missing-tensor", missing[0], message, "check it with `ckptconv verify`")
+            raise refusal(Code.MISSING_TENSOR, missing[0], message, "check it with `ckptconv verify`")
         names, held = [name for name in names if name in self._jobs], []
         try:
             for name, tensor in zip(names, self.read([self._jobs[name] for name in names]), strict=True):
                 blank = self._blank[name]
                 if tensor.shape != blank.shape:
                     message = f"{name} is {show_shape(tensor.shape)}, but the config makes it {show_shape(blank.shape)}"
-                    raise refusal("shape-mismatch", name, message, "check it with `ckptconv verify`")
+                    raise refusal(Code.SHAPE_MISMATCH, name, message, "check it with `ckptconv verify`")
                 held.append(nn.Parameter(tensor, requires_grad=False) if isinstance(blank, nn.Parameter) else tensor)
                 self._loaded[id(held[-1])] = name
                 self._set(name, held[-1])
@@ -178,7 +178,7 @@ class StreamedModel:
         count = len(self._pieces[name]) // len(self._blank[name])
         expert = int(weight.storage_offset()) // weight.numel()
         pieces = self._pieces[name][expert * count : (expert + 1) * count]
-        arranged = layouts.Arranged(Layer(name, {}, tuple(weight.shape)), pieces, name)
+        arranged = layouts.Arranged(Layer(name, NO_PARTS, tuple(weight.shape)), pieces, name)
         return pieces, self.read([float_job(arranged, F32)])[0]
 
     @contextmanager
@@ -221,17 +221,3 @@ class StreamedModel:
             return self.model(input_ids=tokens[own].to(self.device), use_cache=False).logits[0]  # type: ignore[no-any-return]
         finally:
             del base.forward
-
-
-@contextmanager
-def model_failures(checkpoint: Checkpoint) -> Iterator[None]:
-    """A config that transformers rejects, or a model that it cannot run like this, is the input's fault."""
-    try:
-        yield
-    except CkptconvError:
-        raise
-    except Exception as error:
-        location = checkpoint.folder.location
-        message = f"transformers cannot run {location}: {type(error).__name__}: {error!s:.300}"
-        hint = f"check config.json, lower --max-tokens if memory ran out, or {_CANNOT_RUN}"
-        raise refusal("cannot-run", location, message, hint) from error

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from ckptconv import limits
-from ckptconv.errors import CkptconvError, refusal
+from ckptconv.errors import CkptconvError, Code, refusal
 from ckptconv.storage.files import Location, io_failure, local_path
 
 # A record's fields, by what they hold. Its text is all of these, in this order.
@@ -42,7 +42,7 @@ _AS_EXPECTED = 'give plain UTF-8 text, or JSON Lines of {"text": ...} or {"messa
 
 
 def _bad_text(label: str, cause: str) -> CkptconvError:
-    return refusal("bad-text", label, f"{label} {cause}", _AS_EXPECTED)
+    return refusal(Code.BAD_TEXT, label, f"{label} {cause}", _AS_EXPECTED)
 
 
 def read_text(path: Location, characters: int) -> str:

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ckptconv.checkpoint.damage import CODE_SAMPLE, check_not_codes, check_scales, not_finite, overflow
 from ckptconv.errors import CkptconvError
-from ckptconv.formats.layer import Matrix, Piece
+from ckptconv.formats.layer import Matrix, Piece, Transform
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import BITS, LARGEST_BAND, Device, DeviceArray, Grid, HostArray
 from ckptconv.kernels.scales import all_finite, widen
-from ckptconv.schemes import F32, INT8, PER_TENSOR, WHOLE, Block, Element
+from ckptconv.schemes import F32, INT8, PER_TENSOR, WHOLE, Block, Element, SecondScale
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Reader, Window
 
@@ -27,12 +28,8 @@ class Segment(NamedTuple):
     matrix: Matrix
     start: int
     rows: int
-    row_factors: tuple[Tensor, int] | None = None  # and the index of this run's first
-    col_factors: Tensor | None = None
-
-    @property
-    def is_smoothed(self) -> bool:
-        return self.row_factors is not None or self.col_factors is not None
+    transforms: tuple[Transform, ...] = ()  # those of the piece that it is a run of
+    row_in_piece: int = 0  # of its first
 
 
 def segments_of(pieces: Sequence[Piece], start: int, stop: int) -> list[Segment]:
@@ -43,8 +40,7 @@ def segments_of(pieces: Sequence[Piece], start: int, stop: int) -> list[Segment]
         while row < end:
             index, within = divmod(piece.start + row, height)
             count = min(height - within, end - row)
-            row_factors = piece.row_factors and (piece.row_factors, row)
-            segments.append(Segment(piece.layer.matrix(index), within, count, row_factors, piece.col_factors))
+            segments.append(Segment(piece.layer.matrix(index), within, count, piece.transforms, row))
             row += count
         top += piece.rows
         if top >= stop:
@@ -52,7 +48,7 @@ def segments_of(pieces: Sequence[Piece], start: int, stop: int) -> list[Segment]
     return segments
 
 
-def steps(span: range, step: int) -> Iterator[range]:
+def spans(span: range, step: int) -> Iterator[range]:
     for start in range(span.start, span.stop, step):
         yield range(start, min(start + step, span.stop))
 
@@ -72,7 +68,7 @@ def band_shape(matrices: Sequence[Matrix], whole: Block | None, budget: int) -> 
 
 def tiles(rows: range, cols: int, shape: tuple[int, int]) -> Iterator[tuple[range, range]]:
     """The rows and columns of each band of that shape."""
-    return ((band, across) for band in steps(rows, shape[0]) for across in steps(range(cols), shape[1]))
+    return ((band, across) for band in spans(rows, shape[0]) for across in spans(range(cols), shape[1]))
 
 
 def overlaps(segments: Sequence[Segment], rows: range) -> Iterator[tuple[Segment, range, slice]]:
@@ -90,13 +86,94 @@ def grid_span(span: range, side: int) -> range:
     return range(span.start // side, -(-span.stop // side))
 
 
-class BandReader:
-    """For one thread. An array that it returns is valid until its next call."""
+class Bands(ABC):
+    """Decodes bands, wherever their bits are kept. For one thread; an array is valid until the next call."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    @abstractmethod
+    def _bits(self, matrix: Matrix, rows: range, cols: range, element: Element) -> DeviceArray:
+        """A rectangle of the stored weight, on the device."""
+
+    @abstractmethod
+    def _device_grid(self, matrix: Matrix, rows: range, cols: range) -> Grid:
+        """The scales of a rectangle, on the device."""
+
+    def _factors(self, tensor: Tensor) -> HostArray:
+        """A transform's tensor, as float32. Only stored layers have transforms."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def non_finite(self, segments: Sequence[Segment], rows: range, cols: range, target: Element) -> CkptconvError:
+        """Why a band that the kernels flagged is not finite."""
+
+    def codes(self, matrix: Matrix, rows: range, cols: range) -> DeviceArray:
+        """A rectangle's elements on the device, with 4-bit codes widened to 8."""
+        scheme, packing = matrix.scheme, matrix.packing
+        if scheme is None or packing is None:
+            return self._bits(matrix, rows, cols, matrix.element)
+        byte_rows, byte_cols = (grid_span(rows, 2), cols) if packing.along_rows else (rows, grid_span(cols, 2))
+        packed = self._bits(matrix, byte_rows, byte_cols, INT8)
+        out = self.device.buffer("unpacked", (2 * len(byte_rows) if packing.along_rows else len(rows), len(cols)), INT8)
+        self.device.unpack(packed, scheme.element, packing, out)
+        return out[rows.start % 2 :][: len(rows)] if packing.along_rows else out
+
+    def decode(self, segments: Sequence[Segment], rows: range, cols: range, out: DeviceArray, target: Element) -> None:
+        """Write a band's weights into `out`. The device notes whether they are finite."""
+        device = self.device
+        if target != F32 and any(segment.transforms for segment in segments):  # so that they are rounded only once
+            values, element = self.values(segments, rows, cols)
+            device.decode(values, element, Grid(device.upload(UNIT_GRID.scales), PER_TENSOR), out, target)
+            return
+        for segment, own_rows, place in overlaps(segments, rows):
+            matrix = segment.matrix
+            grid = self._device_grid(matrix, own_rows, cols)
+            device.decode(self.codes(matrix, own_rows, cols), matrix.element, grid, out[place], target)
+            for transform in segment.transforms:
+                first = segment.row_in_piece + own_rows.start - segment.start
+                self._transform(transform, out[place], range(first, first + len(own_rows)), cols)
+
+    def _transform(self, transform: Transform, values: DeviceArray, rows: range, cols: range) -> None:
+        """In place, on float32 values that are those `rows` and `cols` of their piece."""
+        factors = self._factors(transform.factors)
+        own = factors[rows.start : rows.stop, None] if transform.axis == "rows" else factors[cols.start : cols.stop]
+        self.device.multiply(values, own)
+
+    def decoded(
+        self,
+        segments: Sequence[Segment],
+        span: range,
+        shape: tuple[int, int],
+        target: Element,
+        place: Callable[[range, range], DeviceArray] | None = None,
+    ) -> Iterator[tuple[range, range, DeviceArray]]:
+        """Each band of that shape: its rows, its columns and its finite weights, in a buffer or where `place` says."""
+        for rows, cols in tiles(span, segments[0].matrix.cols, shape):
+            out = place(rows, cols) if place else self.device.buffer("out", (len(rows), len(cols)), target)
+            self.decode(segments, rows, cols, out, target)
+            if not self.device.stayed_finite():
+                raise self.non_finite(segments, rows, cols, target)
+            yield rows, cols, out
+
+    def values(self, segments: Sequence[Segment], rows: range, cols: range) -> tuple[DeviceArray, Element]:
+        """A band's weights in a float type that holds them exactly."""
+        first = segments[0]
+        if len(segments) == 1 and first.matrix.scale is None and not first.transforms:
+            own_rows = range(first.start + rows.start, first.start + rows.stop)
+            return self._bits(first.matrix, own_rows, cols, first.matrix.element), first.matrix.element
+        out = self.device.buffer("values", (len(rows), len(cols)), F32)
+        self.decode(segments, rows, cols, out, F32)
+        return out, F32
+
+
+class BandReader(Bands):
+    """Bands from a checkpoint's files."""
 
     def __init__(self, device: Device, *, sequential: bool = True) -> None:
-        self.device = device
+        super().__init__(device)
         self.files = Reader(sequential=sequential)
-        self._factors: dict[Tensor, HostArray] = {}
+        self._recent_factors: dict[Tensor, HostArray] = {}
 
     def stored(self, window: Window, rows: range, cols: range, element: Element) -> HostArray:
         """A rectangle's bits, in host memory, `[out, in]` whichever way it is stored."""
@@ -126,9 +203,10 @@ class BandReader:
         span = grid_span(rows, block.rows), grid_span(cols, block.cols)
         scales = self.small(matrix.scale, *span)
         if matrix.second_scale:
-            tensor, index, divides = matrix.second_scale
+            tensor, position, effect = matrix.second_scale
+            operation = np.divide if effect is SecondScale.DIVIDES else np.multiply
             with np.errstate(all="ignore"):  # the kernel reports what is not finite
-                scales = (np.divide if divides else np.multiply)(scales, self.floats(tensor, index, 1))
+                scales = operation(scales, self.floats(tensor, position, 1))
         zero_points = matrix.zero_point and self.small(matrix.zero_point, *span)
         return Grid(scales, block, rows.start % block.rows if block.rows < WHOLE else 0, zero_points)
 
@@ -140,57 +218,25 @@ class BandReader:
             check_scales(name, matrix.scheme, grid, lambda: self.device.download(self.codes(matrix, rows, cols)))
         return grid
 
-    def codes(self, matrix: Matrix, rows: range, cols: range) -> DeviceArray:
-        """A rectangle's elements on the device, with 4-bit codes widened to 8."""
-        device, packing = self.device, matrix.packing
-        if packing is None:
-            bits = self.stored(matrix.weight, rows, cols, matrix.element)
-            if matrix.scale is None and rows.start == cols.start == 0:
-                check_not_codes(matrix.name, bits.reshape(-1)[:CODE_SAMPLE], matrix.element)
-            return device.upload(bits, "in")
-        stored = (grid_span(rows, 2), cols) if packing.along_rows else (rows, grid_span(cols, 2))
-        packed = device.upload(self.stored(matrix.weight, *stored, INT8), "in")
-        height = 2 * len(stored[0]) if packing.along_rows else len(rows)
-        out = device.buffer("unpacked", (height, len(cols)), INT8)
-        device.unpack(packed, packing, out)
-        return out[rows.start % 2 :][: len(rows)] if packing.along_rows else out
+    def _bits(self, matrix: Matrix, rows: range, cols: range, element: Element) -> DeviceArray:
+        bits = self.stored(matrix.weight, rows, cols, element)
+        if matrix.scale is None and rows.start == cols.start == 0:
+            check_not_codes(matrix.name, bits.reshape(-1)[:CODE_SAMPLE], element)
+        return self.device.upload(bits, "in")
 
-    def decode(self, segments: Sequence[Segment], rows: range, cols: range, out: DeviceArray, target: Element) -> None:
-        """Write a band's weights into `out`."""
-        device = self.device
-        if target != F32 and any(segment.is_smoothed for segment in segments):
-            values, element = self.values(segments, rows, cols)
-            device.decode(values, element, Grid(device.upload(UNIT_GRID.scales), PER_TENSOR), out, target)
-            return
-        for segment, own_rows, place in overlaps(segments, rows):
-            matrix = segment.matrix
-            scales, block, first_row, zeros = self.sound_grid(matrix, own_rows, cols)
-            grid = Grid(device.upload(scales), block, first_row, None if zeros is None else device.upload(zeros))
-            device.decode(self.codes(matrix, own_rows, cols), matrix.element, grid, out[place], target)
-            if segment.row_factors:
-                first = segment.row_factors[1] + own_rows.start - segment.start
-                device.multiply(out[place], self._factor(segment.row_factors[0])[first : first + len(own_rows), None])
-            if segment.col_factors:
-                device.multiply(out[place], self._factor(segment.col_factors)[cols.start : cols.stop])
+    def _device_grid(self, matrix: Matrix, rows: range, cols: range) -> Grid:
+        scales, block, first_row, zeros = self.sound_grid(matrix, rows, cols)
+        return Grid(self.device.upload(scales), block, first_row, None if zeros is None else self.device.upload(zeros))
 
-    def _factor(self, tensor: Tensor) -> HostArray:
-        if tensor not in self._factors:
-            if len(self._factors) > 1:  # a layer has at most two, of its rows and of its columns
-                del self._factors[next(iter(self._factors))]
-            self._factors[tensor] = self.floats(tensor)
-        return self._factors[tensor]
-
-    def values(self, segments: Sequence[Segment], rows: range, cols: range) -> tuple[DeviceArray, Element]:
-        """A band's weights in a float type that holds them exactly."""
-        matrix, start, _, row_factors, col_factors = segments[0]
-        if len(segments) == 1 and matrix.scale is None and row_factors is None and col_factors is None:
-            return self.codes(matrix, range(start + rows.start, start + rows.stop), cols), matrix.element
-        out = self.device.buffer("values", (len(rows), len(cols)), F32)
-        self.decode(segments, rows, cols, out, F32)
-        return out, F32
+    def _factors(self, tensor: Tensor) -> HostArray:
+        recent = self._recent_factors
+        if tensor not in recent:
+            if len(recent) > 1:  # a layer has at most two, of its rows and of its columns
+                del recent[next(iter(recent))]
+            recent[tensor] = self.floats(tensor)
+        return recent[tensor]
 
     def non_finite(self, segments: Sequence[Segment], rows: range, cols: range, target: Element) -> CkptconvError:
-        """Why a band that the kernels flagged is not finite."""
         for segment, own_rows, _ in overlaps(segments, rows):
             matrix = segment.matrix
             grid = self.grid(matrix, own_rows, cols)

@@ -9,14 +9,13 @@ from collections.abc import Iterable, Iterator
 
 from ckptconv.checkpoint.layer_gaps import NORMS, gaps_in
 from ckptconv.checkpoint.opening import Checkpoint, examine, without_collection
-from ckptconv.checkpoint.pairing import part_of
-from ckptconv.errors import Fault, raise_if_any
+from ckptconv.checkpoint.pairing import module_of
+from ckptconv.errors import Code, Fault, raise_if_any
 from ckptconv.model.config import ModelConfig
 from ckptconv.model.groups import decoder_layer, expert_of
 from ckptconv.model.roles import INDEX
 from ckptconv.storage.file_kinds import FileKind, kind_of_file
 from ckptconv.storage.files import Location
-from ckptconv.storage.headers import Tensor
 from ckptconv.storage.shards import MERGE_IT
 
 _Numbered = dict[str, dict[int, set[str]]]  # a list of modules, and the names within each of its members
@@ -28,7 +27,7 @@ _GENERATOR, _DRAFT_MODEL = re.compile("ForCausalLM|ForConditionalGeneration"), r
 def open_whole(location: Location, expert_grid: str | None = None, *, partial: bool = False) -> Checkpoint:
     """A checkpoint that holds all of the model that its config and its shards' names describe, unless `partial`."""
     checkpoint = examine(location, expert_grid)
-    absences = [fault for fault in checkpoint.faults if fault.code == "missing-shard"]
+    absences = [fault for fault in checkpoint.faults if fault.code == Code.MISSING_SHARD]
     if checkpoint.obstacles or len(absences) < len(checkpoint.faults):
         raise_if_any(checkpoint.obstacles + checkpoint.faults)
     if not partial:
@@ -42,13 +41,13 @@ def require_whole(absences: Iterable[Fault]) -> None:
 
 
 def _adapter(checkpoint: Checkpoint) -> Iterator[Fault]:
-    """transformers applies an adapter that it finds beside a model, so the shards alone are another model."""
+    """Loaders apply an adapter that they find beside a model, so the shards alone are another model."""
     folder = checkpoint.folder
     if "adapter_config.json" in folder.files and not checkpoint.config.runs_its_adapter:
         for name in folder.files:
             if kind_of_file(name) is FileKind.ADAPTER and not name.endswith(".json"):
                 message = f"{folder.location} holds an adapter ({name}), which would not be merged into the output"
-                yield Fault("adapter", name, message, MERGE_IT)
+                yield Fault(Code.ADAPTER, name, message, MERGE_IT)
 
 
 class Inventory:
@@ -75,7 +74,7 @@ class Inventory:
             lacking = gaps_in(own, checkpoint.config, functools.partial(_is_linear, checkpoint, stack))
             for (number, name), reason in sorted(lacking.items()):
                 full = f"{stack}.{number}.{name}"
-                yield Fault("missing-tensor", full, f"{full} is absent, though {reason}", _WHOLE_MODEL)
+                yield Fault(Code.MISSING_TENSOR, full, f"{full} is absent, though {reason}", _WHOLE_MODEL)
         for parent, members in sorted(self._experts.items()):
             declared = checkpoint.config.expert_count if _is_language_model(checkpoint, f"{parent}.0.x") else None
             yield from _experts(parent, members, declared or max(members))
@@ -91,10 +90,10 @@ class Inventory:
             name = f"{stack}.{number}"
             if number >= declared and not checkpoint.is_mtp(f"{name}."):
                 message = f"{name} is stored, but the config has only {declared} layers"
-                yield Fault("extra-layer", name, message, "check `num_hidden_layers`")
+                yield Fault(Code.EXTRA_LAYER, name, message, "check `num_hidden_layers`")
         if checkpoint.config.number("num_nextn_predict_layers") and not any(map(checkpoint.is_mtp, self._modules)):
             message = "the config declares an MTP layer, but none is stored"
-            yield Fault("missing-mtp", f"{stack}.{declared}", message, "speculative decoding needs it")
+            yield Fault(Code.MISSING_MTP, f"{stack}.{declared}", message, "speculative decoding needs it")
 
 
 def _is_language_model(checkpoint: Checkpoint, module: str) -> bool:
@@ -108,9 +107,8 @@ def _is_linear(checkpoint: Checkpoint, stack: str, name: str) -> bool:
 def _modules(checkpoint: Checkpoint) -> set[str]:
     modules = set(checkpoint.layers) | {tensor.name.removesuffix(".weight") for tensor in checkpoint.others}
     if checkpoint.faults:  # what is there but damaged is already reported
-        for name in checkpoint.tensors.keys() | checkpoint.shards.unreadable:
-            place = part_of(Tensor(name, "", ()), checkpoint.dialect.suffixes)
-            modules.add(place[0] if place else name)
+        names = checkpoint.tensors.keys() | checkpoint.shards.unreadable
+        modules |= {module_of(name, checkpoint.dialect) for name in names}
     return modules
 
 
@@ -143,7 +141,7 @@ def _absent_layers(
     count = declared or (max(layers) if has_attention and not stack.startswith("mtp") else 0)
     for number in _absent(layers, count):
         if not _is_empty_by_design(config, number):
-            yield Fault("missing-layer", f"{stack}.{number}", f"{stack}.{number} has no tensors", _WHOLE_MODEL)
+            yield Fault(Code.MISSING_LAYER, f"{stack}.{number}", f"{stack}.{number} has no tensors", _WHOLE_MODEL)
 
 
 def _is_empty_by_design(config: ModelConfig, number: int) -> bool:
@@ -158,7 +156,7 @@ def _absent_stacks(checkpoint: Checkpoint, modules: set[str], main: str | None) 
     config = checkpoint.config
     has_layers = any(INDEX.search(name) and checkpoint.role(name).kind != "tower" for name in modules)
     if config.layer_count and _generates(config) and not has_layers:
-        yield Fault("missing-layer", "layers", "the language model has no layers", _WHOLE_MODEL)
+        yield Fault(Code.MISSING_LAYER, "layers", "the language model has no layers", _WHOLE_MODEL)
     vision = config.raw.get("vision_config")
     depth = ModelConfig(vision).number("depth", "num_hidden_layers") if isinstance(vision, dict) else None
     if depth and main and _generates(config):
@@ -166,7 +164,7 @@ def _absent_stacks(checkpoint: Checkpoint, modules: set[str], main: str | None) 
         found = {number for name in others for number in INDEX.findall(name)}
         if len(found) < depth / 2:  # some models leave out a tower's last few
             message = f"the config gives the vision tower {depth} layers, and at most {len(found)} are stored"
-            yield Fault("missing-layer", "vision_config", message, _WHOLE_MODEL)
+            yield Fault(Code.MISSING_LAYER, "vision_config", message, _WHOLE_MODEL)
 
 
 def _generates(config: ModelConfig) -> bool:
@@ -177,12 +175,12 @@ def _generates(config: ModelConfig) -> bool:
 
 def _experts(parent: str, members: dict[int, set[str]], count: int) -> Iterator[Fault]:
     for number in _absent(members, count):
-        yield Fault("missing-expert", f"{parent}.{number}", f"{parent}.{number} has no tensors", _WHOLE_MODEL)
+        yield Fault(Code.MISSING_EXPERT, f"{parent}.{number}", f"{parent}.{number} has no tensors", _WHOLE_MODEL)
     leaves = set().union(*members.values())
     for number, own in members.items():
         for leaf in sorted(leaves - own):
             message = f"{parent}.{number}.{leaf} is absent"
-            yield Fault("missing-expert", f"{parent}.{number}.{leaf}", message, _WHOLE_MODEL)
+            yield Fault(Code.MISSING_EXPERT, f"{parent}.{number}.{leaf}", message, _WHOLE_MODEL)
 
 
 def _ends(checkpoint: Checkpoint, modules: set[str], main: str | None, stacks: _Numbered) -> Iterator[Fault]:
@@ -202,7 +200,7 @@ def _ends(checkpoint: Checkpoint, modules: set[str], main: str | None, stacks: _
         "the final norm": has_norms and not any("norm" in name or "ln_f" in name for name in own),
     }
     yield from (
-        Fault("missing-tensor", name, f"{name} is absent", _WHOLE_MODEL)
+        Fault(Code.MISSING_TENSOR, name, f"{name} is absent", _WHOLE_MODEL)
         for name, is_absent in absent.items()
         if is_absent
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ckptconv.errors import CkptconvError, refusal
+from ckptconv.errors import CkptconvError, Code, refusal
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import Grid, HostArray
 from ckptconv.kernels.scales import widen
@@ -18,18 +18,18 @@ _SMALLEST_PEAK_EXPONENT, _SMALLEST_MEDIAN_CODE, _FEWEST_CODES = 5, 3, 16
 
 
 def not_finite(name: str) -> CkptconvError:
-    return refusal("non-finite", name, f"{name} holds NaN or infinity", _SOUND_COPY)
+    return refusal(Code.NON_FINITE, name, f"{name} holds NaN or infinity", _SOUND_COPY)
 
 
 def overflow(name: str, target: Element) -> CkptconvError:
     message = f"{name} has values that overflow {target.name}, whose largest is {target.max_value:.6g}"
     hint = "convert to bf16 or fp32, which have the range" if target.name == "float16" else _SOUND_COPY
-    return refusal("overflow", name, message, hint)
+    return refusal(Code.OVERFLOW, name, message, hint)
 
 
 def bad_scale(name: str, value: float) -> CkptconvError:
     held = f"{value:.3g}" if value else "a zero, which wipes out weights"
-    return refusal("bad-scale", name, f"{name} holds {held}", _SOUND_COPY)
+    return refusal(Code.BAD_SCALE, name, f"{name} holds {held}", _SOUND_COPY)
 
 
 def check_scales(name: str, scheme: Scheme, grid: Grid, codes: Callable[[], HostArray]) -> None:
@@ -44,7 +44,7 @@ def check_scales(name: str, scheme: Scheme, grid: Grid, codes: Callable[[], Host
     if is_zero.any() if scheme.scale_dtype in FLOATS else is_zero.all() and is_zero.size >= _FEWEST_CODES:
         stored = codes()
         lost = np.empty(stored.shape, np.int32)
-        cpu.Cpu().decode(stored, scheme.element, grid._replace(scales=is_zero.astype(np.float32)), lost, F32)
+        cpu.Cpu().decode(stored, scheme.element.carrier, grid._replace(scales=is_zero.astype(np.float32)), lost, F32)
         if lost.view(np.float32).any():
             raise bad_scale(name, 0)
 
@@ -72,4 +72,4 @@ def check_not_codes(name: str, bits: HostArray, element: Element) -> None:
     if (is_fp8 or is_int8) and np.median(sizes) >= _SMALLEST_MEDIAN_CODE and len(np.unique(sizes)) >= _FEWEST_CODES:
         message = f"{name} holds {'FP8' if is_fp8 else 'INT8'} codes as {element.name}, without their scales"
         hint = "what saved it had dropped the scales: start again from the quantized release, with `--to bf16`"
-        raise refusal("unscaled-codes", name, message, hint)
+        raise refusal(Code.UNSCALED_CODES, name, message, hint)

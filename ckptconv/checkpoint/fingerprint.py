@@ -22,7 +22,7 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     Training moves nearly every weight of a matrix that it touches. Sharding and file names play no part.
     """
     tensors = sorted(checkpoint.tensors.values(), key=lambda tensor: tensor.name)
-    digest = hashlib.sha256(repr([tensor[:3] for tensor in tensors]).encode())
+    digest = hashlib.sha256(repr([(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors]).encode())
     experts = [layer.weight for name, layer in sorted(checkpoint.layers.items()) if expert_of(name)]
     common = [tensor for tensor in tensors if not expert_of(tensor.name.rpartition(".")[0])]
 

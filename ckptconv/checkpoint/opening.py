@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ckptconv.checkpoint.pairing import pair
-from ckptconv.errors import Fault, raise_if_any
-from ckptconv.formats.catalog import dialect_of
+from ckptconv.errors import Code, Fault, raise_if_any
+from ckptconv.formats.catalog import dialect_of, format_of
 from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.layer import Layer, Piece
 from ckptconv.formats.modelslim import MTP_ROTATION, ROTATION_FILE
@@ -47,10 +47,13 @@ class Checkpoint:
     def role(self, module: str) -> Role:
         return role_of(module, self.config.family)
 
+    def format_of(self, layer: Layer) -> str:
+        return format_of(layer, type(self.dialect))
+
     def is_mtp(self, name: str) -> bool:
         """Whether it belongs to a multi-token-prediction layer, which only speculative decoding runs."""
         place, count = decoder_layer(name), self.config.layer_count
-        is_past = bool(place and count and place[1] >= count and self.config.number(*DRAFT_KEYS))
+        is_past = bool(place and count and place.number >= count and self.config.number(*DRAFT_KEYS))
         is_past = is_past and self.role(name).kind != "tower"
         return is_past or name.startswith("mtp.") or ".mtp." in name
 
@@ -107,7 +110,7 @@ def examine(location: Location | Folder, expert_grid: str | None = None) -> Chec
         shards = read_shards(folder, dialect.shard_stems, config.weights_file)
         layers, others, cache_scales, faults = pair(shards.tensors, dialect, expert_grid, shards.unreadable)
     if shards.hides_unknown_tensors:  # any tensor's partner among them
-        faults = [fault for fault in faults if fault.code not in ("missing-scale", "orphan-scale")]
+        faults = [fault for fault in faults if fault.code not in (Code.MISSING_SCALE, Code.ORPHAN_SCALE)]
     obstacles = dialect.obstacles(shards.tensors)
     return Checkpoint(folder, config, dialect, shards, layers, others, cache_scales, shards.faults + faults, obstacles)
 

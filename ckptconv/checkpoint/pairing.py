@@ -6,14 +6,14 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ckptconv.errors import CkptconvError, Fault, refusal, show_shape, unknown_name
+from ckptconv.errors import CkptconvError, Code, Fault, refusal, show_shape, unknown_name
 from ckptconv.formats.dialect import Dialect, unsupported
-from ckptconv.formats.layer import Layer, Part, Parts
+from ckptconv.formats.layer import FrozenParts, Layer, Part, Parts
 from ckptconv.model.config import word
-from ckptconv.model.groups import DOWN, GATE_UP, expert_of
-from ckptconv.schemes import CODES, EXPONENT_DTYPES, FLOATS, FP8, INT4, PER_ROW, PER_TENSOR, Block, Scheme
+from ckptconv.model.groups import expert_of
+from ckptconv.model.projections import DOWN, GATE_UP
+from ckptconv.schemes import CODES, EXPONENT_DTYPES, FLOATS, FP8, PER_ROW, PER_TENSOR, Block, Scheme
 from ckptconv.storage.headers import Tensor
-from ckptconv.storage.windows import Reader
 
 EXPERT_GRIDS = ("per-half", "continuous")
 _STACK = re.compile(r"((?:.*\.)?experts\.(?:gate_up_proj|down_proj|gate_proj|up_proj))(?:_(\w+))?")
@@ -28,7 +28,7 @@ _PART_DTYPES: dict[Part, tuple[str, ...]] = {
     "deq_scale": ("F32", "I64"),
     "quant_bias": ("I32",),
     "shape": ("I32", "I64"),
-    **dict.fromkeys(("scale_factor", "scale_divisor", "input_scale"), tuple(FLOATS)),
+    **dict.fromkeys(("second_scale", "input_scale"), tuple(FLOATS)),
 }
 _COMPLETE_IT = "give the whole checkpoint, with every shard, or download it again"
 
@@ -54,6 +54,12 @@ def part_of(tensor: Tensor, suffixes: dict[str, Part]) -> tuple[str, Part] | Non
     return (name, "weight") if tensor.dtype in FP8 else None
 
 
+def module_of(name: str, dialect: Dialect) -> str:
+    """`part_of` for a tensor that is known only by name. One that is no part stands for itself."""
+    module, _ = part_of(Tensor(name, "", ()), dialect.suffixes) or (name, None)
+    return module
+
+
 def is_ordinary_scale(tensor: Tensor) -> bool:
     """Some models have parameters named `.scale`; it is a quantization scale only beside low-precision codes."""
     return tensor.name.rpartition(".")[2] == "scale" and tensor.dtype != "F8_E8M0"
@@ -65,7 +71,8 @@ def pair(tensors: dict[str, Tensor], dialect: Dialect, expert_grid: str | None, 
     is_quantized = any(tensor.dtype in CODES or tensor.dtype in _PACKED_DTYPES for tensor in tensors.values())
     for tensor in tensors.values():
         if place := part_of(tensor, dialect.suffixes):
-            modules.setdefault(place[0], []).append((place[1], tensor))
+            module, part = place
+            modules.setdefault(module, []).append((part, tensor))
         elif tensor.name.endswith(_FOREIGN_WEIGHTS):
             found.faults.extend(unsupported(tensor.name, "packed in a way that the config does not describe").faults)
         elif is_quantized and dialect.settings and _is_cache_scale(tensor, tensors, dialect):
@@ -73,7 +80,7 @@ def pair(tensors: dict[str, Tensor], dialect: Dialect, expert_grid: str | None, 
         else:
             found.others.append(tensor)
 
-    hidden = {place[0] for name in unreadable if (place := part_of(Tensor(name, "", ()), dialect.suffixes))}
+    hidden = {module_of(name, dialect) for name in unreadable}
     builder = LayerBuilder(dialect, expert_grid, tensors)
     for module, members in modules.items():
         try:
@@ -125,26 +132,26 @@ class LayerBuilder:
 
     def build(self, module: str, members: list[tuple[Part, Tensor]]) -> tuple[Layer | None, list[Tensor]]:
         """The module's layer if it has one, and those of its tensors that turn out to be ordinary."""
-        parts = dict(members)
+        parts = FrozenParts(members)
         weight = parts.get("weight")
         if weight is None or not (weight.dtype in CODES or (weight.dtype in _PACKED_DTYPES and len(weight.shape) > 1)):
             return self._unquantized(module, members, weight)
         if len(parts) < len(members):
             rivals = " and ".join(tensor.name for part, tensor in members if sum(p == part for p, _ in members) > 1)
             message = f"{weight.name} has rivals for one role: {rivals}"
-            raise refusal("rival-scales", weight.name, message, "remove the stale one")
+            raise refusal(Code.RIVAL_SCALES, weight.name, message, "remove the stale one")
         if "scale" not in parts and not ("deq_scale" in parts and "input_scale" in parts):
             message = f"{weight.name} is {weight.dtype}, but has no scale"
-            raise refusal("missing-scale", weight.name, message, _COMPLETE_IT)
+            raise refusal(Code.MISSING_SCALE, weight.name, message, _COMPLETE_IT)
         if len(weight.shape) < 2 or not weight.numel:
             raise unsupported(weight.name, f"quantized with shape {show_shape(weight.shape)}")
         for part, tensor in members:
             if tensor.dtype not in _PART_DTYPES.get(part, (tensor.dtype,)):
                 raise unsupported(tensor.name, f"stored as {tensor.dtype}")
-        scheme = self._dialect.scheme(module, parts)
+        scheme = self._dialect.scheme(module, parts).checked()
         if scheme.zero_point and "zero_point" not in parts:
             message = f"{weight.name} is asymmetric, but has no zero point"
-            raise refusal("missing-zero-point", weight.name, message, _COMPLETE_IT)
+            raise refusal(Code.MISSING_ZERO_POINT, weight.name, message, _COMPLETE_IT)
         layer = self._gridded(self._layer(module, parts, scheme))
         _check_small_parts(layer)
         return layer, []
@@ -155,10 +162,10 @@ class LayerBuilder:
         for part, tensor in members:
             if part in ("scale", "deq_scale") and not is_ordinary_scale(tensor):
                 if weight is None:
-                    raise refusal("orphan-scale", tensor.name, f"{tensor.name} has no weight", _COMPLETE_IT)
+                    raise refusal(Code.ORPHAN_SCALE, tensor.name, f"{tensor.name} has no weight", _COMPLETE_IT)
                 message = f"{tensor.name} is left beside {weight.name}, which is {weight.dtype} and so not quantized"
                 hint = "if the weight is already dequantized, remove the scale"
-                raise refusal("orphan-scale", tensor.name, message, hint)
+                raise refusal(Code.ORPHAN_SCALE, tensor.name, message, hint)
         rest = [tensor for _, tensor in members]
         if weight is None or weight.dtype not in FLOATS or not weight.numel:
             return None, rest
@@ -166,13 +173,13 @@ class LayerBuilder:
         if len(weight.shape) != 2 and not is_stack:
             return None, rest
         rest.remove(weight)
-        return self._layer(module, {"weight": weight}, None), rest
+        return self._layer(module, FrozenParts({"weight": weight}), None), rest
 
     def _layer(self, module: str, parts: Parts, scheme: Scheme | None) -> Layer:
         weight = parts["weight"]
         shape = weight.shape
         if scheme and scheme.packing:
-            return Layer(module, parts, _unpacked_shape(parts, scheme), scheme)
+            return Layer(module, parts, self._dialect.unpacked_shape(parts, scheme), scheme)
         if len(shape) == 3 and self._is_transposed(module, shape):
             return Layer(module, parts, (shape[0], shape[2], shape[1]), scheme, transposed=True)
         return Layer(module, parts, shape, scheme, chunks=self._qkv_chunks(module, shape))
@@ -196,7 +203,7 @@ class LayerBuilder:
                 return True
         hidden = self._config.hidden_size
         if hidden in shape[1:] and shape[1] != shape[2]:
-            return (shape[1] == hidden) != (expert.projection == "down")
+            return (shape[1] == hidden) != (expert.part == "down")
         return self._config.family.transposed_experts
 
     def _gridded(self, layer: Layer) -> Layer:
@@ -217,8 +224,9 @@ class LayerBuilder:
                     f"and they give different weights"
                 )
                 hint = "pass --expert-grid per-half (as engines hold them) or --expert-grid continuous"
-                raise refusal("ambiguous-grid", scale.name, message, hint)
-            return fitting[self._expert_grid == "per-half"]
+                raise refusal(Code.AMBIGUOUS_GRID, scale.name, message, hint)
+            continuous, per_half = fitting
+            return per_half if self._expert_grid == "per-half" else continuous
         if not fitting:
             raise scale_misfit(options[-1], block, scale)
         return fitting[0]
@@ -240,7 +248,7 @@ def scale_misfit(layer: Layer, block: Block, scale: Tensor) -> CkptconvError:
     others = [Block(side, side) for side in (128, 64, 32, 256)] + [Block(1, side) for side in (32, 128, 16, 64)]
     other = next((other for other in others if scale.shape == layer.grid_shape(other)), None)
     hint = f"these scales fit {other} blocks; check the block size in config.json" if other else _COMPLETE_IT
-    return refusal("scale-shape", scale.name, message, hint)
+    return refusal(Code.SCALE_SHAPE, scale.name, message, hint)
 
 
 def _check_small_parts(layer: Layer) -> None:
@@ -251,8 +259,7 @@ def _check_small_parts(layer: Layer) -> None:
     scale = parts.get("scale") or parts["deq_scale"]
     counts: dict[Part, tuple[int, ...]] = {
         "zero_point": (scale.numel,),
-        "scale_factor": per_expert,
-        "scale_divisor": per_expert,
+        "second_scale": per_expert,
         "input_scale": (*per_expert, 2 * layer.stack) if layer.stack > 1 else (1,),
         "input_zero_point": per_expert,
         "deq_scale": (layer.rows,),
@@ -261,23 +268,4 @@ def _check_small_parts(layer: Layer) -> None:
     for part, tensor in parts.items():
         if part in counts and tensor.numel not in counts[part]:
             message = f"{tensor.name} is {show_shape(tensor.shape)}, but its layer needs {counts[part][-1]} values"
-            raise refusal("scale-shape", tensor.name, message, _COMPLETE_IT)
-
-
-def _unpacked_shape(parts: Parts, scheme: Scheme) -> tuple[int, ...]:
-    weight = parts["weight"]
-    assert scheme.packing
-    if weight.name.endswith("_blocks"):  # [experts, out, groups, bytes of a group]
-        return (*weight.shape[:-2], weight.shape[-2] * weight.shape[-1] * 2)
-    *stack, rows, stored_cols = weight.shape
-    if scheme.packing.along_rows:
-        return (*stack, 2 * rows, stored_cols)
-    cols = stored_cols * weight.itemsize * 2
-    if scheme.packing == INT4 and scheme.block.cols % 8 + (scheme.block.cols > cols) and "shape" in parts:
-        # A row may end inside its last 32-bit word, and then only `weight_shape` has its length.
-        with Reader(sequential=False) as reader:
-            true_cols = int(reader.bits(parts["shape"])[-1]) if parts["shape"].numel == len(weight.shape) else 0
-        if not cols - 8 < true_cols <= cols or true_cols % 2:
-            raise unsupported(weight.name, f"packed with {true_cols} columns in {stored_cols} words")
-        cols = true_cols
-    return (*stack, rows, cols)
+            raise refusal(Code.SCALE_SHAPE, tensor.name, message, _COMPLETE_IT)

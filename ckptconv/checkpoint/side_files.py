@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.errors import CkptconvError, Fault
+from ckptconv.errors import CkptconvError, Code, Fault
 from ckptconv.model.config import CONFIG_NAME, ModelConfig
 from ckptconv.storage.file_kinds import SUFFIX, TENSOR_SUFFIXES, FileKind, kind_of_file
 from ckptconv.storage.files import File, Gap, read_bytes
@@ -79,7 +79,7 @@ def missing_files(checkpoint: Checkpoint, gaps: Mapping[str, Gap]) -> Iterator[F
         may_be_needed = kind is FileKind.OTHER and (gap is Gap.UNREADABLE or name.endswith(TENSOR_SUFFIXES))
         may_be_imported = name.endswith(".py") and "/" not in name and "auto_map" in checkpoint.config.raw
         if kind in _NEEDED or may_be_needed or may_be_imported:
-            yield Fault("missing-file", name, f"{name} of {checkpoint.folder.location} {gap.value}", _WAYS_OUT[gap])
+            yield Fault(Code.MISSING_FILE, name, f"{name} of {checkpoint.folder.location} {gap.value}", _WAYS_OUT[gap])
 
 
 def real_paths(checkpoint: Checkpoint) -> list[Path]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ckptconv.checkpoint.bands import BandReader, segments_of
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.errors import refusal
+from ckptconv.errors import Code, refusal
 from ckptconv.formats.calibration_file import SMOOTHING, SMOOTHING_RECORD, Factors, read_calibration
 from ckptconv.kernels.cpu import Cpu
 from ckptconv.kernels.interface import HostArray
@@ -41,11 +41,11 @@ def smoothing_between(source: Checkpoint, smoothed: Checkpoint) -> Factors:
     factors, hint = read_calibration(record, SMOOTHING).factors, "check that the two are one model"
     if name := misfit(factors, source):
         message = f"the smoothing factors for {name} in {record.label} do not fit {source.folder.location}"
-        raise refusal("wrong-calibration", record.label, message, hint)
+        raise refusal(Code.WRONG_CALIBRATION, record.label, message, hint)
     share = _share_still_to_apply(factors, source, smoothed)
     if min(abs(share), abs(1 - share)) > 0.25:
         message = f"{source.folder.location} is smoothed neither as {smoothed.folder.location} is, nor not at all"
-        raise refusal("wrong-calibration", record.label, message, f"{hint}; or calibrate it afresh, and use --to")
+        raise refusal(Code.WRONG_CALIBRATION, record.label, message, f"{hint}; or calibrate it afresh, and use --to")
     return factors if share > 0.5 else {}
 
 

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
 from ckptconv.checkpoint.bands import BandReader
-from ckptconv.errors import refusal
+from ckptconv.errors import Code, refusal
 from ckptconv.kernels import devices
 
 Item = TypeVar("Item")
@@ -28,7 +28,7 @@ def core_count() -> int:
 def thread_count(requested: int | None, *, mostly_waits: bool = False) -> int:
     """Threads beyond the cores get in each other's way, unless they spend their time waiting for reads."""
     if requested is not None and requested < 1:
-        raise refusal("bad-option", requested, f"cannot run on {requested} threads", "ask for 1 or more")
+        raise refusal(Code.BAD_OPTION, requested, f"cannot run on {requested} threads", "ask for 1 or more")
     return requested or min(max(core_count(), _WAITING_THREADS if mostly_waits else _FEWEST_THREADS), _MOST_THREADS)
 
 

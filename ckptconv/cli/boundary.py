@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import typer
 
-from ckptconv.cli.exits import COULD_NOT_RUN, INTERRUPTED
+from ckptconv.cli import COULD_NOT_RUN, INTERRUPTED
 from ckptconv.cli.text import console, print_json, say
 from ckptconv.errors import SHOWN_FAULTS, CkptconvError, Fault
 

@@ -5,9 +5,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from ckptconv.cli import options
+from ckptconv.cli import FOUND_FAULT, options
 from ckptconv.cli.boundary import progress_bar, reporting
-from ckptconv.cli.exits import FOUND_FAULT
 from ckptconv.cli.text import count, print_json, say, table
 
 MaxTokens = Annotated[int, Option(metavar="N", help="Use at most this many tokens of the text.")]

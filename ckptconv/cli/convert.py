@@ -4,13 +4,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from ckptconv.cli import completion, options
+from ckptconv.cli import options
 from ckptconv.cli.boundary import progress_bar, reporting
 from ckptconv.cli.text import count, print_json, say, table
 from ckptconv.units import show_size
 
 if TYPE_CHECKING:
-    from ckptconv.conversion.summary import Conversion
+    from ckptconv.execution.summary import Conversion
 
 
 def fp8_to_bf16(
@@ -40,7 +40,9 @@ def convert(
     output: options.Destination,
     to: Annotated[
         str | None,
-        Option(metavar="FORMAT", help="The target; `ckptconv formats` lists them.", autocompletion=completion.formats),
+        Option(
+            metavar="FORMAT", help="The target; `ckptconv formats` lists them.", autocompletion=options.format_names
+        ),
     ] = None,
     like: Annotated[str | None, Option(metavar="REF", help="Quantize as this checkpoint was quantized.")] = None,
     recipe: Annotated[str | None, Option(metavar="FILE", help="Take the target and rules from a TOML file.")] = None,
@@ -83,7 +85,7 @@ def convert(
 
 def _run(as_json: bool, **arguments: Any) -> None:
     with reporting(as_json=as_json, resumes=not arguments["dry_run"]):
-        from ckptconv.conversion.api import convert
+        from ckptconv.execution.api import convert
 
         with progress_bar("Converting") as progress:
             result = convert(**arguments, progress=progress)
@@ -133,10 +135,11 @@ def formats(as_json: options.AsJson = False) -> None:
 
     inputs = {"static": "calibrated", "mix": "both"}
     rows = [(name, element.name, "none", "float", "") for name, element in FLOAT_FORMATS.items()]
-    for name, (scheme, dialects, _) in FORMATS.items():
+    for name, found in FORMATS.items():
+        scheme = found.scheme
         scale = f"{scheme.block} pow2" if scheme.power_of_two else str(scheme.block)
         weights = "int8" if scheme.element.is_integer else "e4m3"
-        rows.append((name, weights, scale, inputs.get(scheme.activations, scheme.activations), dialects[0]))
+        rows.append((name, weights, scale, inputs.get(scheme.activations, scheme.activations), found.dialects[0].name))
     headings = ("format", "weights", "scale", "inputs", "dialect")
     if as_json:
         print_json({"written": [dict(zip(headings, row, strict=True)) for row in rows], "read_only": READ_ONLY})

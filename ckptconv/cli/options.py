@@ -4,7 +4,25 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ckptconv.cli import completion
+
+# What a shell offers for an option. The tables are imported only then, to keep start-up fast.
+def format_names() -> list[str]:
+    from ckptconv.formats.catalog import FLOAT_FORMATS, FORMATS
+
+    return [*FLOAT_FORMATS, *FORMATS]
+
+
+def engine_names() -> list[str]:
+    from ckptconv.engines.catalog import ENGINES
+
+    return list(ENGINES)
+
+
+def card_names() -> list[str]:
+    from ckptconv.engines.cards import CARDS
+
+    return list(CARDS)
+
 
 Source = Annotated[str, Argument(metavar="SRC", help="A folder, a .safetensors file, or hf://org/name[@revision].")]
 Destination = Annotated[str, Argument(metavar="DST", help="The folder to write.")]
@@ -23,9 +41,7 @@ ExpertGrid = Annotated[
 ]
 Engine = Annotated[
     str | None,
-    Option(
-        metavar="NAME", help="vllm, sglang, tokenspeed, vllm-ascend or transformers.", autocompletion=completion.engines
-    ),
+    Option(metavar="NAME", help="vllm, sglang, tokenspeed, vllm-ascend or transformers.", autocompletion=engine_names),
 ]
 Tp = Annotated[int, Option(metavar="N", help="Tensor-parallel ranks.")]
 Ep = Annotated[int, Option(metavar="N", help="Groups that the ranks form for routed experts.")]

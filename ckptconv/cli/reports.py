@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ckptconv.errors import refusal
+from ckptconv.errors import Code, refusal
 from ckptconv.storage.files import io_failure, local_path
 
 
@@ -12,7 +12,7 @@ def check_report_path(name: str) -> None:
     if path.is_dir() or (
         path.is_file() and path.stat().st_size and path.suffix.lower() not in (".html", ".htm", ".xml")
     ):
-        raise refusal("output-exists", name, f"{name} exists, and is not a report", "name a new .html or .xml file")
+        raise refusal(Code.OUTPUT_EXISTS, name, f"{name} exists, and is not a report", "name a new .html or .xml file")
 
 
 def write_report(name: str, text: str) -> None:

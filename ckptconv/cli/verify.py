@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from ckptconv.cli import completion, options
+from ckptconv.cli import FOUND_FAULT, options
 from ckptconv.cli.boundary import progress_bar, reporting
-from ckptconv.cli.exits import FOUND_FAULT
 from ckptconv.cli.text import print_json
 
 
@@ -21,7 +20,7 @@ def verify(
     gpu: Annotated[
         str | None,
         Option(
-            metavar="NAME", help="A card (h100, mi355x) or an architecture (sm_90).", autocompletion=completion.gpus
+            metavar="NAME", help="A card (h100, mi355x) or an architecture (sm_90).", autocompletion=options.card_names
         ),
     ] = None,
     kv_dtype: options.KvDtype = "bf16",

@@ -16,13 +16,14 @@ import json
 import math
 from typing import Any, NamedTuple
 
-from ckptconv.errors import CkptconvError, refusal
+from ckptconv.errors import CkptconvError, Code, refusal
+from ckptconv.formats.layer import Scaling, Transform
 from ckptconv.schemes import Element
 from ckptconv.storage.files import File
 from ckptconv.storage.headers import Tensor, read_header
 from ckptconv.storage.jsonfile import Json, check_value_count
 
-# In a subfolder, because vLLM loads every top-level safetensors file as weights.
+# In a subfolder, because engines may load every top-level safetensors file as weights.
 SMOOTHING_RECORD = "ckptconv/smoothing.safetensors"
 CALIBRATION, SMOOTHING = "ckptconv-calibration", "ckptconv-smoothing"
 VERSION = 1
@@ -34,7 +35,20 @@ class InputRange(NamedTuple):
     error: float  # the mean over tokens of the output's relative error, with this range and, for int8, rounded weights
 
 
-Factors = dict[str, tuple[Tensor | None, Tensor | None]]
+class FactorPair(NamedTuple):
+    """What smoothing multiplies a linear by. A vector has only `rows`."""
+
+    rows: Tensor | None = None
+    cols: Tensor | None = None
+
+    @property
+    def transforms(self) -> tuple[Transform, ...]:
+        by_row = (Scaling("rows", self.rows),) if self.rows else ()
+        return (*by_row, Scaling("cols", self.cols)) if self.cols else by_row
+
+
+UNSMOOTHED = FactorPair()
+Factors = dict[str, FactorPair]
 
 
 class Calibration(NamedTuple):
@@ -58,7 +72,7 @@ def record_metadata(factors: Factors) -> dict[str, str]:
 
 
 def _damaged(file: File, cause: str) -> CkptconvError:
-    return refusal("bad-calibration", file.label, f"{file.label} {cause}", "make it again with `ckptconv calibrate`")
+    return refusal(Code.BAD_CALIBRATION, file.label, f"{file.label} {cause}", "make it again with `ckptconv calibrate`")
 
 
 def read_calibration(file: File, kind: str = CALIBRATION) -> Calibration:
@@ -67,13 +81,15 @@ def read_calibration(file: File, kind: str = CALIBRATION) -> Calibration:
         raise _damaged(file, f"is not a {kind} file")
     if metadata.get("version") != str(VERSION):
         message = f"{file.label} has format version {metadata.get('version')}, and this ckptconv reads {VERSION}"
-        raise refusal("bad-calibration", file.label, message, "upgrade ckptconv")
+        raise refusal(Code.BAD_CALIBRATION, file.label, message, "upgrade ckptconv")
     by_name: dict[Any, Tensor | None] = {t.name: t for t in tensors if t.dtype == "F32" and len(t.shape) == 1}
     by_name[None] = None
     try:
         check_value_count(file.label, metadata["content"].encode())
         content = json.loads(metadata["content"])
-        factors = {target: (by_name[rows], by_name[cols]) for target, (rows, cols) in content["factors"].items()}
+        factors = {
+            target: FactorPair(by_name[rows], by_name[cols]) for target, (rows, cols) in content["factors"].items()
+        }
         inputs = {
             group: {state: {name: _range(found) for name, found in ranges.items()} for state, ranges in states.items()}
             for group, states in content.get("inputs", {}).items()

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+import functools
+from dataclasses import dataclass
 
-from ckptconv.errors import refusal, unknown_name
+from ckptconv.errors import Code, refusal, unknown_name
 from ckptconv.formats.compressed_tensors import CompressedTensors, CompressedTensorsWriter
 from ckptconv.formats.dialect import SEE_FORMATS, Dialect, Writer
 from ckptconv.formats.fp8 import Fp8, Fp8Writer, Undeclared
 from ckptconv.formats.gpt_oss import GptOss
 from ckptconv.formats.layer import Layer
 from ckptconv.formats.modelopt import ModelOpt
-from ckptconv.formats.modelslim import TYPES, ModelSlim, ModelSlimWriter, type_of
+from ckptconv.formats.modelslim import TYPES, ModelSlim, ModelSlimWriter
 from ckptconv.model.config import ModelConfig
 from ckptconv.schemes import (
     BF16,
@@ -20,6 +21,7 @@ from ckptconv.schemes import (
     F16,
     F32,
     FP4,
+    INT4,
     INT8,
     MX_BLOCK,
     NV_BLOCK,
@@ -33,19 +35,30 @@ from ckptconv.storage.files import Folder
 # The first that claims a checkpoint reads it.
 DIALECTS: tuple[type[Dialect], ...] = (ModelSlim, ModelOpt, CompressedTensors, Fp8, GptOss, Undeclared)
 WRITERS: dict[str, Writer] = {
-    writer.name: writer for writer in (Fp8Writer(), CompressedTensorsWriter(), ModelSlimWriter())
+    writer.dialect.name: writer for writer in (Fp8Writer(), CompressedTensorsWriter(), ModelSlimWriter())
 }
 
 FLOAT_FORMATS = {"bf16": BF16, "fp16": F16, "fp32": F32}
 FLOAT_NAMES = {element: name for name, element in FLOAT_FORMATS.items()}
 _MODEL = "model"  # scales are rounded to the model's dtype, as loaders would otherwise do behind our back
-_EITHER, _CT, _ASCEND = ("fp8", "compressed-tensors"), ("compressed-tensors",), ("modelslim",)
+_EITHER, _CT, _ASCEND = (Fp8, CompressedTensors), (CompressedTensors,), (ModelSlim,)
 
 
-class Format(NamedTuple):
+@dataclass(frozen=True)
+class Format:
+    """A scheme that `--to` can name."""
+
     scheme: Scheme
-    dialects: tuple[str, ...]  # the first is the default
-    dynamic: str | None = None  # what a layer gets where a static input scale would hurt
+    dialects: tuple[type[Dialect], ...]  # the first is the default
+    dynamic: str | None = None  # what a layer gets where it needs its inputs quantized as they come
+
+    def __post_init__(self) -> None:
+        if not self.scheme.checked().can_be_encoded:
+            raise NotImplementedError(f"no kernel writes {self.scheme}")
+
+    def is_that_of(self, scheme: Scheme) -> bool:
+        """Whether a stored scheme is this format, whatever the type of its scales."""
+        return scheme._replace(scale_dtype=self.scheme.scale_dtype, zero_point=False) == self.scheme
 
     def scheme_for(self, model_dtype: Element) -> Scheme:
         follows_model = self.scheme.scale_dtype == _MODEL
@@ -68,7 +81,7 @@ FORMATS = {
     "ascend-w8a8-dynamic": _ascend("W8A8_DYNAMIC"),
     "ascend-w8a8": _ascend("W8A8", "ascend-w8a8-dynamic"),
     "ascend-w8a8-mix": _ascend("W8A8_MIX", "ascend-w8a8-dynamic"),
-    "ascend-w8a16": _ascend("W8A16"),
+    "ascend-w8a16": _ascend("W8A16", "ascend-w8a8-dynamic"),
     "ascend-mxfp8": Format(TYPES["W8A8_MXFP8"], _ASCEND),
 }
 READ_ONLY = {
@@ -88,7 +101,7 @@ def format_name(typed: str) -> str:
     if name not in FORMATS and name not in FLOAT_FORMATS:
         if usual := {"int8": "w8a8", "fp8": "fp8-block"}.get(name):
             hint = f"did you mean {usual}? `ckptconv formats` lists all"
-            raise refusal("bad-option", typed, f"{typed!r} is not one format", hint)
+            raise refusal(Code.BAD_OPTION, typed, f"{typed!r} is not one format", hint)
         raise unknown_name("format", typed, [*FLOAT_FORMATS, *FORMATS])
     return name
 
@@ -99,21 +112,28 @@ def dialect_of(config: ModelConfig, folder: Folder) -> Dialect:
             return dialect(config, folder)
     method = config.quantization.get("quant_method")
     message = f"config.json has `quant_method` {method!r:.60}, which is not supported"
-    raise refusal("unsupported", "config.json", message, SEE_FORMATS)
+    raise refusal(Code.UNSUPPORTED, "config.json", message, SEE_FORMATS)
 
 
-def format_of(layer: Layer, dialect: str) -> str:
+def format_of(layer: Layer, dialect: type[Dialect]) -> str:
     """The name of the format that a stored layer is in."""
-    scheme = layer.scheme
-    if scheme is None:
-        return FLOAT_NAMES[layer.element]
-    if dialect == ModelSlim.name:
-        kind = type_of(scheme)
-        return next(
-            (n for n, f in FORMATS.items() if f.dialects == _ASCEND and type_of(f.scheme) == kind), "ascend-w4a8"
-        )
-    if scheme.packing:
-        return "int4" if scheme.packing != FP4 else "nvfp4" if scheme.block == NV_BLOCK else "mxfp4"
+    return _name_of(layer.scheme, dialect.name) if layer.scheme else FLOAT_NAMES[layer.element]
+
+
+@functools.cache
+def _name_of(scheme: Scheme, dialect: str) -> str:
+    for name, found in FORMATS.items():
+        if found.is_that_of(scheme) and any(each.name == dialect for each in found.dialects):
+            return name
+    return "ascend-w4a8" if dialect == ModelSlim.name else _nearest_name(scheme)
+
+
+def _nearest_name(scheme: Scheme) -> str:
+    """For a scheme that is read, and not written in quite that way."""
+    if scheme.element == INT4:
+        return "int4"
+    if scheme.element == FP4:
+        return "nvfp4" if scheme.block == NV_BLOCK else "mxfp4"
     if scheme.element.is_integer:
         return {"static": "w8a8-static", "float": "w8a16"}.get(scheme.activations, "w8a8")
     if scheme.block == PER_TENSOR:

@@ -6,10 +6,14 @@ import itertools
 import re
 from typing import ClassVar
 
-from ckptconv.errors import Fault, refusal
+from ckptconv.errors import Code, Fault, refusal
 from ckptconv.formats.dialect import (
+    CONVERT_AGAIN,
     SEE_FORMATS,
+    Aliases,
+    Description,
     Dialect,
+    FloatForm,
     Output,
     Writer,
     code_element,
@@ -17,10 +21,11 @@ from ckptconv.formats.dialect import (
     unsupported,
 )
 from ckptconv.formats.layer import Layer, Part, Parts
-from ckptconv.model.aliases import aliases, any_of, float_patterns
 from ckptconv.model.config import ModelConfig, names, section, whole_number, word
 from ckptconv.model.groups import expert_of, fused_name
+from ckptconv.model.roles import any_of
 from ckptconv.schemes import (
+    COLUMN_PAIRS,
     EXPONENT_DTYPES,
     FLOATS,
     FP4,
@@ -32,15 +37,17 @@ from ckptconv.schemes import (
     Activations,
     Block,
     Element,
-    Packing,
     Scheme,
+    SecondScale,
 )
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.jsonfile import Json
+from ckptconv.storage.windows import Reader
 
 _METHOD = "compressed-tensors"
-_PACKINGS = {("float", "U8"): FP4, ("int", "I32"): INT4}
+_CODES_IN_A_WORD = 8
+_PACKED_ELEMENTS = {("float", "U8"): FP4, ("int", "I32"): INT4}
 
 
 class _Targets:
@@ -53,7 +60,7 @@ class _Targets:
             self._regexes = [re.compile(entry[3:]) for entry in entries if entry.startswith("re:")]
         except (re.error, OverflowError, RecursionError) as error:
             message = f"config.json holds a bad regex: {error}"
-            raise refusal("bad-config", "config.json", message, "repair the `re:` entry") from None
+            raise refusal(Code.BAD_CONFIG, "config.json", message, "repair the `re:` entry") from None
 
     def __contains__(self, module: str) -> bool:
         return module in self.literal or any(regex.match(module) for regex in self._regexes)
@@ -67,19 +74,21 @@ class CompressedTensors(Dialect):
         "weight_scale": "scale",
         "weight_scale_inv": "scale",
         "weight_zero_point": "zero_point",
-        "weight_global_scale": "scale_divisor",
+        "weight_global_scale": "second_scale",
         "weight_shape": "shape",
         "input_scale": "input_scale",
         "input_zero_point": "input_zero_point",
         "input_global_scale": "kernel_only",
     }
+    quantizes_heads = True
 
     def __init__(self, config: ModelConfig, folder: Folder) -> None:
         super().__init__(config, folder)
         groups = section(self.settings, "config_groups")
         if preset := next((name for name in groups if isinstance(groups[name], list)), None):
             message = f"`config_groups` gives {preset} as a preset's name, and not as the scheme that it stands for"
-            raise refusal("unsupported", "config.json", message, "load and save it with transformers, which expands it")
+            hint = "load the model and `save_pretrained` it, which writes the scheme out"
+            raise refusal(Code.UNSUPPORTED, "config.json", message, hint)
         found = [section(groups, name) for name in groups]
         self._groups = [(_Targets(names(group, "targets")), group) for group in found if section(group, "weights")]
         self._ignored = _Targets(names(self.settings, "ignore"))
@@ -102,19 +111,36 @@ class CompressedTensors(Dialect):
         group = self._group(module) or (self._groups[0][1] if len(self._groups) == 1 else None)
         if group is None:
             message = f"{weight.name} is quantized, but no entry of `config_groups` targets it"
-            raise refusal("config-mismatch", weight.name, message, "add it to the `targets` of its group")
+            raise refusal(Code.CONFIG_MISMATCH, weight.name, message, "add it to the `targets` of its group")
         args, inputs = section(group, "weights"), section(group, "input_activations")
-        packing = _packing(args, weight) if weight.name.endswith("_packed") or args.get("num_bits") == 4 else None
+        is_packed = weight.name.endswith("_packed") or args.get("num_bits") == 4
         activations: Activations = "float" if not inputs else "dynamic" if inputs.get("dynamic") else "static"
         return Scheme(
-            packing.element if packing else code_element(weight),
+            _packed_element(args, weight) if is_packed else code_element(weight),
             _block(args, weight),
             scale.dtype,
             power_of_two=scale.dtype in EXPONENT_DTYPES,
             zero_point=args.get("symmetric") is False or "zero_point" in parts,
             activations=activations,
-            packing=packing,
+            packing=COLUMN_PAIRS if is_packed else None,
+            second_scale=SecondScale.DIVIDES if "second_scale" in parts else None,
         )
+
+    def unpacked_shape(self, parts: Parts, scheme: Scheme) -> tuple[int, ...]:
+        """A row of INT4 may end inside its last 32-bit word, and then only `weight_shape` has its length."""
+        *rows, cols = super().unpacked_shape(parts, scheme)
+        weight, stated = parts["weight"], parts.get("shape")
+        fills_its_words = scheme.block.cols % _CODES_IN_A_WORD == 0 and scheme.block.cols <= cols
+        if scheme.element != INT4 or fills_its_words or stated is None:
+            return (*rows, cols)
+        with Reader(sequential=False) as reader:
+            true_cols = int(reader.bits(stated)[-1]) if stated.numel == len(weight.shape) else 0
+        if not cols - _CODES_IN_A_WORD < true_cols <= cols or true_cols % 2:
+            raise unsupported(weight.name, f"packed with {true_cols} columns in {weight.shape[-1]} words")
+        return (*rows, true_cols)
+
+    def float_form(self, layer: Layer) -> FloatForm:
+        return FloatForm(layer.weight.name.removesuffix("_packed"), layer.transposed)
 
     def claim(self, module: str) -> str | None:
         group = None if module in self._ignored else self._group(module)
@@ -132,7 +158,7 @@ class CompressedTensors(Dialect):
         if self.config.has_pruned_experts:
             found.append(("moe_sparsity_config", "a number of experts that varies by layer"))
         return [
-            Fault("unsupported", name, f"{name} calls for {what}, which is not supported", SEE_FORMATS)
+            Fault(Code.UNSUPPORTED, name, f"{name} calls for {what}, which is not supported", SEE_FORMATS)
             for name, what in found
         ]
 
@@ -143,11 +169,11 @@ class CompressedTensors(Dialect):
                 inputs = section(self._group(layer.name) or {}, "input_activations")
                 if inputs.get("symmetric") is False:
                     message = f"{layer.name} has asymmetric static inputs, but no input_zero_point"
-                    faults.append(Fault("missing-part", layer.name, message, "convert it again from its source"))
+                    faults.append(Fault(Code.MISSING_PART, layer.name, message, CONVERT_AGAIN))
             if layer.scheme and layer.parts["scale"].name.endswith("_inv"):
                 name = layer.parts["scale"].name
                 message = f"{name} has the `fp8` method's name under a compressed-tensors config"
-                faults.append(Fault("config-mismatch", name, message, "rename it to weight_scale"))
+                faults.append(Fault(Code.CONFIG_MISMATCH, name, message, "rename it to weight_scale"))
         return faults
 
 
@@ -164,14 +190,14 @@ def _has_online_transform(settings: Json) -> bool:
     return bool(transforms) and not (locations and set(locations) <= {"weight_input", "weight_output"})
 
 
-def _packing(args: Json, weight: Tensor) -> Packing:
+def _packed_element(args: Json, weight: Tensor) -> Element:
     bits = args.get("num_bits")
     if args.get("symmetric") is False:
         raise unsupported(weight.name, f"asymmetric {bits}-bit data in {weight.dtype}")
-    packing = _PACKINGS.get((word(args.get("type")), weight.dtype))
-    if packing is None or whole_number(bits) != 4:
+    element = _PACKED_ELEMENTS.get((word(args.get("type")), weight.dtype))
+    if element is None or whole_number(bits) != 4:
         raise unsupported(weight.name, f"{bits}-bit data in {weight.dtype}")
-    return packing
+    return element
 
 
 def _block(args: Json, weight: Tensor) -> Block:
@@ -192,7 +218,7 @@ def _is_mx(scheme: Scheme) -> bool:
 
 
 class CompressedTensorsWriter(Writer):
-    name = _METHOD
+    dialect = CompressedTensors
 
     def objection(self, layer: Layer, scheme: Scheme) -> str | None:
         if _is_mx(scheme) and layer.cols % MX_BLOCK.cols:
@@ -200,18 +226,17 @@ class CompressedTensorsWriter(Writer):
         is_chunked = layer.chunks > 1 and len(layer.shape) == 2
         if is_chunked and scheme.block.rows < WHOLE and layer.matrix_rows % scheme.block.rows:
             return "compressed-tensors cannot describe a grid that restarts in each chunk; --dialect fp8 can"
-        return super().objection(layer, scheme)
+        return None
 
     def scale_dtype(self, scheme: Scheme, source: Scheme) -> str:
         if _is_mx(scheme):
             return scheme.scale_dtype
         return source.scale_dtype if source.scale_dtype in FLOATS else "F32"
 
-    def parts(self, layer: Layer, model_dtype: Element) -> Parts:
-        scheme, name = layer.scheme, layer.name
-        assert scheme
+    def parts(self, layer: Layer, scheme: Scheme, model_dtype: Element) -> Parts:
+        name = layer.name
         grid = (1,) if scheme.block == PER_TENSOR else layer.grid_shape(scheme.block)
-        parts: Parts = {
+        parts: dict[Part, Tensor] = {
             "weight": Tensor(f"{name}.weight", scheme.element.dtype, layer.shape),
             "scale": Tensor(f"{name}.weight_scale", scheme.scale_dtype, grid),
         }
@@ -219,7 +244,7 @@ class CompressedTensorsWriter(Writer):
             parts["input_scale"] = Tensor(f"{name}.input_scale", scheme.scale_dtype, (1,))
         return parts
 
-    def describe(self, output: Output) -> tuple[Json | None, dict[str, Json]]:
+    def describe(self, output: Output) -> Description:
         members: dict[Scheme, list[str]] = {}
         for layer in output.layers:
             assert layer.scheme
@@ -230,28 +255,29 @@ class CompressedTensorsWriter(Writer):
         groups = {}
         for number, (scheme, modules) in enumerate(members.items()):
             heads = [module for module in modules if module.endswith("lm_head")]  # no `Linear` to an engine
-            targets = _targets(modules, output.config) if len(members) > 1 else ["Linear", *heads]
+            targets = _targets(modules, output.aliases) if len(members) > 1 else ["Linear", *heads]
             groups[f"group_{number}"] = _describe_group(scheme, targets)
         formats = {group["format"] for group in groups.values()}
-        return {
+        settings = {
             "quant_method": _METHOD,
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "quantization_status": "compressed",
             "config_groups": groups,
             "ignore": _ignored(output),
             "kv_cache_scheme": None,
-        }, {}
+        }
+        return Description(settings, {})
 
 
-def _targets(modules: list[str], config: ModelConfig) -> list[str]:
+def _targets(modules: list[str], aliases: Aliases) -> list[str]:
     """Every name that some loader looks these modules up by."""
     parents = list(dict.fromkeys(expert.parent for module in modules if (expert := expert_of(module))))
     dense = [module for module in modules if not expert_of(module)]
-    fused = [fused_name(module) for module in dense]  # for most models, SGLang knows no others
+    fused = [fused_name(module) for module in dense]  # some loaders know no others
     targets = list(dict.fromkeys(modules + fused))
-    if parents:  # transformers finds the experts' group by a regex that mentions them
+    if parents:  # a loader that stacks the experts finds their group by a regex that mentions them
         targets.append(f"re:{any_of(parents)}[.]")
-    if others := aliases(list(dict.fromkeys(dense + fused + parents)), config):
+    if others := aliases.of(list(dict.fromkeys(dense + fused + parents))):
         targets.append(f"re:(?:.*[.])?{any_of(others)}(?:[.]|$)")
     return targets
 
@@ -261,8 +287,8 @@ def _ignored(output: Output) -> list[str]:
     parents = [module for module in output.unquantized if module.endswith(".experts")]
     probes = [f"{parent}.0.{leaf}_proj" for parent in parents for leaf in ("gate", "up", "down")]
     own = list(dict.fromkeys(output.unquantized + probes))
-    patterns = float_patterns(own, [layer.name for layer in output.layers], output.config)
-    return own + aliases(own, output.config) + [f"re:{pattern}" for pattern in patterns]
+    patterns = output.aliases.float_patterns() + output.aliases.head_patterns()
+    return own + output.aliases.of(own) + [f"re:{pattern}" for pattern in patterns]
 
 
 def _describe_group(scheme: Scheme, targets: list[str]) -> Json:
@@ -271,7 +297,7 @@ def _describe_group(scheme: Scheme, targets: list[str]) -> Json:
     weights: Json
     if _is_mx(scheme):
         weights = inputs = {"strategy": "group", "group_size": scheme.block.cols, "scale_dtype": "torch.uint8"}
-    elif scheme.block == PER_TENSOR:  # vLLM's experts take per-tensor weights only with per-tensor inputs
+    elif scheme.block == PER_TENSOR:  # fused experts take per-tensor weights only with per-tensor inputs
         weights = inputs = {"strategy": "tensor"}
     elif scheme.block == PER_ROW:
         weights, inputs = {"strategy": "channel"}, {"strategy": "tensor" if scheme.is_static else "token"}

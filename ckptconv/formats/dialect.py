@@ -2,29 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import ClassVar, NamedTuple, Protocol
 
-from ckptconv.errors import CkptconvError, Fault, refusal, show_shape
+from ckptconv.errors import CkptconvError, Code, Fault, refusal, show_shape
 from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.kernels.interface import HostArray
 from ckptconv.model.config import ModelConfig, whole_number
-from ckptconv.schemes import CODES, DEFAULT_BLOCK, PER_ROW, PER_TENSOR, Block, Element, Scheme
+from ckptconv.schemes import CODES, E4M3, FLOATS, PER_ROW, PER_TENSOR, Block, Element, Scheme
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.jsonfile import Json
 
 _LARGEST_BLOCK_SIDE = 1 << 20
 SEE_FORMATS = "`ckptconv formats` lists what can be read"
+CONVERT_AGAIN = "convert it again from its source"
+
+
+class FloatForm(NamedTuple):
+    """How a layer's weight is stored when it is not quantized."""
+
+    name: str
+    transposed: bool
 
 
 class Dialect:
-    """How one family of tools names and describes quantized layers."""
+    """How one family of tools names and describes quantized layers. Only `is_used_by` and `scheme` must be given."""
 
     name: ClassVar[str]
-    suffixes: ClassVar[dict[str, Part]]
+    suffixes: ClassVar[dict[str, Part]]  # the last word of each of a layer's tensors, and what that tensor is
     shard_stems: ClassVar[tuple[str, ...]] = ("model",)
     sidecars: ClassVar[tuple[str, ...]] = ()  # files beside config.json that describe the quantization
+    run_time_tensors: ClassVar[dict[str, str]] = {}  # those that mean nothing in another dialect, and what each does
+    is_for_npu: ClassVar[bool] = False  # its layers are laid out for the operators of Ascend's NPUs
+    lists_every_module: ClassVar[bool] = False  # so a float layer cannot go by the name of its group
+    quantizes_heads: ClassVar[bool] = False  # unless its skip list names them
+    rounds_scales_down: ClassVar[bool] = False  # its tools do, to a power of two, which clips up to 512 to 448
 
     def __init__(self, config: ModelConfig, folder: Folder) -> None:
         self.config = config
@@ -39,9 +52,24 @@ class Dialect:
         """The scheme of a weight that has a scale. Shapes are checked by the caller."""
         raise NotImplementedError
 
+    def unpacked_shape(self, parts: Parts, scheme: Scheme) -> tuple[int, ...]:
+        """The shape in weights of a layer whose scheme has a packing."""
+        weight = parts["weight"]
+        *stack, rows, words = weight.shape
+        if scheme.packing and scheme.packing.along_rows:
+            return (*stack, 2 * rows, words)
+        return (*stack, rows, words * weight.itemsize * 2)
+
+    def float_form(self, layer: Layer) -> FloatForm:
+        return FloatForm(layer.weight.name, layer.transposed)
+
     def claim(self, module: str) -> str | None:
         """What the config says this linear is: "fp8", "int8", "fp4", "int4" or "float". None if it does not say."""
         return None
+
+    def bears_out(self, claimed: str, actual: str) -> bool:
+        """Whether a layer of the `actual` kind is what that claim means."""
+        return claimed == actual
 
     def obstacles(self, tensors: dict[str, Tensor]) -> list[Fault]:
         """What is sound in its own engine, but cannot be converted exactly."""
@@ -51,6 +79,16 @@ class Dialect:
         """Where its own description contradicts the tensors, beyond `claim`."""
         return []
 
+    def lint_layer(self, layer: Layer, scheme: Scheme, model_dtype: Element) -> Iterator[Fault]:
+        """What is amiss among the parts of one quantized layer."""
+        absent = {
+            "input_scale": scheme.is_static and "input_scale" not in layer.parts,
+            "global scale": scheme.scale_dtype == E4M3.dtype and not scheme.second_scale,
+        }
+        for part in (part for part, is_absent in absent.items() if is_absent):
+            message = f"{layer.name} has no {part}, which its scheme needs"
+            yield Fault(Code.MISSING_PART, layer.name, message, CONVERT_AGAIN)
+
 
 class InputScale(NamedTuple):
     """A static layer's input is `(code - zero_point) * scale`."""
@@ -59,40 +97,56 @@ class InputScale(NamedTuple):
     zero_point: int = 0
 
 
+class Aliases(Protocol):
+    """What a config's lists need beside the stored names, for loaders that know the modules by others."""
+
+    def of(self, modules: list[str]) -> list[str]:
+        """The other names of these modules."""
+
+    def head_patterns(self) -> list[str]:
+        """Regexes for a tied head, which is not stored. They match no quantized layer."""
+
+    def float_patterns(self) -> list[str]:
+        """Likewise for the other float linears, wherever a loader moves them."""
+
+
 class Output(NamedTuple):
     """What a writer describes."""
 
-    config: ModelConfig
     source: Dialect
     layers: Sequence[Layer]  # the quantized ones
     unquantized: list[str]  # every linear left in float, by its full module name
     tensors: list[Tensor]
+    aliases: Aliases
+
+
+class Description(NamedTuple):
+    quantization_config: Json | None
+    sidecars: dict[str, Json]
 
 
 class Writer:
-    """The writing half of a dialect."""
+    """The writing half of a dialect. Only `dialect`, `parts` and `describe` must be given."""
 
-    name: ClassVar[str]
-    shard_stem: ClassVar[str] = "model"
-    stacks_experts: ClassVar[bool] = False
+    dialect: ClassVar[type[Dialect]]
+    model_dtypes: ClassVar[tuple[Element, ...]] = tuple(FLOATS.values())
+    stacks_experts: ClassVar[bool] = False  # quantized ones
+    splits_float_experts: ClassVar[bool] = False
     mixes_schemes: ClassVar[bool] = True
     asymmetric_inputs: ClassVar[bool] = False
     stores_tied_head: ClassVar[bool] = False
     bias_dtype: ClassVar[str | None] = None  # of a quantized linear, if not the source's
-    float_modules: ClassVar[dict[str, str]] = {}  # name components that its engines want unquantized, and why
 
     def objection(self, layer: Layer, scheme: Scheme) -> str | None:
-        """Why this layer cannot take the scheme, if it cannot."""
-        if layer.name.endswith("indexer.wk") and scheme.block != DEFAULT_BLOCK:
-            return "SGLang expands it as it loads, and takes its scales for 128x128 blocks"
+        """Why the dialect cannot describe this layer in the scheme, if it cannot."""
         return None
 
     def scale_dtype(self, scheme: Scheme, source: Scheme) -> str:
         """The dtype that keeps a copied layer's scales exact."""
         return scheme.scale_dtype
 
-    def parts(self, layer: Layer, model_dtype: Element) -> Parts:
-        """The tensors to write for a layer that has its shape and scheme, and no parts yet."""
+    def parts(self, layer: Layer, scheme: Scheme, model_dtype: Element) -> Parts:
+        """The tensors to write for a layer that has its name and shape, and no parts yet."""
         raise NotImplementedError
 
     def derive(
@@ -101,13 +155,12 @@ class Writer:
         """The stored values of its other per-row tensors, for a band of rows."""
         return {}
 
-    def describe(self, output: Output) -> tuple[Json | None, dict[str, Json]]:
-        """The `quantization_config`, and any other files."""
+    def describe(self, output: Output) -> Description:
         raise NotImplementedError
 
 
 def unsupported(subject: str, what: str) -> CkptconvError:
-    return refusal("unsupported", subject, f"{subject} is {what}, which is not supported", SEE_FORMATS)
+    return refusal(Code.UNSUPPORTED, subject, f"{subject} is {what}, which is not supported", SEE_FORMATS)
 
 
 def code_element(weight: Tensor) -> Element:
@@ -123,7 +176,7 @@ def config_block(settings: Json, key: str) -> Block | None:
     listed = sides.split("x") if isinstance(sides, str) else sides if isinstance(sides, list | tuple) else []
     found = [whole_number(side) or 0 for side in listed]
     if len(found) != 2 or not all(0 < side <= _LARGEST_BLOCK_SIDE for side in found):
-        raise refusal("bad-config", key, f"`{key}` is {sides!r:.60}", "write it like [128, 128]")
+        raise refusal(Code.BAD_CONFIG, key, f"`{key}` is {sides!r:.60}", "write it like [128, 128]")
     return Block(*found)
 
 
@@ -144,4 +197,4 @@ def kind_of(scheme: Scheme | None) -> str:
     """A scheme as `Dialect.claim` names it."""
     if scheme is None:
         return "float"
-    return scheme.packing.name if scheme.packing else "int8" if scheme.element.is_integer else "fp8"
+    return f"{'int' if scheme.element.is_integer else 'fp'}{scheme.element.bits}"

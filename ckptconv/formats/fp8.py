@@ -7,8 +7,9 @@ import re
 from functools import cached_property
 from typing import ClassVar
 
-from ckptconv.errors import Fault, show_shape
+from ckptconv.errors import Code, Fault, show_shape
 from ckptconv.formats.dialect import (
+    Description,
     Dialect,
     Output,
     Writer,
@@ -19,11 +20,10 @@ from ckptconv.formats.dialect import (
     weight_name,
 )
 from ckptconv.formats.layer import Layer, Part, Parts
-from ckptconv.model.aliases import aliases, tied_head_patterns
 from ckptconv.model.config import ModelConfig, names, word
 from ckptconv.model.groups import expert_of
 from ckptconv.model.roles import role_of
-from ckptconv.schemes import DEFAULT_BLOCK, E4M3, EXPONENT_DTYPES, FP4, MX_BLOCK, PER_TENSOR, Element, Scheme
+from ckptconv.schemes import COLUMN_PAIRS, DEFAULT_BLOCK, EXPONENT_DTYPES, FP4, MX_BLOCK, PER_TENSOR, Element, Scheme
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.jsonfile import Json
@@ -76,7 +76,7 @@ class Fp8(Dialect):
         if weight.dtype in ("I8", "U8"):  # DeepSeek V4's experts: two e2m1 codes to a byte
             if not is_exponent:
                 raise unsupported(weight.name, f"{weight.dtype} with no config that says how to read it")
-            return Scheme(E4M3, MX_BLOCK, scale.dtype, power_of_two=True, packing=FP4)
+            return Scheme(FP4, MX_BLOCK, scale.dtype, power_of_two=True, packing=COLUMN_PAIRS)
         evident = evident_block(weight, scale)
         is_scalar = evident == PER_TENSOR and len(scale.shape) < len(weight.shape)
         block = PER_TENSOR if is_scalar else self.block or evident or DEFAULT_BLOCK
@@ -96,25 +96,29 @@ class Fp8(Dialect):
         expert_dtype = word(self.settings.get("expert_dtype") or self.config.raw.get("expert_dtype"))
         return "fp4" if expert_dtype == "fp4" and expert_of(module) else "fp8"
 
+    def bears_out(self, claimed: str, actual: str) -> bool:
+        """Not every config with FP4 experts has an `expert_dtype`."""
+        return claimed == actual or (claimed, actual) == ("fp8", "fp4")
+
     def lint(self, layers: dict[str, Layer], tensors: dict[str, Tensor]) -> list[Fault]:
         faults = []
         if self.settings and word(self.settings.get("quant_method")) == "fp8":
             if word(self.settings.get("activation_scheme")) not in ("static", "dynamic"):
                 message = "quantization_config has no `activation_scheme`, which engines require"
-                faults.append(Fault("config-mismatch", "config.json", message, 'add "activation_scheme": "dynamic"'))
+                faults.append(Fault(Code.CONFIG_MISMATCH, "config.json", message, 'add "activation_scheme": "dynamic"'))
             elif self._static and self.block:
                 message = "quantization_config has static activations with blocks, which engines refuse"
-                faults.append(Fault("config-mismatch", "config.json", message, 'set "activation_scheme": "dynamic"'))
+                faults.append(Fault(Code.CONFIG_MISMATCH, "config.json", message, 'set "activation_scheme": "dynamic"'))
             for layer in layers.values():
                 is_other = (
                     layer.scheme and not layer.scheme.packing and layer.scheme.block != (self.block or PER_TENSOR)
                 )
-                # transformers scales an FP8 embedding per tensor, whatever the block.
+                # An FP8 embedding is scaled per tensor, whatever the block.
                 if is_other and role_of(layer.name, self.config.family).kind != "embedding":
                     scale = layer.parts["scale"]
                     claimed = f"{self.block} blocks" if self.block else "no `weight_block_size`"
                     message = f"{scale.name} is {show_shape(scale.shape)}, but the config has {claimed}"
-                    faults.append(Fault("config-mismatch", scale.name, message, "set `weight_block_size` to match"))
+                    faults.append(Fault(Code.CONFIG_MISMATCH, scale.name, message, "set `weight_block_size` to match"))
         return faults
 
 
@@ -132,33 +136,26 @@ class Undeclared(Fp8):
 
 
 class Fp8Writer(Writer):
-    name = Fp8.name
+    dialect = Fp8
     stacks_experts = True
     mixes_schemes = False
 
-    def objection(self, layer: Layer, scheme: Scheme) -> str | None:
-        if layer.name.endswith("lm_head"):
-            return "engines load a quantized head only under compressed-tensors"
-        return super().objection(layer, scheme)
-
-    def parts(self, layer: Layer, model_dtype: Element) -> Parts:
-        assert layer.scheme
+    def parts(self, layer: Layer, scheme: Scheme, model_dtype: Element) -> Parts:
         # DeepSeek V4 has no `model.` prefix, and its loaders want `.scale`.
         native = layer.name.startswith(("layers.", "mtp.")) and (".attn." in layer.name or ".ffn." in layer.name)
         scale = weight_name(layer, "scale" if native and len(layer.shape) == 2 else "weight_scale_inv")
         return {
-            "weight": Tensor(weight_name(layer), layer.scheme.element.dtype, layer.oriented(*layer.shape[-2:])),
-            "scale": Tensor(scale, "F32", layer.grid_shape(layer.scheme.block)),
+            "weight": Tensor(weight_name(layer), scheme.element.dtype, layer.oriented(*layer.shape[-2:])),
+            "scale": Tensor(scale, "F32", layer.grid_shape(scheme.block)),
         }
 
-    def describe(self, output: Output) -> tuple[Json | None, dict[str, Json]]:
+    def describe(self, output: Output) -> Description:
         scheme = output.layers[0].scheme
         assert scheme
-        skipped = output.unquantized + aliases(output.unquantized, output.config)
-        # Only transformers takes an entry for a regex.
-        skipped += tied_head_patterns([layer.name for layer in output.layers], output.config)
+        # Loaders differ in how they mark a regex, and each takes the others' for names that match nothing.
+        skipped = output.unquantized + output.aliases.of(output.unquantized) + output.aliases.head_patterns()
         for module in output.unquantized:
-            if module.endswith(".experts"):  # TokenSpeed tests the block that holds the experts; others ignore `re:`
+            if module.endswith(".experts"):  # a loader may ask about the block that holds the experts
                 skipped.append(f"re:{re.escape(module.removesuffix('.experts'))}$")
         settings: Json = {
             "quant_method": "fp8",
@@ -170,4 +167,4 @@ class Fp8Writer(Writer):
             settings["scale_fmt"] = "ue8m0"
         if grid := next(filter(None, (layer.expert_grid for layer in output.layers)), None):
             settings["expert_grid"] = grid
-        return settings | dict.fromkeys(SKIP_KEYS, skipped), {}
+        return Description(settings | dict.fromkeys(SKIP_KEYS, skipped), {})

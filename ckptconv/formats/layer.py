@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Literal, NamedTuple, NoReturn
 
 from ckptconv.kernels.rounding import Dither
-from ckptconv.model.groups import GATE_UP, expert_leaves, expert_of, input_group
-from ckptconv.schemes import FLOATS, PER_TENSOR, Block, Element, Packing, Scheme
+from ckptconv.model.groups import expert_leaves, expert_of, input_group
+from ckptconv.model.projections import GATE_UP
+from ckptconv.schemes import FLOATS, PER_TENSOR, Block, Element, Packing, Scheme, SecondScale
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Window
 
@@ -15,8 +17,7 @@ Part = Literal[
     "weight",
     "scale",
     "zero_point",
-    "scale_factor",  # a second-level scale that multiplies
-    "scale_divisor",  # or divides
+    "second_scale",
     "input_scale",
     "input_zero_point",
     "deq_scale",  # Ascend: input_scale * scale
@@ -24,7 +25,35 @@ Part = Literal[
     "shape",
     "kernel_only",  # no part of the weight's value
 ]
-Parts = dict[Part, Tensor]
+Parts = Mapping[Part, Tensor]
+
+
+class FrozenParts(dict[Part, Tensor]):
+    """Plans hold layers, and no plan may change. Unlike a `MappingProxyType`, this can be sent to a cluster."""
+
+    __slots__ = ()
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        raise TypeError("a layer's parts cannot be changed")
+
+    __setitem__ = __delitem__ = __ior__ = clear = pop = popitem = setdefault = update = _refuse
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+    def __reduce__(self) -> tuple[type[FrozenParts], tuple[dict[Part, Tensor]]]:
+        return FrozenParts, (dict(self),)
+
+
+NO_PARTS = FrozenParts()
+
+
+class MatrixScale(NamedTuple):
+    """One number that all of a matrix's scales are multiplied or divided by."""
+
+    tensor: Tensor
+    position: int
+    effect: SecondScale
 
 
 class Matrix(NamedTuple):
@@ -33,14 +62,17 @@ class Matrix(NamedTuple):
     name: str  # of the stored weight, for messages
     rows: int
     cols: int
-    element: Element
+    element: Element  # as kernels hold it, so for 4 bits their carrier
     weight: Window
     block: Block = PER_TENSOR
     scale: Window | None = None
     zero_point: Window | None = None
-    packing: Packing | None = None
-    second_scale: tuple[Tensor, int, bool] | None = None  # the tensor, the index in it, and whether it divides
+    second_scale: MatrixScale | None = None
     scheme: Scheme | None = None
+
+    @property
+    def packing(self) -> Packing | None:
+        return self.scheme.packing if self.scheme else None
 
     def flipped(self) -> Matrix:
         """The transposed matrix, over the same bytes."""
@@ -96,7 +128,7 @@ class Layer(NamedTuple):
     def is_known_stack(self) -> bool:
         """Whether it stacks experts under a name that tells which projections they are."""
         expert = expert_of(self.name) if len(self.shape) == 3 else None
-        return bool(expert and expert.number is None and (expert.projection or expert.leaf == GATE_UP))
+        return bool(expert and expert.number is None and (expert.part or expert.leaf == GATE_UP))
 
     @property
     def is_gate_up_stack(self) -> bool:
@@ -142,15 +174,16 @@ class Layer(NamedTuple):
                 )
             return self._window(tensor, index, *scheme.block.grid(rows, cols), tensor.itemsize)
 
-        scale, divisor = parts.get("scale"), parts.get("scale_divisor")
+        scale, second, effect = parts.get("scale"), parts.get("second_scale"), scheme.second_scale
         if scale is None:  # a static Ascend layer stores only the product of its two scales
-            scale, divisor = parts["deq_scale"], parts["input_scale"]
-        second = divisor or parts.get("scale_factor")
-        second_scale = second and (second, index * second.numel // (self.stack * self.chunks), divisor is not None)
+            scale, second, effect = parts["deq_scale"], parts["input_scale"], SecondScale.DIVIDES
+        second_scale = None
+        if second and effect:
+            second_scale = MatrixScale(second, index * second.numel // (self.stack * self.chunks), effect)
         zero_point = grid(parts.get("zero_point")) if scheme.zero_point else None
-        element, block, packing = scheme.element, scheme.block, scheme.packing
+        element = scheme.element.carrier
         return Matrix(
-            weight.name, rows, cols, element, window, block, grid(scale), zero_point, packing, second_scale, scheme
+            weight.name, rows, cols, element, window, scheme.block, grid(scale), zero_point, second_scale, scheme
         )
 
     def dither(self, index: int) -> Dither:
@@ -159,7 +192,7 @@ class Layer(NamedTuple):
         expert, top = expert_of(self.name), chunk * self.matrix_rows
         if expert is None:
             return Dither.of(self.name).at(index * self.matrix_rows)
-        below_gate = self.shape[-2] if expert.projection == "up" else 0
+        below_gate = self.shape[-2] if expert.part == "up" else 0
         return Dither.of(f"{input_group(self.name)}.{expert.number or member}").at(below_gate + top)
 
     def _window(self, tensor: Tensor, index: int, rows: int, cols: int, itemsize: int) -> Window:
@@ -178,26 +211,27 @@ class Layer(NamedTuple):
         if expert is None:
             return [self.whole()]
         leaves = expert_leaves(expert.parent)
-        own = (
-            [leaves["gate"], leaves["up"]]
-            if expert.leaf == GATE_UP
-            else [leaves.get(expert.projection or "", expert.leaf)]
-        )
+        own = [leaves["gate"], leaves["up"]] if expert.leaf == GATE_UP else [leaves[expert.part]]
         rows = self.shape[1] // len(own)
         names = (f"{expert.parent}.{number}.{leaf}" for number in range(self.stack) for leaf in own)
         return [Piece(name, self, position * rows, rows) for position, name in enumerate(names)]
 
 
+class Scaling(NamedTuple):
+    """Multiply each row, or each column, by a factor of its own."""
+
+    axis: Literal["rows", "cols"]
+    factors: Tensor
+
+
+Transform = Scaling  # what may happen to values between decoding and encoding; `Bands` carries each out
+
+
 class Piece(NamedTuple):
-    """A run of a layer's rows, with the factors that smoothing multiplies it by."""
+    """A run of a layer's rows."""
 
     name: str
     layer: Layer
     start: int
     rows: int
-    row_factors: Tensor | None = None
-    col_factors: Tensor | None = None
-
-    @property
-    def is_smoothed(self) -> bool:
-        return self.row_factors is not None or self.col_factors is not None
+    transforms: tuple[Transform, ...] = ()  # in the order that they are applied

@@ -5,12 +5,23 @@ from __future__ import annotations
 from typing import ClassVar
 
 from ckptconv import limits
-from ckptconv.errors import Fault
+from ckptconv.errors import Code, Fault
 from ckptconv.formats.dialect import SEE_FORMATS, Dialect, code_element, evident_block, unsupported
 from ckptconv.formats.fp8 import SkipList
 from ckptconv.formats.layer import Part, Parts
 from ckptconv.model.config import ModelConfig, names, section, word
-from ckptconv.schemes import DEFAULT_BLOCK, E4M3, EXPONENT_DTYPES, FP4, MX_BLOCK, NV_BLOCK, Activations, Scheme
+from ckptconv.schemes import (
+    COLUMN_PAIRS,
+    DEFAULT_BLOCK,
+    E4M3,
+    EXPONENT_DTYPES,
+    FP4,
+    MX_BLOCK,
+    NV_BLOCK,
+    Activations,
+    Scheme,
+    SecondScale,
+)
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.jsonfile import read_json
@@ -25,7 +36,7 @@ class ModelOpt(Dialect):
         "weight": "weight",
         "weight_scale": "scale",
         "weight_scale_inv": "scale",
-        "weight_scale_2": "scale_factor",
+        "weight_scale_2": "second_scale",
         "input_scale": "input_scale",
     }
 
@@ -51,12 +62,15 @@ class ModelOpt(Dialect):
         weight, scale = parts["weight"], parts["scale"]
         activations: Activations = "static" if "input_scale" in parts else "dynamic"
         is_exponent = scale.dtype in EXPONENT_DTYPES
+        second = SecondScale.MULTIPLIES if "second_scale" in parts else None
         if weight.dtype == "U8" and scale.dtype == E4M3.dtype:
-            return Scheme(E4M3, NV_BLOCK, scale.dtype, packing=FP4)
+            return Scheme(FP4, NV_BLOCK, scale.dtype, packing=COLUMN_PAIRS, second_scale=second)
         if weight.dtype in ("U8", "I8"):
             raise unsupported(weight.name, f"ModelOpt {self._algorithm.upper()}")
         block = MX_BLOCK if is_exponent else evident_block(weight, scale) or DEFAULT_BLOCK
-        return Scheme(code_element(weight), block, scale.dtype, is_exponent, activations=activations)
+        return Scheme(
+            code_element(weight), block, scale.dtype, is_exponent, activations=activations, second_scale=second
+        )
 
     def claim(self, module: str) -> str | None:
         return "float" if module in self._skipped else {"fp8": "fp8", "nvfp4": "fp4"}.get(self._algorithm)
@@ -64,6 +78,6 @@ class ModelOpt(Dialect):
     def obstacles(self, tensors: dict[str, Tensor]) -> list[Fault]:
         found = [name for name in tensors if name.endswith("pre_quant_scale")][:1]
         return [
-            Fault("unsupported", name, f"{name} scales inputs at run time, which is not supported", SEE_FORMATS)
+            Fault(Code.UNSUPPORTED, name, f"{name} scales inputs at run time, which is not supported", SEE_FORMATS)
             for name in found
         ]

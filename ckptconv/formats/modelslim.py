@@ -8,13 +8,22 @@ from typing import ClassVar
 
 import numpy as np
 
-from ckptconv.errors import Fault, refusal
-from ckptconv.formats.dialect import Dialect, InputScale, Output, Writer, kind_of, unsupported
+from ckptconv.errors import Code, Fault, refusal
+from ckptconv.formats.dialect import (
+    CONVERT_AGAIN,
+    Description,
+    Dialect,
+    InputScale,
+    Output,
+    Writer,
+    kind_of,
+    unsupported,
+)
 from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.kernels.interface import HostArray
 from ckptconv.model.config import ModelConfig, section
 from ckptconv.model.groups import expert_of
-from ckptconv.schemes import BF16, E4M3, INT4_ROW_PAIRS, INT8, MX_BLOCK, PER_ROW, Element, Scheme
+from ckptconv.schemes import BF16, E4M3, F16, INT4, INT8, MX_BLOCK, PER_ROW, ROW_PAIRS, Element, Scheme
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.jsonfile import Json, read_json
@@ -30,7 +39,7 @@ TYPES = {
     "W8A8_MIX": Scheme(INT8, PER_ROW, activations="mix"),
     "W8A8": Scheme(INT8, PER_ROW, activations="static"),
     "W8A8_MXFP8": Scheme(E4M3, MX_BLOCK, "U8", power_of_two=True),
-    "W4A8_DYNAMIC": Scheme(INT8, PER_ROW, packing=INT4_ROW_PAIRS),
+    "W4A8_DYNAMIC": Scheme(INT4, PER_ROW, packing=ROW_PAIRS),
 }
 _SUFFIXES: dict[str, Part] = {
     "weight": "weight",
@@ -53,11 +62,11 @@ def type_of(scheme: Scheme) -> str:
     return next(
         name
         for name, known in TYPES.items()
-        if (known.element, known.activations, known.packing) == (scheme.element, scheme.activations, scheme.packing)
+        if (known.element, known.activations) == (scheme.element, scheme.activations)
     )
 
 
-def deq_scale_dtype(module: str, model_dtype: Element) -> str:
+def _deq_scale_dtype(module: str, model_dtype: Element) -> str:
     return "F32" if model_dtype == BF16 or expert_of(module) else "I64"
 
 
@@ -67,7 +76,7 @@ def _needed_parts(module: str, scheme: Scheme) -> list[Part]:
     dynamic: list[Part] = [] if scheme.activations == "static" else ["scale", "zero_point"]
     if not scheme.is_static:
         return dynamic
-    # The fused experts of vllm-ascend have a slot for only these two, and fail on any other.
+    # Fused experts have a slot for only these two, and fail on any other.
     static: list[Part] = ["input_zero_point", "deq_scale"]
     return dynamic + static + ([] if dynamic and expert_of(module) else ["input_scale", "quant_bias"])
 
@@ -77,6 +86,8 @@ class ModelSlim(Dialect):
     suffixes = _SUFFIXES
     shard_stems = ("quant_model_weights", "quant_model_weight")
     sidecars = (DESCRIPTION,)
+    run_time_tensors: ClassVar[dict[str, str]] = {MTP_ROTATION: "rotates the MTP layer's input"}
+    is_for_npu = lists_every_module = rounds_scales_down = True
 
     def __init__(self, config: ModelConfig, folder: Folder) -> None:
         super().__init__(config, folder)
@@ -103,9 +114,9 @@ class ModelSlim(Dialect):
 
     def scheme(self, module: str, parts: Parts) -> Scheme:
         weight, kind = parts["weight"], self._type(f"{module}.weight")
-        if kind in (None, "FLOAT") or (kind in TYPES and weight.dtype != TYPES[kind].element.dtype):
+        if kind in (None, "FLOAT") or (kind in TYPES and weight.dtype != TYPES[kind].element.carrier.dtype):
             message = f"{weight.name} is {weight.dtype}, but {self._file} lists it as {kind or 'nothing'}"
-            raise refusal("description-mismatch", weight.name, message, "give it its type in the description")
+            raise refusal(Code.DESCRIPTION_MISMATCH, weight.name, message, "give it its type in the description")
         if kind not in TYPES:
             raise unsupported(weight.name, f"of ModelSlim type {kind}")
         scheme, scale = TYPES[kind], parts.get("scale")
@@ -123,13 +134,13 @@ class ModelSlim(Dialect):
         if run_time or self.rotation == "online":
             subject = run_time[0] if run_time else "metadata.quarot"
             message = f"{subject} is applied at run time, and the weights are wrong without it"
-            faults.append(Fault("unsupported", subject, message, _FROM_THE_ORIGINAL))
+            faults.append(Fault(Code.UNSUPPORTED, subject, message, _FROM_THE_ORIGINAL))
         if "rms_norm_eps" in self.config.text and (biases := [name for name in tensors if _NORM_BIAS.search(name)]):
             message = (
                 f"{biases[0]} and {len(biases) - 1} more norm biases come from shifted "
                 "smoothing; RMSNorm has no bias, and they do not fold away exactly"
             )
-            faults.append(Fault("unsupported", biases[0], message, _FROM_THE_ORIGINAL))
+            faults.append(Fault(Code.UNSUPPORTED, biases[0], message, _FROM_THE_ORIGINAL))
         return faults
 
     def lint(self, layers: dict[str, Layer], tensors: dict[str, Tensor]) -> list[Fault]:
@@ -142,65 +153,62 @@ class ModelSlim(Dialect):
                     if part not in layer.parts:
                         name = f"{layer.name}.{_SUFFIX_OF[part]}"
                         message = f"{name} is missing, and the loader would use uninitialized memory for it"
-                        faults.append(Fault("missing-part", name, message, "convert it again from its source"))
+                        faults.append(Fault(Code.MISSING_PART, name, message, CONVERT_AGAIN))
         for name, kind in expected.items():
             if self._type(name) is None and not _RUN_TIME.search(name):
                 message = f"{name} has no entry in {self._file}"
-                faults.append(Fault("description-mismatch", name, message, f'add "{name}": "{kind or "FLOAT"}"'))
+                faults.append(Fault(Code.DESCRIPTION_MISMATCH, name, message, f'add "{name}": "{kind or "FLOAT"}"'))
             elif kind and self._type(name) != kind:
                 message = f"{name} is listed as {self._type(name)}, but its weight as {kind}"
-                faults.append(Fault("description-mismatch", name, message, "give a linear's tensors one type"))
+                faults.append(Fault(Code.DESCRIPTION_MISMATCH, name, message, "give a linear's tensors one type"))
         for name in self.settings:
             if name.endswith(".weight") and name not in tensors and name != "lm_head.weight":
                 message = f"{self._file} lists {name}, which no shard holds"
-                faults.append(Fault("missing-tensor", name, message, "convert it again from its source"))
+                faults.append(Fault(Code.MISSING_TENSOR, name, message, CONVERT_AGAIN))
         problems = self._loader_problems(tensors, has_mx="W8A8_MXFP8" in expected.values())
-        return faults + [Fault("config-mismatch", self._file, text, "remove or correct it") for text in problems]
+        return faults + [Fault(Code.CONFIG_MISMATCH, self._file, text, "remove or correct it") for text in problems]
+
+    def lint_layer(self, layer: Layer, scheme: Scheme, model_dtype: Element) -> Iterator[Fault]:
+        deq_scale, wanted = layer.parts.get("deq_scale"), _deq_scale_dtype(layer.name, model_dtype)
+        if deq_scale and deq_scale.dtype != wanted:
+            message = f"{deq_scale.name} is {deq_scale.dtype}, but a {model_dtype.name} model needs {wanted}"
+            hint = "serve it in the dtype that it was made for, and set that in config.json"
+            yield Fault(Code.DEQ_SCALE_DTYPE, deq_scale.name, message, hint)
+        if scheme.activations in ("dynamic", "mix") and scheme.scale_dtype == F16.dtype:
+            name = layer.parts["scale"].name
+            message = f"{name} is F16, which the NPU's matmul can reject"
+            yield Fault(Code.F16_SCALE, name, message, "convert it to its own format again, which writes F32")
 
     def _loader_problems(self, tensors: dict[str, Tensor], *, has_mx: bool) -> Iterator[str]:
         if self.config.quantization:
-            yield "config.json has a quantization_config, which vLLM would use instead"
+            yield "config.json has a quantization_config, which the loader would use instead"
         shards = {tensor.file.label for tensor in tensors.values() if tensor.file}
         if self._has_foreign_index and any(self.shard_stems[1] in shard for shard in shards):
-            yield "model.safetensors.index.json is a leftover that hides the shards from vLLM"
+            yield "model.safetensors.index.json is a leftover that hides the shards from the loader"
         if self._file != DESCRIPTION:
-            yield f"the description is named {self._file}, and vllm-ascend looks only for {DESCRIPTION}"
+            yield f"the description is named {self._file}, and the loader looks only for {DESCRIPTION}"
         if has_mx and self.settings.get("group_size") == 0:
             yield "`group_size` is 0 beside MXFP8 layers"
 
 
 class ModelSlimWriter(Writer):
-    name = ModelSlim.name
-    shard_stem = ModelSlim.shard_stems[0]
-    asymmetric_inputs = True
-    stores_tied_head = True
+    dialect = ModelSlim
+    model_dtypes = (BF16, F16)
+    splits_float_experts = asymmetric_inputs = stores_tied_head = True
     bias_dtype = "F32"
-    float_modules: ClassVar[dict[str, str]] = {
-        "kv_b_proj": "vllm-ascend requires it unquantized",
-        "indexer": "Ascend's sparse attention takes it unquantized",
-    }
-
-    def objection(self, layer: Layer, scheme: Scheme) -> str | None:
-        if layer.name.endswith("kv_b_proj"):
-            return self.float_modules["kv_b_proj"]
-        if scheme.activations in ("static", "float") and expert_of(layer.name):
-            return f"vllm-ascend has no {type_of(scheme)} experts"
-        return None
 
     def scale_dtype(self, scheme: Scheme, source: Scheme) -> str:
         return scheme.scale_dtype if scheme.power_of_two else "F32"
 
-    def parts(self, layer: Layer, model_dtype: Element) -> Parts:
-        scheme, rows = layer.scheme, layer.rows
-        assert scheme
-        grid = layer.grid_shape(scheme.block)
+    def parts(self, layer: Layer, scheme: Scheme, model_dtype: Element) -> Parts:
+        rows, grid = layer.rows, layer.grid_shape(scheme.block)
         layouts: dict[Part, tuple[str, tuple[int, ...]]] = {
             "weight": (scheme.element.dtype, layer.shape),
             "scale": ("U8" if scheme.power_of_two else "F32", grid),
             "zero_point": ("F32", grid),
             "input_scale": ("F32", (1,)),
             "input_zero_point": ("F32", (1,)),
-            "deq_scale": (deq_scale_dtype(layer.name, model_dtype), (rows,)),
+            "deq_scale": (_deq_scale_dtype(layer.name, model_dtype), (rows,)),
             "quant_bias": ("I32", (rows,)),
         }
         wanted: list[Part] = ["weight", *_needed_parts(layer.name, scheme)]
@@ -220,10 +228,10 @@ class ModelSlimWriter(Writer):
             quant_bias = np.rint(bias.astype(np.float64) / deq_scale) - inputs.zero_point * row_sums.astype(np.float64)
         if not (np.abs(quant_bias) < 2**31).all():
             message = f"{layer.name}.quant_bias does not fit 32 bits: a row is too small beside its bias"
-            raise refusal("overflow", layer.name, message, f"pass --rule '{layer.name}=ascend-w8a8-dynamic'")
+            raise refusal(Code.OVERFLOW, layer.name, message, f"pass --rule '{layer.name}=ascend-w8a8-dynamic'")
         return derived | {"quant_bias": quant_bias.astype(np.int32)}
 
-    def describe(self, output: Output) -> tuple[Json | None, dict[str, Json]]:
+    def describe(self, output: Output) -> Description:
         entries = {tensor.name: "FLOAT" for tensor in output.tensors}
         for layer in output.layers:
             assert layer.scheme
@@ -237,8 +245,8 @@ class ModelSlimWriter(Writer):
             "model_quant_type": [kind for kind in TYPES if kind in used][-1],
             "metadata": {},
             "group_size": MX_BLOCK.cols if "W8A8_MXFP8" in used else 0,
-            "optional": section(output.source.settings, "optional") if output.source.name == self.name else {},
+            "optional": section(output.source.settings, "optional") if isinstance(output.source, ModelSlim) else {},
         }
         if MTP_ROTATION in entries:
             description["is_rot_used"] = True
-        return None, {DESCRIPTION: entries | description}
+        return Description(None, {DESCRIPTION: entries | description})

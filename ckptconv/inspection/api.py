@@ -10,13 +10,13 @@ from dataclasses import dataclass, field
 from ckptconv.checkpoint.bands import BandReader
 from ckptconv.checkpoint.opening import Checkpoint, examine, without_collection
 from ckptconv.checkpoint.workers import Workers, batches
-from ckptconv.errors import refusal
-from ckptconv.formats.catalog import format_of
+from ckptconv.engines.catalog import engine_named
+from ckptconv.engines.kv_cache import KvCache, kv_cache, kv_dtype_name
+from ckptconv.errors import Code, refusal
 from ckptconv.formats.layer import Layer
 from ckptconv.inspection.rank import Rank, rank_of
 from ckptconv.inspection.scale_stats import ScaleStats, scale_stats, thumbnail
 from ckptconv.model.config import CONFIG_NAME, ModelConfig
-from ckptconv.model.kv_cache import KvCache, engine_name, kv_cache, kv_dtype_name
 from ckptconv.model.parallel import Parallel
 from ckptconv.storage.file_kinds import INDEX_SUFFIX, PICKLES, SUFFIX
 from ckptconv.storage.files import Location, open_folder
@@ -97,9 +97,9 @@ def inspect(
     add what one rank holds, and `memory`, one rank's, how many tokens of KV cache fit beside that.
     """
     parallel, room = Parallel.checked(tp, ep), None if memory is None else parse_size(memory)
-    setting = engine_name(engine or "vllm"), kv_dtype_name(kv_dtype), tp
+    setting = engine_named(engine), kv_dtype_name(kv_dtype), tp
     if room is not None and room < _LEAST_MEMORY:
-        raise refusal("bad-option", "--memory", f"--memory {memory} is {room:,} bytes", "give a unit, like 80GB")
+        raise refusal(Code.BAD_OPTION, "--memory", f"--memory {memory} is {room:,} bytes", "give a unit, like 80GB")
     folder = open_folder(source)
     has_weights = any(name.endswith((SUFFIX, INDEX_SUFFIX, *PICKLES)) for name in folder.files)
     if (folder.only or "").lower().endswith(".json") or (
@@ -135,11 +135,11 @@ def _is_shape(value: object) -> bool:
     return isinstance(value, list) and all(type(side) is int for side in value)
 
 
-def _describe(layer: Layer, dialect: str) -> LayerInfo:
+def _describe(layer: Layer, format: str) -> LayerInfo:
     scale = layer.parts.get("scale") or layer.parts.get("deq_scale")
     return LayerInfo(
         layer.name,
-        format_of(layer, dialect),
+        format,
         layer.oriented(*layer.shape[-2:]),
         scale and scale.shape,
         layer.weight.dtype,
@@ -152,7 +152,7 @@ def _describe(layer: Layer, dialect: str) -> LayerInfo:
 def _add_layers(result: Inspection, checkpoint: Checkpoint, match: str | None) -> None:
     totals: dict[str, FormatTotal] = {}
     for layer in checkpoint.layers.values():
-        info = _describe(layer, checkpoint.dialect.name)
+        info = _describe(layer, checkpoint.format_of(layer))
         total = totals.get(info.format) or totals.setdefault(info.format, FormatTotal(info.format))
         total.layers += 1
         total.parameters += layer.rows * layer.cols
@@ -163,7 +163,7 @@ def _add_layers(result: Inspection, checkpoint: Checkpoint, match: str | None) -
         result.layers = [info for info in result.layers if matches(info.name)]
         if not result.layers:
             hint = "a glob matches a whole layer name without `.weight`, like '*.down_proj'"
-            raise refusal("bad-rule", match, f"--match '{match}' matches no layer", hint)
+            raise refusal(Code.BAD_RULE, match, f"--match '{match}' matches no layer", hint)
     result.formats = sorted(totals.values(), key=lambda total: -total.bytes)
     result.dialect = checkpoint.dialect.name if checkpoint.dialect.settings else None
     result.dtype, result.rotation = checkpoint.dtype.name, checkpoint.rotation

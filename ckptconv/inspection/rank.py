@@ -6,8 +6,7 @@ import math
 from dataclasses import dataclass
 
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.errors import refusal
-from ckptconv.formats.catalog import format_of
+from ckptconv.errors import Code, refusal
 from ckptconv.formats.layer import Layer
 from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.model.parallel import Parallel, norm_ways, split_of
@@ -34,18 +33,18 @@ class Rank:
 def rank_of(checkpoint: Checkpoint, parallel: Parallel) -> Rank:
     if not parallel.is_even:
         message = f"{parallel.tp} ranks do not form {parallel.ep} groups"
-        raise refusal("bad-option", "--ep", message, "let --ep divide --tp")
-    fused: dict[str, list[tuple[str, int, Layer]]] = {}
+        raise refusal(Code.BAD_OPTION, "--ep", message, "let --ep divide --tp")
+    fused: dict[str, list[Layer]] = {}
     experts: dict[str, int] = {}
     for name, layer in checkpoint.layers.items():
         expert = expert_of(name)
         if expert:
             experts[expert.parent] = max(experts.get(expert.parent, 0), layer.stack, (expert.number or 0) + 1)
         if expert is None:
-            fused.setdefault(fused_name(name), []).append((name, layer.rows, layer))
+            fused.setdefault(fused_name(name), []).append(layer)
         elif not expert.number:  # the first stands for them all
-            key = f"{expert.parent}.{'w2' if expert.projection == 'down' else 'w13'}"
-            fused.setdefault(key, []).append((name, layer.shape[-2], layer))
+            key = f"{expert.parent}.{'w2' if expert.part == 'down' else 'w13'}"
+            fused.setdefault(key, []).append(layer)
     tensors = []
     for name, members in fused.items():
         if not checkpoint.is_mtp(name):
@@ -60,24 +59,23 @@ def rank_of(checkpoint: Checkpoint, parallel: Parallel) -> Rank:
     return Rank(parallel.tp, parallel.ep, small + sum(tensor.bytes for tensor in tensors), tensors)
 
 
-def _fused(
-    checkpoint: Checkpoint, name: str, members: list[tuple[str, int, Layer]], parallel: Parallel, stack: list[int]
-) -> RankTensor:
-    first = members[0][2]
+def _fused(checkpoint: Checkpoint, name: str, members: list[Layer], parallel: Parallel, stack: list[int]) -> RankTensor:
+    first = members[0]
     heights, cols = [], first.cols
-    for module, rows, layer in members:
-        split = split_of(module, rows, layer.cols, checkpoint.config, parallel)
+    for layer in members:
+        rows = layer.shape[-2] if stack else layer.rows
+        split = split_of(layer.name, rows, layer.cols, checkpoint.config, parallel)
         heights += [-(-size // ways) for size, ways in split.parts] if split.axis == "rows" else [rows]
         cols = split.size if split.axis == "cols" else cols
     shape, scale_shape, scheme = [*stack, sum(heights), cols], None, first.scheme
-    size = math.prod(shape) * (4 if scheme and scheme.packing else first.element.bits) // 8
+    size = math.prod(shape) * first.element.bits // 8
     if scheme:
         grids = [scheme.block.grid(height, cols) for height in heights]
         scale_shape = (
             [*stack, len(grids)]
             if scheme.block == PER_TENSOR
-            else [*stack, sum(rows for rows, _ in grids), grids[0][1]]
+            else [*stack, sum(rows for rows, _ in grids), -(-cols // scheme.block.cols)]
         )
         size += math.prod(scale_shape) * (1 if scheme.block.rows == 1 and scheme.block.cols <= 32 else 4)
-    shown = name if len(members) > 1 or stack else members[0][0]
-    return RankTensor(shown, format_of(first, checkpoint.dialect.name), shape, scale_shape, size)
+    shown = name if len(members) > 1 or stack else first.name
+    return RankTensor(shown, checkpoint.format_of(first), shape, scale_shape, size)

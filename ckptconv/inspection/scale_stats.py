@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ckptconv.checkpoint.bands import BandReader, steps
+from ckptconv.checkpoint.bands import BandReader, spans
 from ckptconv.formats.layer import Layer
 from ckptconv.kernels.interface import LARGEST_BAND, HostArray
 from ckptconv.schemes import FP4
@@ -18,6 +18,7 @@ _FINE_PER_OCTAVE = 1 << (23 - _FINE_SHIFT)
 _GRID_BAND = 1 << 18
 _SAMPLE_RUNS = 8
 _THUMBNAIL_SIDE = 96
+_CARRIED_FP4_MAX = 0x4C  # e4m3 for 6
 
 
 @dataclass
@@ -46,7 +47,7 @@ def scale_stats(reader: BandReader, layer: Layer, code_budget: int) -> ScaleStat
     for index in range(layer.stack * layer.chunks):
         matrix = layer.matrix(index)
         height = max(_GRID_BAND // matrix.block.grid(1, matrix.cols)[1], 1) * matrix.block.rows
-        for rows in steps(range(matrix.rows), height):
+        for rows in spans(range(matrix.rows), height):
             scales = reader.grid(matrix, rows, range(matrix.cols)).scales.ravel()
             total, least, most = len(scales), scales.min(), scales.max()
             if not 0 < least <= most < np.inf:
@@ -76,8 +77,8 @@ def scale_stats(reader: BandReader, layer: Layer, code_budget: int) -> ScaleStat
 
 def _code_shares(reader: BandReader, layer: Layer, budget: int) -> tuple[float, float, int]:
     assert layer.scheme
-    element, packing = layer.scheme.element, layer.scheme.packing
-    top = element.max_code if packing is None else 0x4C if packing == FP4 else 7  # 0x4C is e4m3 for 6
+    element = layer.scheme.element
+    top = _CARRIED_FP4_MAX if element == FP4 else element.max_code
     count = layer.stack * layer.chunks
     saturated = zeros = sampled = 0
     for index in range(0, count, -(-count // _SAMPLE_RUNS)):
@@ -104,7 +105,7 @@ def thumbnail(reader: BandReader, layer: Layer) -> HostArray:
         matrix = layer.matrix(index)
         grid_rows, grid_cols = matrix.block.grid(matrix.rows, matrix.cols)
         merged = -(-grid_rows * layer.stack * layer.chunks // _THUMBNAIL_SIDE)
-        for band in steps(range(matrix.rows), merged * matrix.block.rows):
+        for band in spans(range(matrix.rows), merged * matrix.block.rows):
             largest = np.fmax.reduce(reader.grid(matrix, band, range(matrix.cols)).scales)
             rows.append(np.fmax.reduceat(largest, range(0, grid_cols, -(-grid_cols // _THUMBNAIL_SIDE))))
     return np.stack(rows)

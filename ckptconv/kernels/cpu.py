@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ckptconv.kernels.cpu_cache import run
+from ckptconv.kernels.cpu_linker import run
 from ckptconv.kernels.interface import BITS, Grid, HostArray, Slots
 from ckptconv.schemes import Block, Element, Packing, Scheme
 
@@ -82,8 +82,8 @@ class Cpu:
     def runs(self, array: HostArray, places: HostArray, length: int) -> tuple[HostArray, HostArray]:
         return array, places
 
-    def unpack(self, packed: HostArray, packing: Packing, out: HostArray) -> None:
-        run(("unpack_loop", packing), packed, out)
+    def unpack(self, packed: HostArray, element: Element, packing: Packing, out: HostArray) -> None:
+        run(("unpack_loop", element, packing), packed, out)
 
     def multiply(self, values: HostArray, factors: HostArray) -> None:
         floats = values.view(np.float32)

@@ -1,91 +1,63 @@
-"""Calling the CPU's loops, whose machine code is kept on disk.
-
-Numba's own cache would do, but importing Numba and loading from it doubles the start-up time and memory of a
-conversion. So Numba is imported only to compile, and a later run links the object file with llvmlite alone.
-"""
+"""The CPU's compiled loops, kept on disk."""
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import hashlib
+import importlib.util
 import os
-import struct
-import threading
-from collections.abc import Callable
+import re
+import stat
+import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from ckptconv.kernels.interface import HostArray
 from ckptconv.storage.staging import write_whole
 
 _SOURCES = ("cpu_compiler", "cpu_elements", "cpu_loops", "cpu_rounding", "cpu_tiles", "interface", "../schemes")
-_ENTRY = "entry"
-_BRIEF_ELEMENTS = 1 << 15  # a loop over fewer ends sooner than the GIL can change hands
+_NAME = re.compile("[0-9a-f]{64}")
 _DIGEST_BYTES = 32
-
-Variant = tuple[object, ...]  # the name of a factory in `cpu_loops` or `cpu_rounding`, and its arguments
-
-
-class _Loop(NamedTuple):
-    holding_gil: Callable[[bytes], int]
-    releasing_gil: Callable[[bytes], int]
-    library: object  # which unloads the code when it is dropped
+_UNUSED_SECONDS = 30 * 24 * 3600
 
 
-_linking = threading.Lock()
-_linked: dict[tuple[Variant, str], _Loop] = {}
+def path_of(key: object) -> Path:
+    name = hashlib.sha256(_toolchain() + repr(key).encode()).hexdigest()
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ckptconv", "kernels", name)
 
 
-def run(variant: Variant, data: HostArray, *others: HostArray | int) -> int:
-    """Call a loop on contiguous 2-D arrays and integers."""
-    words, kinds = [], ""
-    for argument in (data, *others):
-        if isinstance(argument, int):
-            words.append(argument)
-            kinds += "."
-        else:
-            assert argument.flags.c_contiguous and argument.ndim == 2
-            words += (argument.ctypes.data, *argument.shape)
-            kinds += argument.dtype.char
-    key = variant, kinds
-    loop = _linked.get(key)
-    if loop is None:
-        with _linking:
-            loop = _linked[key] = _linked.get(key) or _link(*key)
-    call = loop.holding_gil if data.size < _BRIEF_ELEMENTS else loop.releasing_gil
-    return call(struct.pack(f"{len(words)}q", *words))
-
-
-def _link(variant: Variant, kinds: str) -> _Loop:
-    from llvmlite import binding
-
-    name = hashlib.sha256(_toolchain() + repr((variant, kinds)).encode()).hexdigest()
-    path = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ckptconv", "kernels", name)
-    code = cached = _load(path)
-    if code is None:
-        from ckptconv.kernels.cpu_compiler import compile_loop
-
-        code = compile_loop(variant, kinds, _ENTRY)
-    builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol(_ENTRY)
-    library = builder.link(_linker(), name)
-    if cached is None:
-        with suppress(OSError):  # with nowhere to keep it, the next run compiles again
-            path.parent.mkdir(parents=True, exist_ok=True)
-            write_whole(path, hashlib.sha256(code).digest() + code)
-    signature, address = (ctypes.c_int64, ctypes.c_char_p), library[_ENTRY]
-    return _Loop(ctypes.PYFUNCTYPE(*signature)(address), ctypes.CFUNCTYPE(*signature)(address), library)
-
-
-def _load(path: Path) -> bytes | None:
-    """A damaged file counts as absent: running it could give wrong weights."""
+def load(path: Path) -> bytes | None:
+    """The file is code that will run, so one that is damaged, or that another user could have written, is absent."""
     try:
-        stored = path.read_bytes()
+        with path.open("rb") as file:
+            status = os.fstat(file.fileno())
+            if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+                return None
+            digest, code = file.read(_DIGEST_BYTES), file.read()
     except OSError:
         return None
-    digest, code = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-    return code if hashlib.sha256(code).digest() == digest else None
+    return code if _digest(path, code) == digest else None
+
+
+def keep(path: Path, code: bytes) -> None:
+    with suppress(OSError):  # with nowhere to keep it, the next run compiles again
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        write_whole(path, _digest(path, code) + code, mode=0o600)
+        _prune(path.parent)
+
+
+def _digest(path: Path, code: bytes) -> bytes:
+    """It covers the name, so that one loop cannot stand in for another."""
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+@functools.cache  # once a run is enough
+def _prune(folder: Path) -> None:
+    """Each upgrade leaves a set of loops that nothing will load again."""
+    for path in folder.iterdir():
+        status = path.lstat()
+        is_ours = _NAME.fullmatch(path.name) and stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid()
+        if is_ours and max(status.st_atime, status.st_mtime) < time.time() - _UNUSED_SECONDS:
+            path.unlink(missing_ok=True)
 
 
 @functools.cache
@@ -95,15 +67,13 @@ def _toolchain() -> bytes:
     from llvmlite import binding
 
     cpu = binding.get_process_triple(), binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
-    overrides = sorted(item for item in os.environ.items() if item[0].startswith("NUMBA_CPU_"))
+    overrides = sorted((name, value) for name, value in os.environ.items() if name.startswith("NUMBA_CPU_"))
     sources = b"".join((Path(__file__).parent / f"{name}.py").read_bytes() for name in _SOURCES)
-    return hashlib.sha256(sources + repr((llvmlite.__version__, cpu, overrides)).encode()).digest()
+    return hashlib.sha256(sources + repr((_numba_release(), llvmlite.__version__, cpu, overrides)).encode()).digest()
 
 
-@functools.cache
-def _linker() -> Any:
-    from llvmlite import binding
-
-    binding.initialize_native_target()
-    binding.initialize_native_asmprinter()
-    return binding.create_lljit_compiler()
+def _numba_release() -> list[str]:
+    """The name of its installer's record, which holds its version. `importlib.metadata` would add to each start-up."""
+    spec = importlib.util.find_spec("numba")
+    packages = Path(spec.origin).parent.parent if spec and spec.origin else None
+    return sorted(record.name for record in packages.glob("numba-*-info")) if packages else []

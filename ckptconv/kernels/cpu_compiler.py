@@ -1,4 +1,4 @@
-"""From a Numba loop to an object file whose one function takes its arguments as 64-bit words."""
+"""From a Numba loop to a Python function, or to an object file whose one function takes 64-bit words."""
 
 # mypy: disable-error-code="untyped-decorator"
 
@@ -12,18 +12,34 @@ import numpy as np
 from llvmlite import binding
 from numba.extending import intrinsic
 
-from ckptconv.errors import refusal
+from ckptconv.errors import Code, refusal
 from ckptconv.kernels import cpu_loops, cpu_rounding
+from ckptconv.kernels.cpu_elements import Loop
 
 _FULL_OPTIMIZATION = 3
 
 
+def _loop_of(variant: tuple[object, ...]) -> Loop:
+    if numba.config.DISABLE_JIT:
+        hint = "unset NUMBA_DISABLE_JIT for this run"
+        raise refusal(Code.BAD_OPTION, "numba", "the kernels cannot run with Numba's compiler turned off", hint)
+    factory, *arguments = variant
+    loop: Loop = (vars(cpu_loops) | vars(cpu_rounding))[str(factory)](*arguments)
+    return loop
+
+
+def jit_loop(variant: tuple[object, ...]) -> Loop:
+    """Through Numba's public API, which compiles it anew in each run."""
+    loop = _loop_of(variant)
+    jitted: Loop = numba.njit(nogil=True, error_model="numpy")(lambda *arguments: loop(*arguments))
+    return jitted
+
+
 def compile_loop(variant: tuple[object, ...], kinds: str, name: str) -> bytes:
     """`kinds` has a NumPy type character for each array, which takes three words, and a dot for each integer."""
-    if numba.config.DISABLE_JIT or numba.config.BOUNDSCHECK or int(numba.config.OPT) < _FULL_OPTIMIZATION:
-        hint = "unset NUMBA_DISABLE_JIT, NUMBA_BOUNDSCHECK and NUMBA_OPT for this run"
-        raise refusal("bad-option", "numba", "the kernels cannot be compiled with Numba set up for debugging", hint)
-    loop = (vars(cpu_loops) | vars(cpu_rounding))[str(variant[0])](*variant[1:])
+    if numba.config.BOUNDSCHECK or int(numba.config.OPT) < _FULL_OPTIMIZATION:
+        raise NotImplementedError("code that is compiled for debugging needs Numba's runtime, and is not worth keeping")
+    loop = _loop_of(variant)
     types = [numba.int64 if kind == "." else numba.from_dtype(np.dtype(kind))[:, ::1] for kind in kinds]
 
     @intrinsic

@@ -8,6 +8,7 @@ Numba widens integers to 64 bits unless each step is cast back, which halves the
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numba
@@ -25,7 +26,19 @@ from ckptconv.schemes import Element
 Loop = Callable[..., Any]
 _SIGN = -0x80000000
 
-inlined = numba.njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+
+def _those_known(**options: bool) -> dict[str, bool]:
+    """Of some undocumented options, those that this Numba has. They only make the code smaller."""
+    with suppress(ImportError):
+        from numba.core.cpu import CPUTargetOptions
+
+        return {name: value for name, value in options.items() if hasattr(CPUTargetOptions, name)}
+    return {}
+
+
+inlined = numba.njit(
+    forceinline=True, error_model="numpy", **_those_known(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
+)
 
 
 @intrinsic

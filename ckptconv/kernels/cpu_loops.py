@@ -221,8 +221,8 @@ def squares_loop(source: Element, target: Element) -> Loop:
     return squares
 
 
-def unpack_loop(packing: Packing) -> Loop:
-    is_integer, flip, along_rows = packing.element.is_integer, 8 * packing.twos_complement, packing.along_rows
+def unpack_loop(element: Element, packing: Packing) -> Loop:
+    is_integer, flip, along_rows = element.is_integer, 8 * packing.twos_complement, packing.along_rows
 
     @inlined
     def unpack(packed: HostArray, out: HostArray) -> int:

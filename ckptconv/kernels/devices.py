@@ -7,7 +7,7 @@ import re
 import threading
 from typing import TYPE_CHECKING
 
-from ckptconv.errors import refusal, require_extra
+from ckptconv.errors import Code, refusal, require_extra
 from ckptconv.kernels.cpu import Cpu
 from ckptconv.kernels.interface import Device
 
@@ -24,7 +24,7 @@ def resolve(name: object) -> str:
         return "cpu"
     match = re.fullmatch(r"cuda(?::(\d+))?", spelled)
     if not match:
-        raise refusal("bad-option", name, f"unknown device {name!r}", "use auto, cpu, cuda or cuda:N (AMD GPUs too)")
+        raise refusal(Code.BAD_OPTION, name, f"unknown device {name!r}", "use auto, cpu, cuda or cuda:N (AMD GPUs too)")
     require_extra(f"device {spelled}", "triton")
     _check_triton_version()
     if _interpreted():
@@ -35,7 +35,7 @@ def resolve(name: object) -> str:
     index = int(match[1]) if match[1] else torch.cuda.current_device() if count else 0
     if index >= count:
         message = f"device {spelled} is not there: torch {torch.__version__} sees {count} GPUs"
-        raise refusal("no-gpu", name, message, "use --device cpu, which writes the same bytes")
+        raise refusal(Code.NO_GPU, name, message, "use --device cpu, which writes the same bytes")
     return f"cuda:{index}"
 
 
@@ -45,7 +45,7 @@ def _check_triton_version() -> None:
 
     if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_TRITON:
         message = f"the GPU kernels need Triton {'.'.join(map(str, _OLDEST_TRITON))}, and this is {triton.__version__}"
-        raise refusal("missing-extra", "triton", message, "upgrade torch and triton, or use --device cpu")
+        raise refusal(Code.MISSING_EXTRA, "triton", message, "upgrade torch and triton, or use --device cpu")
 
 
 def _interpreted() -> bool:

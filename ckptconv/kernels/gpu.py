@@ -13,7 +13,7 @@ from ckptconv.kernels import gpu_programs, gpu_tiles
 from ckptconv.kernels.interface import BITS, LARGEST_BAND, Grid, HostArray, Slots
 from ckptconv.schemes import E4M3, F32, Block, Element, Packing, Scheme
 
-TORCH_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
+_BITS = {size: getattr(torch, dtype.name) for size, dtype in BITS.items()}
 _FLAT_TILE = 1024
 _launching = threading.Lock()  # Triton's compiler and interpreter keep global state
 
@@ -59,7 +59,7 @@ class Gpu:
         self._device = device
         self._is_cuda = device.type == "cuda"
         self._fault = torch.zeros(1, dtype=torch.int32, device=device)
-        self._slots = Slots(lambda size: torch.empty(size, dtype=torch.int8, device=device), TORCH_BITS, LARGEST_BAND)
+        self._slots = Slots(lambda size: torch.empty(size, dtype=torch.int8, device=device), _BITS, LARGEST_BAND)
         self._pinned = Slots(
             lambda size: torch.empty(size, dtype=torch.int8, pin_memory=self._is_cuda).numpy(), BITS, LARGEST_BAND
         )
@@ -93,13 +93,13 @@ class Gpu:
         gathered = self.download(array.view(-1).unfold(0, length, 1)[self.upload(places[0])])
         return gathered, np.stack([np.arange(0, gathered.size, length), places[1]])
 
-    def unpack(self, packed: torch.Tensor, packing: Packing, out: torch.Tensor) -> None:
+    def unpack(self, packed: torch.Tensor, element: Element, packing: Packing, out: torch.Tensor) -> None:
         count = packed.numel()
         launch(
             gpu_programs.unpack,
             -(-count // _FLAT_TILE),
             *(packed, out, count, packed.shape[1]),
-            FLOAT=not packing.element.is_integer,
+            FLOAT=not element.is_integer,
             FLIP=8 * packing.twos_complement,
             ALONG_ROWS=packing.along_rows,
             WIDTH=_FLAT_TILE,

@@ -48,8 +48,8 @@ class Device(Protocol):
     def runs(self, array: DeviceArray, places: HostArray, length: int) -> tuple[HostArray, HostArray]:
         """A host array with the `length` elements from each flat position `places[0]`, and `places` for that array."""
 
-    def unpack(self, packed: DeviceArray, packing: Packing, out: DeviceArray) -> None:
-        """Widen 4-bit codes to the 8-bit codes of the same value."""
+    def unpack(self, packed: DeviceArray, element: Element, packing: Packing, out: DeviceArray) -> None:
+        """Widen 4-bit codes to their carrier's codes of the same value."""
 
     def multiply(self, values: DeviceArray, factors: HostArray) -> None:
         """Multiply float32 values, in place, by a row or a column of factors."""

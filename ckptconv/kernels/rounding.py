@@ -18,9 +18,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from ckptconv.kernels import cpu
-from ckptconv.kernels.cpu_cache import run
+from ckptconv.kernels.cpu_linker import run
 from ckptconv.kernels.interface import Device, DeviceArray, Grid, HostArray
-from ckptconv.schemes import Block, Element, Scheme
+from ckptconv.schemes import INT8, Block, Element, Scheme
 
 _SAMPLED_WEIGHTS = 16384  # of a band
 _RUN = 64  # neighbouring weights, enough to show all of FP8's mantissas
@@ -67,7 +67,7 @@ def _hashes(first: int, count: int) -> HostArray:
 
 def may_hide_an_update(source: Scheme | None) -> bool:
     """Whether weights stored like this are fine enough to lie just off an 8-bit grid."""
-    return source is None or (source.element.is_integer and not source.packing)
+    return source is None or source.element == INT8
 
 
 class _Places(NamedTuple):
@@ -162,11 +162,11 @@ class Survival(NamedTuple):
         return is_nearest and spread.exceeds(_PLAINLY_UNEVEN)
 
 
-Sums = TypeVar("Sums", Spread, Survival)
+Sums = TypeVar("Sums", bound=tuple[float, ...])
 
 
 def added(first: Sums, second: Sums) -> Sums:
-    return type(first)(*(ours + theirs for ours, theirs in zip(first, second, strict=True)))
+    return type(first)(*(ours + theirs for ours, theirs in zip(first, second, strict=True)))  # type: ignore[arg-type]
 
 
 class Survey:

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ckptconv import limits
-from ckptconv.errors import refusal
+from ckptconv.errors import Code, refusal
 from ckptconv.model.families import FAMILIES, Family
 from ckptconv.schemes import FLOATS, Element
 from ckptconv.storage.files import Folder
@@ -41,14 +41,16 @@ def whole_number(value: object) -> int | None:
 def section(parent: Json, key: str) -> Json:
     value = parent.get(key)
     if value is not None and not isinstance(value, dict):
-        raise refusal("bad-config", key, f"`{key}` in the config is {value!r:.60}, not an object", "repair the config")
+        raise refusal(
+            Code.BAD_CONFIG, key, f"`{key}` in the config is {value!r:.60}, not an object", "repair the config"
+        )
     return value or {}
 
 
 def names(parent: Json, key: str) -> list[str]:
     value = parent.get(key) or []
     if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-        raise refusal("bad-config", key, f"`{key}` in the config is not a list of names", "repair the config")
+        raise refusal(Code.BAD_CONFIG, key, f"`{key}` in the config is not a list of names", "repair the config")
     return value
 
 

@@ -1,17 +1,23 @@
-"""What is particular to a model family: one row each, by `model_type`."""
+"""What is particular to a model family: one row each. A family with nothing unusual needs none."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 
+class Renaming(NamedTuple):
+    stored: str  # a part of its module names
+    loaded: str  # what some loader has in its place
+
+
 class Family(NamedTuple):
-    linears: tuple[str, ...] = ()  # module names that are plain linears here, beyond the common ones
+    model_types: tuple[str, ...] = ()  # as config.json spells them; the first names the family
+    linears: tuple[str, ...] = ()  # last words of module names that are plain linears here, beyond `PROJECTIONS`
     conv1d: bool = False  # its "linears" are stored [in, out], which no quantized loader reads
     tied_heads: tuple[str, ...] = ()  # linears that the model may have and its checkpoint leaves out
-    renamed: tuple[str, str] | None = None  # a part of its module names, and what some loader has in its place
-    transposed_experts: bool = False  # stacked experts are [E, in, out], and transformers loads no other layout
-    batched_experts: bool = False  # transformers multiplies by the whole stack, not by one expert at a time
+    renamed: Renaming | None = None
+    transposed_experts: bool = False  # stacked experts are [E, in, out]
+    batched_experts: bool = False  # its code multiplies by the whole stack, not by one expert at a time
     stacked_fp8: bool = False  # engines load its block-FP8 experts stacked, as its own releases have them
     reorders_qk: bool = False  # engines reorder the rows of each query and key head as they load it
     counted_per_layer: int = 1  # 2 if its config counts a stored layer's attention and MLP as a layer each
@@ -20,6 +26,10 @@ class Family(NamedTuple):
     declares_expert_dtype: bool = False
     unmodelled_cache: str | None = None  # why its KV cache has no one size per token
 
+    @property
+    def name(self) -> str | None:
+        return next(iter(self.model_types), None)
+
 
 _ENCODER_HEADS = (
     *("cls.predictions.decoder", "lm_head.decoder", "vocab_projector"),
@@ -27,49 +37,51 @@ _ENCODER_HEADS = (
 )
 
 
-def _encoder(prefix: str, *linears: str) -> Family:
+def _encoder(*model_types: str, linears: tuple[str, ...] = ("query", "key", "value", "dense")) -> Family:
     """Encoders are often loaded with no head, and then without the first word of their names."""
     return Family(
-        linears=linears or ("query", "key", "value", "dense"),
+        model_types,
+        linears,
         tied_heads=_ENCODER_HEADS,
-        renamed=(f"{prefix}.", ""),
+        renamed=Renaming(f"{model_types[0]}.", ""),
         is_encoder=True,
         unmodelled_cache="an encoder keeps none",
     )
 
 
-_BATCHED = Family(transposed_experts=True, batched_experts=True)
-_LLAMA4 = _BATCHED._replace(reorders_qk=True, unmodelled_cache="it uses chunked attention")
-# SGLang rewrites the longer prefix in a config's lists, but not in its own module names.
-_QWEN3_VL = Family(renamed=("model.language_model.", "language_model."))
-_QWEN3_VL_MOE = _QWEN3_VL._replace(transposed_experts=True, stacked_fp8=True)
+# A loader may rewrite the longer prefix in a config's lists, and not in its own module names.
+_WITHOUT_MODEL = Renaming("model.language_model.", "language_model.")
 
-FAMILIES = {
-    "beit": _encoder("beit"),
-    "bert": _encoder("bert"),
-    "deepseek_v4": Family(declares_expert_dtype=True, unmodelled_cache="it is compressed"),
-    "deit": _encoder("deit"),
-    "dinov2": _encoder("dinov2"),
-    "distilbert": _encoder("distilbert", "q_lin", "k_lin", "v_lin", "out_lin", "lin1", "lin2"),
-    "dory": Family(counted_per_layer=2),
-    "gpt2": Family(conv1d=True),
-    "gpt_bigcode": Family(linears=("c_attn", "c_proj", "c_fc")),
-    "gpt_oss": _BATCHED,
-    "llama4": _LLAMA4,
-    "llama4_text": _LLAMA4,
-    "mimo_v2_flash": Family(varied_layers=True),
-    "minimax_m2": Family(renamed=("block_sparse_moe", "mlp")),  # in vLLM
-    "nemotron_h": Family(renamed=("backbone.", "model.")),
-    "openai-gpt": Family(conv1d=True),
-    "modernbert-decoder": Family(tied_heads=("decoder",)),
-    "phimoe": Family(renamed=("block_sparse_moe.gate", "mlp.router")),
-    "qwen3_vl": _QWEN3_VL,
-    "qwen3_vl_moe": _QWEN3_VL_MOE,
-    "qwen3_vl_moe_text": _QWEN3_VL_MOE,
-    "roberta": _encoder("roberta"),
-    "starcoder2": Family(linears=("c_proj", "c_fc")),
-    "t5": Family(linears=("q", "k", "v", "o", "wi", "wi_0", "wi_1")),
-    "vit": _encoder("vit"),
-    "whisper": Family(tied_heads=("proj_out",)),
-    "xlm-roberta": _encoder("roberta"),
-}
+_ROWS = (
+    _encoder("beit"),
+    _encoder("bert"),
+    Family(("deepseek_v4",), declares_expert_dtype=True, unmodelled_cache="it is compressed"),
+    _encoder("deit"),
+    _encoder("dinov2"),
+    _encoder("distilbert", linears=("q_lin", "k_lin", "v_lin", "out_lin", "lin1", "lin2")),
+    Family(("dory",), counted_per_layer=2),
+    Family(("gpt2", "openai-gpt"), conv1d=True),
+    Family(("gpt_bigcode",), linears=("c_attn", "c_proj", "c_fc")),
+    Family(("gpt_oss",), transposed_experts=True, batched_experts=True),
+    Family(
+        ("llama4", "llama4_text"),
+        transposed_experts=True,
+        batched_experts=True,
+        reorders_qk=True,
+        unmodelled_cache="it uses chunked attention",
+    ),
+    Family(("mimo_v2_flash",), varied_layers=True),
+    Family(("minimax_m2",), renamed=Renaming("block_sparse_moe", "mlp")),
+    Family(("modernbert-decoder",), tied_heads=("decoder",)),
+    Family(("nemotron_h",), renamed=Renaming("backbone.", "model.")),
+    Family(("phimoe",), renamed=Renaming("block_sparse_moe.gate", "mlp.router")),
+    Family(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")),
+    Family(("qwen3_vl",), renamed=_WITHOUT_MODEL),
+    Family(("qwen3_vl_moe", "qwen3_vl_moe_text"), renamed=_WITHOUT_MODEL, transposed_experts=True, stacked_fp8=True),
+    _encoder("roberta", "xlm-roberta"),
+    Family(("starcoder2",), linears=("c_proj", "c_fc")),
+    Family(("t5",), linears=("q", "k", "v", "o", "wi", "wi_0", "wi_1")),
+    _encoder("vit"),
+    Family(("whisper",), tied_heads=("proj_out",)),
+)
+FAMILIES = {model_type: family for family in _ROWS for model_type in family.model_types}

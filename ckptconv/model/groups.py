@@ -5,22 +5,12 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
-_FUSED = {
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "wqkv": ("wq", "wk", "wv"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
-    "w13": ("w1", "w3"),
-    "fused_qkv_a_proj": ("q_a_proj", "kv_a_proj_with_mqa"),
-    "fused_wqa_wkv": ("wq_a", "wkv"),
-    "in_proj_qkvz": ("in_proj_qkv", "in_proj_z"),
-    "in_proj_ba": ("in_proj_b", "in_proj_a"),
-}
-_FUSED_NAME = {member: fused for fused, members in _FUSED.items() for member in members}
-_EXPERT = re.compile(r"((?:.*\.)?experts)\.(?:(\d{1,9})\.)?(\w+)")
-_PROJECTIONS = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down", "w1": "gate", "w3": "up", "w2": "down"}
-_DECODER_LAYER = re.compile(r"((?:.*?\.)?(?:layers|h|blocks|layer|block))\.(\d{1,9})\.")
+from ckptconv.model.projections import DOWN, GATE_UP, PROJECTIONS, ExpertPart, projection_of
 
-GATE_UP, DOWN = "gate_up_proj", "down_proj"
+_FUSED_INTO = {leaf: projection.fused_into for leaf, projection in PROJECTIONS.items() if projection.fused_into}
+_LAST_MEMBERS = set({fused: leaf for leaf, fused in _FUSED_INTO.items()}.values())
+_EXPERT = re.compile(r"((?:.*\.)?experts)\.(?:(\d{1,9})\.)?(\w+)")
+_DECODER_LAYER = re.compile(r"((?:.*?\.)?(?:layers|h|blocks|layer|block))\.(\d{1,9})\.")
 
 
 class Expert(NamedTuple):
@@ -29,9 +19,9 @@ class Expert(NamedTuple):
     leaf: str
 
     @property
-    def projection(self) -> str | None:
+    def part(self) -> ExpertPart | None:
         """gate, up or down, however the family spells it."""
-        return _PROJECTIONS.get(self.leaf)
+        return projection_of(self.leaf).part
 
 
 def expert_of(module: str) -> Expert | None:
@@ -40,21 +30,22 @@ def expert_of(module: str) -> Expert | None:
     return Expert(match[1], int(match[2]) if match[2] else None, match[3]) if match else None
 
 
-def expert_leaves(parent: str) -> dict[str, str]:
+def expert_leaves(parent: str) -> dict[ExpertPart | None, str]:
     """The names of one expert's linears under this parent."""
-    numbered = parent.endswith(("block_sparse_moe.experts", "ffn.experts"))
-    return {projection: leaf for leaf, projection in _PROJECTIONS.items() if leaf.startswith("w") == numbered}
+    is_numbered = parent.endswith(("block_sparse_moe.experts", "ffn.experts"))
+    leaves = ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", DOWN)
+    return {PROJECTIONS[leaf].part: leaf for leaf in leaves}
 
 
 def fused_name(module: str) -> str:
     """The one matrix that an engine loads this linear into. Its members share an input, and any per-tensor scale."""
     parent, dot, leaf = module.rpartition(".")
-    return f"{parent}{dot}{_FUSED_NAME.get(leaf, leaf)}"
+    return f"{parent}{dot}{_FUSED_INTO.get(leaf, leaf)}"
 
 
 def is_fused_before_another(module: str) -> bool:
     leaf = module.rpartition(".")[2]
-    return leaf in _FUSED_NAME and _FUSED[_FUSED_NAME[leaf]][-1] != leaf
+    return leaf in _FUSED_INTO and leaf not in _LAST_MEMBERS
 
 
 def scheme_group(module: str) -> str:
@@ -68,10 +59,14 @@ def input_group(module: str) -> str:
     expert = expert_of(module)
     if expert is None:
         return fused_name(module)
-    return f"{expert.parent}.{DOWN if expert.projection == 'down' else GATE_UP}"
+    return f"{expert.parent}.{DOWN if expert.part == 'down' else GATE_UP}"
 
 
-def decoder_layer(name: str) -> tuple[str, int] | None:
-    """`model.layers.3.mlp.up_proj` is in ("model.layers", 3)."""
+class DecoderLayer(NamedTuple):
+    stack: str  # "model.layers"
+    number: int
+
+
+def decoder_layer(name: str) -> DecoderLayer | None:
     match = _DECODER_LAYER.match(name)
-    return (match[1], int(match[2])) if match else None
+    return DecoderLayer(match[1], int(match[2])) if match else None

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from ckptconv.errors import refusal
+from ckptconv.errors import Code, refusal
 from ckptconv.model.config import ModelConfig
 from ckptconv.model.groups import expert_of
+from ckptconv.model.projections import Cut, projection_of
 from ckptconv.model.roles import role_of
 
-_KEY_VALUE = ("k_proj", "v_proj", "wk", "wv")
-_COLUMN = ("q_proj", "wq", "gate_proj", "up_proj", "w1", "w3", "q_b_proj", "kv_b_proj", "wq_b", "wkv_b", "fc1", "wo_a")
-_COLUMN_FUSED = ("query_key_value", "dense_h_to_4h", "in_proj_qkv", "in_proj_z", "in_proj_qkvz", "wqkv", "W_pack")
-_ROW = ("o_proj", "down_proj", "w2", "wo", "wo_b", "out_proj", "fc2", "dense", "dense_4h_to_h")
 _LARGEST = 65536
 
 
@@ -25,7 +22,7 @@ class Parallel(NamedTuple):
     @classmethod
     def checked(cls, tp: int, ep: int) -> Parallel:
         if not (0 < tp <= _LARGEST and 0 < ep <= _LARGEST):
-            raise refusal("bad-option", "--tp", f"cannot split over tp={tp}, ep={ep}", f"give 1 to {_LARGEST} ranks")
+            raise refusal(Code.BAD_OPTION, "--tp", f"cannot split over tp={tp}, ep={ep}", f"give 1 to {_LARGEST} ranks")
         return cls(tp, ep)
 
     @property
@@ -50,23 +47,22 @@ class Split(NamedTuple):
 
 
 def split_of(module: str, rows: int, cols: int, config: ModelConfig, parallel: Parallel) -> Split:
-    leaf, kind = module.rpartition(".")[2], role_of(module, config.family).kind
+    cut, kind = projection_of(module).cut, role_of(module, config.family).kind
     ways = parallel.expert_tp if expert_of(module) else parallel.tp
-    kv_ways = min(ways, config.kv_heads or ways)  # fewer KV heads than ranks are replicated, not cut
+    kv_ways = min(ways, config.kv_heads or ways)
     if kind in ("embedding", "head") and rows >= (config.number("vocab_size") or 0):
         return Split("rows", ((rows, ways),))
-    if kind != "linear" or ".indexer." in module:
+    if kind != "linear" or ".indexer." in module or cut is Cut.NONE:
         return Split("rows", ((rows, 1),))
-    if leaf in _ROW:
+    if cut is Cut.COLUMNS:
         return Split("cols", ((cols, ways),))
-    if leaf == "gate_up_proj":
+    if cut is Cut.HALVES:
         return Split("rows", ((rows // 2, ways),) * 2)
-    if leaf == "qkv_proj" and config.heads and config.kv_heads and config.head_dim:
+    if cut is Cut.QKV and config.heads and config.kv_heads and config.head_dim:
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
         if rows > queries + keys:
             return Split("rows", ((queries, ways), (keys, kv_ways), (rows - queries - keys, kv_ways)))
-    is_column = leaf in _COLUMN or leaf in _COLUMN_FUSED or leaf == "qkv_proj"
-    return Split("rows", ((rows, kv_ways if leaf in _KEY_VALUE else ways if is_column else 1),))
+    return Split("rows", ((rows, kv_ways if cut is Cut.KV_HEADS else ways),))
 
 
 def norm_ways(name: str, size: int, config: ModelConfig, tp: int) -> int:

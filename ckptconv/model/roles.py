@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from ckptconv.model.families import Family
+from ckptconv.model.projections import Use, leaves_used_as
 
 Kind = Literal["linear", "embedding", "head", "router", "tower", "sensitive", "conv1d", "unknown"]
 
-_LINEARS = frozenset(
-    """q_proj k_proj v_proj o_proj qkv_proj gate_proj up_proj down_proj gate_up_proj q_a_proj q_b_proj
-    kv_a_proj_with_mqa kv_b_proj w1 w2 w3 wq wk wv wo wqkv wq_a wq_b wkv wkv_a wkv_b wo_a wo_b fc1 fc2
-    query_key_value dense_h_to_4h dense_4h_to_h in_proj_qkv in_proj_z in_proj_qkvz W_pack""".split()  # noqa: SIM905
-)
+_LINEARS, _ATTENTION_LINEARS = leaves_used_as(Use.LINEAR), leaves_used_as(Use.LINEAR_IN_ATTENTION)
+_SENSITIVE = "|".join(sorted(leaves_used_as(Use.SENSITIVE)))
 _TABLES = frozenset(
     """embed embed_in embed_tokens embed_positions tok_embeddings word_embeddings position_embeddings
     token_type_embeddings wte wpe shared relative_attention_bias""".split()  # noqa: SIM905
 )
-_ATTENTION_LINEARS = frozenset({"out_proj", "dense"})  # elsewhere, as in Mamba, code may use their weights directly
 TOWER_WORDS = (
     r"(visual\w*|vision\w*|\w+_tower|\w*projector|audio_\w+|mlp1|merger|vpm|resampler|embed_(?:vision|audio)"
     r"|sam_model|perception|\w+_tokenizer_encoder)"
@@ -34,20 +32,10 @@ _PATTERNS: dict[Kind, str] = {
     "tower": TOWER_WORDS,
     "head": HEAD_WORDS,
     "router": r"(gate$|gate(?=\.wg)|router|shared_expert_gate)",
-    "sensitive": r"(eh_proj|weights_proj|compressor|in_proj_a|in_proj_b|in_proj_ba|mtp\.fc|DenseReluDense\.wo)",
+    "sensitive": rf"({_SENSITIVE}|compressor|mtp\.fc|DenseReluDense\.wo)",
 }
 _COMPILED = {kind: re.compile(rf"(?:^|\.){pattern}(?:\.|$)") for kind, pattern in _PATTERNS.items()}
 INDEX = re.compile(r"(?<=\.)([0-9]{1,9})(?=\.|$)")
-
-WHY_UNQUANTIZED: dict[Kind, str] = {
-    "embedding": "an embedding",
-    "head": "an output head",
-    "router": "a router",
-    "tower": "part of a vision or audio tower",
-    "sensitive": "engines expect it unquantized",
-    "conv1d": "a Conv1D, which engines cannot load quantized",
-    "unknown": "not known to be a linear layer",
-}
 
 
 class Role(NamedTuple):
@@ -58,6 +46,11 @@ class Role(NamedTuple):
 def pattern_of(name: str) -> str:
     """`model.layers.3.mlp.experts.7.w1` is `model.layers.*.mlp.experts.*.w1`."""
     return INDEX.sub("*", name)
+
+
+def any_of(modules: Iterable[str]) -> str:
+    """A regex for these names."""
+    return f"(?:{'|'.join(map(re.escape, modules))})"
 
 
 def role_of(module: str, family: Family) -> Role:

@@ -13,7 +13,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 from ckptconv import limits
-from ckptconv.errors import CkptconvError, refusal
+from ckptconv.errors import CkptconvError, Code, refusal
 
 HUB_PREFIX = "hf://"
 _REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)")
@@ -117,7 +117,7 @@ class _LocalHandle:
 
     def _changed(self) -> CkptconvError:
         label, hint = self._file.label, "let whatever writes or moves it finish, and run again"
-        return refusal("file-changed", label, f"{label} changed while in use", hint)
+        return refusal(Code.FILE_CHANGED, label, f"{label} changed while in use", hint)
 
     def read_into(self, offset: int, buffer: Buffer) -> None:
         rest = memoryview(buffer).cast("B")
@@ -139,7 +139,7 @@ class _LocalHandle:
 
 def io_failure(action: str, label: object, error: OSError) -> CkptconvError:
     hint = "fix the cause and run the same command again; a conversion carries on where it stopped"
-    return refusal("io-error", label, f"cannot {action} {label}: {error.strerror or error}", hint)
+    return refusal(Code.IO_ERROR, label, f"cannot {action} {label}: {error.strerror or error}", hint)
 
 
 def write_at(descriptor: int, offset: int, buffer: Buffer) -> None:
@@ -199,7 +199,7 @@ def local_path(location: Location) -> Path:
         hint = f"give a local path; only a checkpoint that is read may be remote, as the string {HUB_PREFIX}org/name"
         if repository := _REPOSITORY.fullmatch(text):
             hint = f"for that model on the hub, write {HUB_PREFIX}{repository[1]}"
-        raise refusal("bad-option", text, f"{text} is a URL, and {url[1]}:// is not supported here", hint)
+        raise refusal(Code.BAD_OPTION, text, f"{text} is a URL, and {url[1]}:// is not supported here", hint)
     return Path(os.path.expanduser(text))
 
 
@@ -225,7 +225,7 @@ def open_folder(location: Location) -> Folder:
     hint = f"give a checkpoint's folder, a .safetensors file, or {HUB_PREFIX}org/name for a model on the hub"
     if repository := _REPOSITORY.fullmatch(text):
         hint = f"check the path; for that model on the hub, write {HUB_PREFIX}{repository[1]}"
-    raise refusal("not-found", text, f"{text!r} does not exist", hint)
+    raise refusal(Code.NOT_FOUND, text, f"{text!r} does not exist", hint)
 
 
 def _walk(root: Path) -> Iterator[tuple[str, LocalFile | Gap]]:
@@ -238,7 +238,7 @@ def _walk(root: Path) -> Iterator[tuple[str, LocalFile | Gap]]:
         seen += len(paths)
         if seen > limits.FOLDER_FILES:
             message = f"{root} holds over {limits.FOLDER_FILES:,} files"
-            raise refusal("past-limit", root, message, "give a folder that holds one checkpoint")
+            raise refusal(Code.PAST_LIMIT, root, message, "give a folder that holds one checkpoint")
         for path in paths:
             name = prefix + path.name
             if os.path.isfile(path):

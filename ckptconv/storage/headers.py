@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from ckptconv import limits
-from ckptconv.errors import CkptconvError, refusal, show_shape
+from ckptconv.errors import CkptconvError, Code, refusal, show_shape
 from ckptconv.storage.files import File, read_range
 from ckptconv.storage.jsonfile import LFS_POINTER, check_depth, check_value_count
 
@@ -55,6 +55,10 @@ class Tensor(NamedTuple):
     def itemsize(self) -> int:
         return DTYPE_BITS[self.dtype] // 8
 
+    def planned(self) -> Tensor:
+        """One like it that is still to be written."""
+        return Tensor(self.name, self.dtype, self.shape)
+
 
 class Header(NamedTuple):
     tensors: list[Tensor]  # in the order of their data
@@ -66,7 +70,7 @@ def read_header(file: File) -> Header:
     label = file.label
     start = read_range(file, 0, min(file.size, _FIRST_READ))
     if start.startswith(LFS_POINTER):
-        raise refusal("lfs-pointer", label, f"{label} is a Git LFS pointer, not the weights", "run `git lfs pull`")
+        raise refusal(Code.LFS_POINTER, label, f"{label} is a Git LFS pointer, not the weights", "run `git lfs pull`")
     if file.size < _LENGTH_BYTES:
         raise _truncated(label, _LENGTH_BYTES - file.size, at_least=True)
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
@@ -92,11 +96,11 @@ def read_header(file: File) -> Header:
 
 def _truncated(label: str, missing: int, *, at_least: bool = False) -> CkptconvError:
     count = f"{'at least ' if at_least else ''}{missing:,} byte{'s are' if missing > 1 else ' is'}"
-    return refusal("truncated", label, f"{label} is truncated: {count} missing", _DOWNLOAD_AGAIN)
+    return refusal(Code.TRUNCATED, label, f"{label} is truncated: {count} missing", _DOWNLOAD_AGAIN)
 
 
 def _malformed(label: str, cause: str) -> CkptconvError:
-    return refusal("bad-header", label, f"{label} is not a valid safetensors file: {cause}", _DOWNLOAD_AGAIN)
+    return refusal(Code.BAD_HEADER, label, f"{label} is not a valid safetensors file: {cause}", _DOWNLOAD_AGAIN)
 
 
 def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

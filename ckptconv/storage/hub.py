@@ -15,7 +15,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_stream_backoff  # type: ignore[attr-defined]
 
-from ckptconv.errors import CkptconvError, refusal
+from ckptconv.errors import CkptconvError, Code, refusal
 from ckptconv.storage.file_kinds import SUFFIX, FileKind, kind_of_file
 from ckptconv.storage.files import HUB_PREFIX, Buffer, File, Folder, Gap, Handle, LocalFile, is_visible, open_folder
 from ckptconv.storage.jsonfile import read_json
@@ -51,7 +51,7 @@ def _failure(label: str, error: Exception) -> CkptconvError:
     else:
         cause = f"HTTP {_status(error)}" if _status(error) else type(error).__name__
         hint = "check the connection and run the same command again; a conversion carries on where it stopped"
-    return refusal("hub-error", label, f"cannot read {label}: {cause}", hint)
+    return refusal(Code.HUB_ERROR, label, f"cannot read {label}: {cause}", hint)
 
 
 def _retrying(label: str, request: Callable[[], T], is_passing: Callable[[Exception], bool]) -> T:
@@ -84,7 +84,7 @@ def open_repository(location: str) -> Folder:
     match = _LOCATION.fullmatch(location.removeprefix(HUB_PREFIX))
     if not match:
         message = f"{location} is not a repository"
-        raise refusal("not-found", location, message, f"write {HUB_PREFIX}org/name[@revision]")
+        raise refusal(Code.NOT_FOUND, location, message, f"write {HUB_PREFIX}org/name[@revision]")
     repository, revision = match.groups()
     if constants.HF_HUB_OFFLINE:
         return _cached_snapshot(location, repository, revision)
@@ -213,7 +213,7 @@ class HubFile:
                 return offset
         message = f"cannot read {self.label} in pieces: the server does not send the byte ranges asked for"
         hint = f"check any proxy, or run `hf download {self.repository}`; cached files are then used"
-        raise refusal("hub-error", self.label, message, hint)
+        raise refusal(Code.HUB_ERROR, self.label, message, hint)
 
     def _check_version(self, response: Any) -> None:
         """A range has no hash of its own, so its ETag must show that it is from the same file as the others."""
@@ -231,7 +231,7 @@ class HubFile:
 
     def _other_contents(self, cause: str) -> CkptconvError:
         hint = "check HF_ENDPOINT, any proxy and any copy in the hub cache, and run the same command again"
-        return refusal("hub-error", self.label, f"cannot trust {self.label}: {cause}", hint)
+        return refusal(Code.HUB_ERROR, self.label, f"cannot trust {self.label}: {cause}", hint)
 
 
 def _bare(etag: str) -> str:

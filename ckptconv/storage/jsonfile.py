@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 from ckptconv import limits
-from ckptconv.errors import refusal
+from ckptconv.errors import Code, refusal
 from ckptconv.storage.files import File, read_bytes
 
 Json = dict[str, Any]
@@ -16,14 +16,14 @@ LFS_POINTER = b"version https://git-lfs"
 def check_size(label: str, size: int, limit: int) -> None:
     if size > limit:
         message = f"{label} is {size:,} bytes, over the limit of {limit:,}"
-        raise refusal("past-limit", label, message, "check that it is the right file")
+        raise refusal(Code.PAST_LIMIT, label, message, "check that it is the right file")
 
 
 def check_value_count(label: str, raw: bytes | bytearray) -> None:
     """Parsed JSON takes up to 30 times its size, so count its values before building them."""
     if raw.count(b"[") + raw.count(b"{") > 3 * limits.TENSORS + 2 or raw.count(b",") > 8 * limits.TENSORS:
         message = f"{label} holds more values than {limits.TENSORS:,} tensors need"
-        raise refusal("past-limit", label, message, "check that it is the right file")
+        raise refusal(Code.PAST_LIMIT, label, message, "check that it is the right file")
 
 
 def check_depth(value: object) -> None:
@@ -51,7 +51,7 @@ def read_json(file: File, limit: int = limits.JSON_BYTES) -> Json:
         if isinstance(value, dict):
             return value
         cause = "it does not hold an object"
-    raise refusal("bad-json", file.label, f"{file.label} is not valid: {cause}", "repair it or download it again")
+    raise refusal(Code.BAD_JSON, file.label, f"{file.label} is not valid: {cause}", "repair it or download it again")
 
 
 def encode_json(value: Json) -> bytes:

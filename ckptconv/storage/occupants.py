@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ckptconv.errors import CkptconvError, Fault, raise_if_any, refusal
+from ckptconv.errors import CkptconvError, Code, Fault, raise_if_any, refusal
 from ckptconv.storage.file_kinds import INDEX_SUFFIX, SUFFIX, TENSOR_SUFFIXES, FileKind, kind_of_file
 from ckptconv.storage.files import File, LocalFile, have_same_bytes, is_visible, sha256
 from ckptconv.storage.headers import read_header
@@ -83,7 +83,7 @@ def occupants_of(folder: Path, incoming: Incoming) -> Occupants:
 
 
 def _in_the_way(path: Path, cause: str) -> Fault:
-    return Fault("output-exists", str(path), f"{path} {cause}", _MOVE_IT)
+    return Fault(Code.OUTPUT_EXISTS, str(path), f"{path} {cause}", _MOVE_IT)
 
 
 def _files(folder: Path, prefix: str) -> Iterator[str]:
@@ -139,11 +139,11 @@ def _obstacle(folder: Path, name: str) -> Path | None:
 
 def _would_load_too(path: Path, incoming: Incoming) -> bool:
     kind = kind_of_file(path.name)
-    if kind is FileKind.ADAPTER:  # transformers applies an adapter that it finds beside a model
+    if kind is FileKind.ADAPTER:  # loaders apply an adapter that they find beside a model
         return True
     if not path.name.endswith(SUFFIX):
         return False
-    if f"model{INDEX_SUFFIX}" not in incoming.files:  # with no index of this name, vLLM reads every such file
+    if f"model{INDEX_SUFFIX}" not in incoming.files:  # with no index of this name, a loader may read every such file
         return True
     try:
         tensors = read_header(LocalFile.at(path)).tensors
@@ -157,7 +157,7 @@ def check_writable(folder: Path) -> None:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
         hint = "make it a folder that you can write to, or name another output"
-        raise refusal("io-error", existing, f"cannot write to {existing}", hint)
+        raise refusal(Code.IO_ERROR, existing, f"cannot write to {existing}", hint)
 
 
 def _check_permissions(folder: Path, replaced: set[str], added: set[str]) -> None:
@@ -167,4 +167,4 @@ def _check_permissions(folder: Path, replaced: set[str], added: set[str]) -> Non
         home = path.parent.stat()
         if home.st_mode & stat.S_ISVTX and os.geteuid() not in (0, home.st_uid, path.lstat().st_uid):
             message = f"{path} is another user's, in a folder where only owners may remove files"
-            raise refusal("io-error", path, message, "ask its owner to remove it, or name another output")
+            raise refusal(Code.IO_ERROR, path, message, "ask its owner to remove it, or name another output")

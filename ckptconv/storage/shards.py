@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from ckptconv import limits
-from ckptconv.errors import CkptconvError, Fault, refusal
+from ckptconv.errors import CkptconvError, Code, Fault, refusal
 from ckptconv.storage.file_kinds import INDEX_SUFFIX, PICKLES, SUFFIX, FileKind, kind_of_file
 from ckptconv.storage.files import File, Folder
 from ckptconv.storage.headers import Header, Tensor, read_header
@@ -53,7 +53,7 @@ def read_shards(folder: Folder, stems: tuple[str, ...], named: str | None = None
         names, indexes = ([], [named]) if named.endswith(INDEX_SUFFIX) else ([named], [])
     if len(indexes) > 1 and f"{stems[0]}{INDEX_SUFFIX}" not in indexes:
         message = f"{folder.location} has rival indexes: {', '.join(indexes)}"
-        raise refusal("index-mismatch", folder.location, message, "move out those that are not this checkpoint's")
+        raise refusal(Code.INDEX_MISMATCH, folder.location, message, "move out those that are not this checkpoint's")
     index = min(indexes, key=lambda name: name != f"{stems[0]}{INDEX_SUFFIX}", default=None)
     weight_map, metadata = read_index(folder.files[index]) if index else ({}, None)
     listed = sorted(set(weight_map.values())) if index else names
@@ -79,7 +79,7 @@ def read_shards(folder: Folder, stems: tuple[str, ...], named: str | None = None
             if homes.setdefault(tensor.name, name) != name:
                 doubled.setdefault(name, []).append(f"{tensor.name} is in both {homes[tensor.name]} and {name}")
             tensors[tensor.name] = tensor
-    faults += _one_for_each_shard("duplicate-tensor", doubled, "move the stale file out of the folder")
+    faults += _one_for_each_shard(Code.DUPLICATE_TENSOR, doubled, "move the stale file out of the folder")
     if index and homes != weight_map:
         faults += _disagreements(weight_map, homes, {name for name in headers if isinstance(headers[name], Header)})
     if index:
@@ -95,7 +95,9 @@ def _rival(folder: Folder, index: str | None, listed: list[str], named: str | No
     if single not in folder.files or single in listed or named == index:
         return None
     message = f"{folder.location} holds two models: transformers loads {single}, and vLLM the shards that {index} lists"
-    return refusal("rival-weights", single, message, f"move the stale one out: {single}, or the index and its shards")
+    return refusal(
+        Code.RIVAL_WEIGHTS, single, message, f"move the stale one out: {single}, or the index and its shards"
+    )
 
 
 def _unwrapped(shards: Shards) -> Shards:
@@ -109,7 +111,7 @@ def _unwrapped(shards: Shards) -> Shards:
     while outer := next((p for p in _OUTER_WRAPPERS if all(name.startswith(p) for name in names.values())), None):
         if outer != _OUTER_WRAPPERS[0] and (part := next((name for name in names if ".lora_" in name), None)):
             message = f"{part} is part of an adapter that is not merged"
-            return shards._replace(faults=[*shards.faults, Fault("adapter", part, message, MERGE_IT)])
+            return shards._replace(faults=[*shards.faults, Fault(Code.ADAPTER, part, message, MERGE_IT)])
         names = {stored: name.removeprefix(outer) for stored, name in names.items()}
     if not any(".lora_" in name for name in names.values()):  # an adapter that was merged, and not unloaded
         names = {stored: name.replace(".base_layer.", ".") for stored, name in names.items()}
@@ -117,7 +119,7 @@ def _unwrapped(shards: Shards) -> Shards:
     for stored, tensor in shards.tensors.items():
         if names[stored] in tensors:
             message = f"{names[stored]} is stored twice, under names that differ by a trainer's prefix"
-            raise refusal("duplicate-tensor", stored, message, "save the model again, unwrapped")
+            raise refusal(Code.DUPLICATE_TENSOR, stored, message, "save the model again, unwrapped")
         tensors[names[stored]] = tensor._replace(name=names[stored])
     wrapped = next(((stored, name) for stored, name in names.items() if stored != name), None)
     return shards._replace(tensors=tensors, unreadable={names[name] for name in shards.unreadable}, wrapped=wrapped)
@@ -149,27 +151,27 @@ def _no_weights(folder: Folder) -> CkptconvError:
     if pickles := [name for name in folder.files if name.endswith(PICKLES)]:
         message = f"{folder.location} holds pickled weights ({pickles[0]}), and loading a pickle can run its code"
         hint = "if you trust it, load it with transformers and `save_pretrained` it, which writes safetensors"
-        return refusal("pickle", pickles[0], message, hint)
+        return refusal(Code.PICKLE, pickles[0], message, hint)
     hint = "give the folder that holds config.json and the shards; in a hub cache that is snapshots/<commit>"
     message = f"{folder.location} {'is' if folder.only else 'holds'} no {SUFFIX} file"
-    return refusal("no-weights", folder.location, message, hint)
+    return refusal(Code.NO_WEIGHTS, folder.location, message, hint)
 
 
 def read_index(file: File) -> tuple[dict[str, str], Json | None]:
     index = read_json(file)
     weight_map, metadata = index.get("weight_map"), index.get("metadata")
     if not isinstance(weight_map, dict) or not all(type(shard) is str for shard in weight_map.values()):
-        raise refusal("bad-json", file.label, f"{file.label} has no weight_map of tensors to files", _REBUILD)
+        raise refusal(Code.BAD_JSON, file.label, f"{file.label} has no weight_map of tensors to files", _REBUILD)
     for shard in set(weight_map.values()):
         if shard.startswith("/") or ".." in shard.replace("\\", "/").split("/"):
             message = f"{file.label} points outside its folder, to {shard}"
-            raise refusal("index-escapes", file.label, message, "keep the shards beside the index, and list them so")
+            raise refusal(Code.INDEX_ESCAPES, file.label, message, "keep the shards beside the index, and list them so")
     weight_map = {name: shard.removeprefix("./") for name, shard in weight_map.items()}
     return weight_map, metadata if isinstance(metadata, dict) else None
 
 
 def _missing(name: str, cause: str) -> Fault:
-    return Fault("missing-shard", name, f"{name} {cause}", "finish the download")
+    return Fault(Code.MISSING_SHARD, name, f"{name} {cause}", "finish the download")
 
 
 def _read_headers(folder: Folder, names: list[str]) -> dict[str, Header | CkptconvError]:
@@ -182,7 +184,7 @@ def _read_headers(folder: Folder, names: list[str]) -> dict[str, Header | Ckptco
         try:
             header = read_header(folder.files[name])
         except CkptconvError as error:
-            if error.faults[0].code in ("io-error", "hub-error"):
+            if error.faults[0].code in (Code.IO_ERROR, Code.HUB_ERROR):
                 raise
             return error
         count += len(header.tensors)
@@ -192,7 +194,7 @@ def _read_headers(folder: Folder, names: list[str]) -> dict[str, Header | Ckptco
         headers = dict(zip(names, (pool.map if folder.is_remote else map)(read, names), strict=True))
     if count > limits.TENSORS:
         message = f"{folder.location} holds over {limits.TENSORS:,} tensors"
-        raise refusal("past-limit", folder.location, message, "give a folder that holds one checkpoint")
+        raise refusal(Code.PAST_LIMIT, folder.location, message, "give a folder that holds one checkpoint")
     return headers
 
 
@@ -204,10 +206,10 @@ def _disagreements(weight_map: dict[str, str], homes: dict[str, str], readable: 
         if shard in readable and homes.get(name) != shard:
             found = f"it is in {homes[name]}" if name in homes else "no shard holds it"
             by_shard.setdefault(shard, []).append(f"the index puts {name} in {shard}, but {found}")
-    return _one_for_each_shard("index-mismatch", by_shard, _REBUILD)
+    return _one_for_each_shard(Code.INDEX_MISMATCH, by_shard, _REBUILD)
 
 
-def _one_for_each_shard(code: str, messages: dict[str, list[str]], hint: str) -> list[Fault]:
+def _one_for_each_shard(code: Code, messages: dict[str, list[str]], hint: str) -> list[Fault]:
     return [
         Fault(code, shard, f"{first} (and {len(rest):,} more like it)" if rest else first, hint)
         for shard, (first, *rest) in messages.items()
@@ -224,5 +226,5 @@ def _unindexed(folder: Folder, index: str, listed: set[str], weight_map: dict[st
         held = [] if isinstance(header, CkptconvError) else [tensor.name for tensor in header.tensors]
         if lost := [tensor for tensor in held if tensor not in weight_map and tensor.partition(".")[0] in roots]:
             message = f"{name} holds {len(lost)} tensors that {index} does not list, such as {lost[0]}"
-            faults.append(Fault("index-mismatch", name, message, "add them to the index, or move a stale file out"))
+            faults.append(Fault(Code.INDEX_MISMATCH, name, message, "add them to the index, or move a stale file out"))
     return faults

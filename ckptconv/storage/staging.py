@@ -23,7 +23,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ckptconv.errors import refusal
+from ckptconv.errors import Code, refusal
 from ckptconv.storage.files import write_at
 from ckptconv.storage.occupants import Incoming, Occupants, check_writable, holds_checkpoint, is_vacant, occupants_of
 
@@ -38,10 +38,11 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_whole(path: Path, data: bytes) -> None:
+def write_whole(path: Path, data: bytes, mode: int = 0o666) -> None:
     """Replace a small file in one step."""
     partial = path.with_name(f".{path.name}.{os.getpid()}{WORK_SUFFIX}")
     try:
+        partial.touch(mode)
         partial.write_bytes(data)
         sync(partial)
         partial.replace(path)
@@ -69,15 +70,15 @@ class Staging:
     def occupants(self) -> Occupants:
         """What publishing would replace and keep. Raises if it may not, or could not, be done."""
         if self.output.exists() and not self.output.is_dir():
-            raise refusal("output-exists", self.output, f"{self.output} is a file", "name a folder for the output")
+            raise refusal(Code.OUTPUT_EXISTS, self.output, f"{self.output} is a file", "name a folder for the output")
         check_writable(self.output)
         if not is_vacant(self.output):
             if not (self.is_publishing or holds_checkpoint(self.output)):
                 message = f"{self.output} is not empty, and holds no checkpoint for --overwrite to replace"
-                raise refusal("output-exists", self.output, message, "name a new or empty folder")
+                raise refusal(Code.OUTPUT_EXISTS, self.output, message, "name a new or empty folder")
             if not self._overwrite:
                 hint = "name a new folder, or pass --overwrite to replace the checkpoint in this one"
-                raise refusal("output-exists", self.output, f"{self.output} is not empty", hint)
+                raise refusal(Code.OUTPUT_EXISTS, self.output, f"{self.output} is not empty", hint)
         return occupants_of(self.output, self._incoming)
 
     def free_bytes(self) -> int:
@@ -98,7 +99,7 @@ class Staging:
         if not ours:
             os.close(lock)
             message = f"another ckptconv is writing {self.output}"
-            raise refusal("output-busy", self.output, message, "wait for it to end, or name another output")
+            raise refusal(Code.OUTPUT_BUSY, self.output, message, "wait for it to end, or name another output")
         self._lock = lock
         self._rehearse_publishing()
 
@@ -182,7 +183,7 @@ class Staging:
         names = sorted(_files_under(self.folder), key=lambda name: name == "config.json")
         if taken := [self.output / name for name in names if os.path.lexists(self.output / name)]:
             message = f"{taken[0]} appeared while a stopped run was moving its output into place"
-            raise refusal("output-exists", taken[0], message, f"move it away, or delete {self._work} to give up")
+            raise refusal(Code.OUTPUT_EXISTS, taken[0], message, f"move it away, or delete {self._work} to give up")
         _move(names, self.folder, self.output)
 
     def _clear(self) -> None:

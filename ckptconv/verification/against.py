@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.smoothing import smoothing_between
-from ckptconv.errors import CkptconvError, Fault, raise_if_any, show_shape
-from ckptconv.formats.calibration_file import Factors
-from ckptconv.formats.layer import Piece
+from ckptconv.errors import CkptconvError, Code, Fault, raise_if_any, show_shape
+from ckptconv.formats.calibration_file import UNSMOOTHED, Factors
 from ckptconv.kernels.scales import widen
 from ckptconv.schemes import F32, FLOATS
 from ckptconv.storage.headers import Tensor
@@ -16,7 +15,7 @@ from ckptconv.storage.windows import Reader
 from ckptconv.verification.elements import SAME_MODEL, linear_units, plain_units
 from ckptconv.verification.passes import Unit
 
-_COMPUTED = (".position_ids", ".inv_freq", ".masked_bias")  # older versions of transformers stored these
+_COMPUTED = (".position_ids", ".inv_freq", ".masked_bias")  # older checkpoints stored these
 Units = dict[str, list[Unit]]  # by the checkpoint's layer or tensor
 
 
@@ -26,16 +25,16 @@ def comparison(checkpoint: Checkpoint, source: Checkpoint, *, reads_values: bool
     is_unmarked_rotation = reads_values and _has_unit_norms(checkpoint) and not _has_unit_norms(source)
     if bool(checkpoint.rotation) != bool(source.rotation) or is_unmarked_rotation:
         message = f"one of {location} and its source is rotated (QuaRot), so their weights cannot be compared"
-        return [Fault("not-comparable", location, message, "judge it with `ckptconv eval`")], {}
+        return [Fault(Code.NOT_COMPARABLE, location, message, "judge it with `ckptconv eval`")], {}
     if checkpoint.linears and source.linears and checkpoint.linears.keys().isdisjoint(source.linears):
         ours, theirs = (next(iter(each.linears)) for each in (checkpoint, source))
         message = f"{location} and its source name no matrix alike: one has {ours}, and the other {theirs}"
-        return [Fault("not-comparable", location, message, SAME_MODEL)], {}
+        return [Fault(Code.NOT_COMPARABLE, location, message, SAME_MODEL)], {}
     try:
         raise_if_any(checkpoint.obstacles)
         factors = smoothing_between(source, checkpoint) if reads_values else {}
     except CkptconvError as error:
-        return [fault._replace(code="not-comparable") for fault in error.faults], {}
+        return [fault._replace(code=Code.NOT_COMPARABLE) for fault in error.faults], {}
     units: Units = {}
     faults = [*_pair_linears(checkpoint, source, factors, units), *_pair_others(checkpoint, source, factors, units)]
     return faults, units if reads_values else {}
@@ -56,8 +55,8 @@ def _pair_linears(checkpoint: Checkpoint, source: Checkpoint, factors: Factors, 
         elif (found.rows, found.layer.cols) != (wanted.rows, wanted.layer.cols):
             yield _misshapen(name, (found.rows, found.layer.cols), (wanted.rows, wanted.layer.cols))
         else:
-            smoothed = Piece(*wanted[:4], *factors.get(name, ()))
-            units.setdefault(found.layer.name, []).extend(linear_units(found, smoothed, checkpoint.dialect.name))
+            smoothed = wanted._replace(transforms=factors.get(name, UNSMOOTHED).transforms)
+            units.setdefault(found.layer.name, []).extend(linear_units(found, smoothed, checkpoint.dialect))
     yield from _extras(checkpoint, source, ours)
 
 
@@ -71,9 +70,9 @@ def _pair_others(checkpoint: Checkpoint, source: Checkpoint, factors: Factors, u
             yield _misshapen(name, (found.dtype, *found.shape), (wanted.dtype, *wanted.shape))
         elif wanted.dtype == F32.dtype != found.dtype and source.dtype != F32 and not _is_linear_bias(source, wanted):
             message = f"{name} was F32 in a {source.dtype.name} model, and is narrowed to {found.dtype}"
-            yield Fault("value-mismatch", name, message, SAME_MODEL)
+            yield Fault(Code.VALUE_MISMATCH, name, message, SAME_MODEL)
         else:
-            units[name] = plain_units(found, wanted, factors.get(name, (None,))[0])
+            units[name] = plain_units(found, wanted, factors.get(name, UNSMOOTHED).rows)
     yield from _extras(checkpoint, source, ours)
 
 
@@ -85,9 +84,9 @@ def _extras(checkpoint: Checkpoint, source: Checkpoint, names: Iterable[str]) ->
     for name in names:
         if checkpoint.is_mtp(name) and not source.has_draft_layers:
             message = "the draft (MTP) layers are not in the source, so they were not compared"
-            yield Fault("added-mtp", "", message, "`convert --like` takes them from its reference")
+            yield Fault(Code.ADDED_MTP, "", message, "`convert --like` takes them from its reference")
         else:
-            yield Fault("extra-tensor", name, f"{name} is not in the source", "check that it is meant to be there")
+            yield Fault(Code.EXTRA_TENSOR, name, f"{name} is not in the source", "check that it is meant to be there")
 
 
 def _is_linear_bias(source: Checkpoint, tensor: Tensor) -> bool:
@@ -103,14 +102,14 @@ def _absent(checkpoint: Checkpoint, name: str, tensor: str) -> Iterator[Fault]:
         return
     if tensor in checkpoint.tensors:
         message = f"{name} cannot be read, so it was not compared"
-        yield Fault("not-comparable", name, message, "fix the other findings on it first")
+        yield Fault(Code.NOT_COMPARABLE, name, message, "fix the other findings on it first")
     else:
-        yield Fault("missing-tensor", name, f"{name} is in the source, but was dropped", SAME_MODEL)
+        yield Fault(Code.MISSING_TENSOR, name, f"{name} is in the source, but was dropped", SAME_MODEL)
 
 
 def _misshapen(name: str, found: tuple[object, ...], wanted: tuple[object, ...]) -> Fault:
     message = f"{name} is {show_shape(found)}, but {show_shape(wanted)} in the source"
-    return Fault("shape-mismatch", name, message, SAME_MODEL)
+    return Fault(Code.SHAPE_MISMATCH, name, message, SAME_MODEL)
 
 
 def _has_unit_norms(checkpoint: Checkpoint) -> bool:

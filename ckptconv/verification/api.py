@@ -7,21 +7,20 @@ from dataclasses import dataclass
 
 from ckptconv.checkpoint.opening import Checkpoint, examine, open_checkpoint, without_collection
 from ckptconv.checkpoint.workers import thread_count
-from ckptconv.errors import CkptconvError, Fault, refusal
-from ckptconv.model.groups import expert_of
-from ckptconv.model.kv_cache import engine_name, kv_dtype_name
+from ckptconv.engines.cards import Card, card_named
+from ckptconv.engines.catalog import Engine, engine_named
+from ckptconv.engines.deployment import Deployment
+from ckptconv.engines.kv_cache import check_cache, kv_dtype_name
+from ckptconv.engines.splits import check_splits, replicated_heads
+from ckptconv.engines.verdicts import check_formats
+from ckptconv.errors import CkptconvError, Code, Fault
 from ckptconv.model.parallel import Parallel
 from ckptconv.storage.files import Location, open_folder
 from ckptconv.verification.against import comparison
-from ckptconv.verification.companions import check_companions, compare_companions
-from ckptconv.verification.deployment import Deployment
-from ckptconv.verification.engine_formats import check_formats
-from ckptconv.verification.engine_splits import check_splits
-from ckptconv.verification.engine_table import VERSIONS, Gpu, gpu_named
-from ckptconv.verification.findings import CODES, SEVERITIES, Finding
+from ckptconv.verification.companions import check_companions, compare_companions, compare_settings
+from ckptconv.verification.findings import MEANINGS, Finding
 from ckptconv.verification.passes import Unit, run_units
 from ckptconv.verification.plausibility import Plausibility
-from ckptconv.verification.settings import compare_settings
 from ckptconv.verification.structure import check_structure
 from ckptconv.verification.values import value_units
 
@@ -57,11 +56,9 @@ def verify(
     the check cannot run: a wrong option, a path that does not exist, a quantization method that is not known, or a
     source that is itself damaged.
     """
-    parallel, card, kv_dtype = Parallel.checked(tp, ep), gpu_named(gpu) if gpu else None, kv_dtype_name(kv_dtype)
-    is_deployment = parallel != Parallel() or card or kv_dtype != "bf16"
-    engine = engine_name(engine) if engine else "vllm" if is_deployment else None
-    if card and engine == "vllm-ascend":
-        raise refusal("bad-option", "--gpu", "vllm-ascend runs on NPUs", "leave --gpu out")
+    parallel, card, kv_dtype = Parallel.checked(tp, ep), card_named(gpu) if gpu else None, kv_dtype_name(kv_dtype)
+    is_deployment = engine or card or parallel != Parallel() or kv_dtype != "bf16"
+    server = engine_named(engine, card) if is_deployment else None
     thread_count(threads)
     folder = open_folder(checkpoint)
     source = None if against is None else open_checkpoint(against, expert_grid)
@@ -70,7 +67,7 @@ def verify(
         with without_collection():
             faults = [("structure", fault) for fault in check_structure(found)]
     except CkptconvError as error:
-        if any(fault.code not in CODES or fault.code == "unsupported" for fault in error.faults):
+        if any(fault.code not in MEANINGS or fault.code == Code.UNSUPPORTED for fault in error.faults):
             raise
         return _result(folder.location, ["structure"], [("structure", fault) for fault in error.faults], [], strict)
 
@@ -88,12 +85,10 @@ def verify(
             faults += [("against", fault) for fault in (*differences, *compare_settings(found, source))]
             for name, more in comparisons.items():  # side by side, so that the second read finds the page cache warm
                 units[name] = _alternating(more, units.get(name, []))
-        if engine:
+        if server:
             checks.append("engine")
-            faults += [("engine", fault) for fault in _check_engine(found, engine, parallel, card, kv_dtype)]
-            notes.append(
-                f"Engine rules are as read from the source of {VERSIONS[engine]}; the engine itself was not run."
-            )
+            faults += [("engine", fault) for fault in _check_engine(found, server, parallel, card, kv_dtype)]
+            notes.append(f"Engine rules are as read from the source of {server}; the engine itself was not run.")
     # With no source there is next to no arithmetic.
     count = thread_count(threads, mostly_waits=source is None or folder.is_remote or source.folder.is_remote)
     in_values = list(run_units([unit for own in units.values() for unit in own], count, progress))
@@ -110,13 +105,13 @@ def _one_for_each_file(checkpoint: Checkpoint, faults: list[tuple[str, Fault]]) 
     """Garbage in a shard makes NaN in one tensor after another."""
     names: dict[object, list[str]] = {}
     for _, fault in faults:
-        if fault.code == "non-finite" and (tensor := checkpoint.tensors.get(fault.subject)):
+        if fault.code == Code.NON_FINITE and (tensor := checkpoint.tensors.get(fault.subject)):
             names.setdefault(tensor.file, []).append(fault.subject)
-    more = {own[0]: len(set(own)) - 1 for own in names.values()}
+    more = {first: len(set(rest) - {first}) for first, *rest in names.values()}
     hidden = {name for own in names.values() for name in own} - more.keys()
     kept = []
     for check, fault in faults:
-        if fault.code == "non-finite" and (count := more.get(fault.subject)):
+        if fault.code == Code.NON_FINITE and (count := more.get(fault.subject)):
             fault = fault._replace(message=f"{fault.message}, as do {count:,} more tensors of its shard")
         if fault.subject not in hidden:
             kept.append((check, fault))
@@ -129,12 +124,17 @@ def _alternating(first: list[Unit], second: list[Unit]) -> list[Unit]:
 
 
 def _check_engine(
-    checkpoint: Checkpoint, engine: str, parallel: Parallel, gpu: Gpu | None, kv_dtype: str
+    checkpoint: Checkpoint, engine: Engine, parallel: Parallel, card: Card | None, kv_dtype: str
 ) -> Iterator[Fault]:
-    # The experts of a layer are alike, or the structural checks say so.
-    layers = [layer for name, layer in checkpoint.layers.items() if not ((expert := expert_of(name)) and expert.number)]
-    yield from check_formats(Deployment(checkpoint, layers, gpu), engine, kv_dtype)
-    yield from check_splits(checkpoint, layers, engine, parallel)
+    deployment = Deployment.of(checkpoint, card)
+    if checkpoint.config.exists and (checkpoint.dialect.settings or not checkpoint.is_quantized):
+        yield from check_formats(deployment, engine)
+        yield from check_cache(checkpoint.config, engine, kv_dtype, card)
+    else:
+        message = f"{engine} needs a config.json that describes the tensors"
+        yield Fault(Code.ENGINE_FORMAT, "config.json", message, "restore the one that came with them")
+    yield from check_splits(deployment, engine, parallel)
+    yield from replicated_heads(checkpoint.config, checkpoint.others, parallel.tp)
 
 
 def _result(
@@ -142,7 +142,7 @@ def _result(
 ) -> Verification:
     findings: dict[object, Finding] = {}
     for check, fault in faults:  # a tensor that is damaged in many places is reported once
-        key = fault[:2] if check in ("values", "against") else fault[:3]
+        key = fault.code, fault.subject, None if check in ("values", "against") else fault.message
         findings.setdefault(key, Finding.of(fault, check))
-    ordered = sorted(findings.values(), key=lambda finding: SEVERITIES.index(finding.severity))
+    ordered = sorted(findings.values(), key=lambda finding: finding.severity.rank)
     return Verification(not any(finding.fails(strict) for finding in ordered), location, checks, ordered, notes, strict)

@@ -8,11 +8,11 @@ import numpy as np
 
 from ckptconv.checkpoint.bands import BandReader
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.errors import Fault
+from ckptconv.errors import Code, Fault
+from ckptconv.formats.dialect import CONVERT_AGAIN
 from ckptconv.formats.layer import Layer
 from ckptconv.kernels.interface import HostArray
 from ckptconv.schemes import F16, FLOATS
-from ckptconv.verification.structure import CONVERT_AGAIN
 
 _BF16_STEP = 2.0**-7  # msmodelslim computes in the model's dtype
 _F32_SUM_ERROR = 2.0**-22
@@ -43,7 +43,7 @@ def _deq_scale(
     subnormal_step = F16.min_value if checkpoint.dtype == F16 else 0.0
     if (at := _first_miss(found, expected, np.abs(expected) * _BF16_STEP + subnormal_step)) is not None:
         message = f"{name}[{rows[at]}] is {found[at]:.4g}, but input_scale * weight_scale is {expected[at]:.4g}"
-        yield Fault("deq-scale", name, message, CONVERT_AGAIN)
+        yield Fault(Code.DEQ_SCALE, name, message, CONVERT_AGAIN)
 
 
 def _quant_bias(
@@ -58,4 +58,4 @@ def _quant_bias(
     slack = 1 + np.abs(from_bias) * _BF16_STEP + np.abs(from_offset) * _F32_SUM_ERROR
     if (at := _first_miss(found, expected, slack)) is not None:
         message = f"{stored.name}[{rows[at]}] is {found[at]}, but the weights and bias give {expected[at]:.0f}"
-        yield Fault("quant-bias", stored.name, message, CONVERT_AGAIN)
+        yield Fault(Code.QUANT_BIAS, stored.name, message, CONVERT_AGAIN)

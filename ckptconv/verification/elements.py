@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, runs_along_rows, segments_of, steps, tiles
+from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, runs_along_rows, segments_of, spans
 from ckptconv.checkpoint.plain import CHUNK_BYTES, read_plain
-from ckptconv.errors import Fault
+from ckptconv.errors import Code, Fault
+from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.layer import Layer, Matrix, Piece
-from ckptconv.formats.modelslim import ModelSlim
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import LARGEST_BAND, Grid, HostArray
 from ckptconv.kernels.rounding import Dither, Spread, Survey, Survival, added, aim, may_hide_an_update, sample_runs
@@ -40,54 +40,61 @@ class Bound(NamedTuple):
     headroom: float = np.inf  # a scale counts for at most this many times the source's peak, or any could hide a block
 
 
-def bound_of(layer: Layer, source: Layer, dialect: str) -> Bound:
-    scheme, element = layer.scheme, layer.element
-    if scheme is None:  # equal; or, from another type, within a rounding of the value and one of its scale
-        is_same = source.scheme is None and (source.element == element or element == F32)
-        relative = 2.0 ** -(element.mantissa_bits + (source.scheme is None)) if element != F32 else 2.0**-22
-        return Bound(0, 0) if is_same else Bound(element.min_value / 2, relative * 1.01)
-    if scheme.packing == FP4:
-        return Bound(0.25 * 1.02, 0.25 + _BF16_SLACK, 1)
+def bound_of(layer: Layer, source: Layer, dialect: Dialect) -> Bound:
+    element = layer.element
+    if layer.scheme is None:
+        return _float_bound(element, source)
+    half_step = element.min_value / 2 * 1.02
     if element.is_integer:
-        largest = 7.5 if scheme.packing else element.max_value
         # A scale recovered from deq_scale is itself up to 0.6% off.
-        return Bound(0.5 * 1.02, _BF16_SLACK * (1 if "scale" in layer.parts else 2), 4 / largest)
-    clips = dialect == ModelSlim.name  # its MXFP8 rounds scales down, so up to 512 becomes 448
-    return Bound(
-        element.min_value / 2 * 1.02,
-        2.0 ** -(element.mantissa_bits + 1 - clips) + _BF16_SLACK,
-        2**-5 / element.min_value,
-    )
+        return Bound(half_step, _BF16_SLACK * (1 if "scale" in layer.parts else 2), 4 / element.max_value)
+    if element == FP4:
+        return Bound(half_step, _last_place(element) / 2 + _BF16_SLACK, 1)
+    rounding = _last_place(element) if dialect.rounds_scales_down else _last_place(element) / 2
+    return Bound(half_step, rounding + _BF16_SLACK, 2**-5 / element.min_value)
+
+
+def _float_bound(element: Element, source: Layer) -> Bound:
+    """Equal; or, from another type, within a rounding of the value and one of any scale."""
+    if source.scheme is None and element in (source.element, F32):
+        return Bound(0, 0)
+    roundings = 4 if element == F32 else 2 if source.scheme else 1
+    return Bound(element.min_value / 2, roundings * _last_place(element) / 2 * 1.01)
+
+
+def _last_place(element: Element) -> float:
+    """The largest step between neighbouring values, as a share of them."""
+    return 2.0**-element.mantissa_bits
 
 
 def plain_units(found: Tensor, wanted: Tensor, factors: Tensor | None = None) -> list[Unit]:
-    spans = steps(range(found.nbytes), UNIT_BYTES)
-    return [Unit("against", 2 * len(span), partial(_compare_plain, found, wanted, factors, span)) for span in spans]
+    runs = spans(range(found.nbytes), UNIT_BYTES)
+    return [Unit("against", 2 * len(span), partial(_compare_plain, found, wanted, factors, span)) for span in runs]
 
 
 def _compare_plain(
     found: Tensor, wanted: Tensor, factors: Tensor | None, span: range, reader: BandReader
 ) -> Iterator[Fault]:
-    for chunk in steps(span, CHUNK_BYTES):
+    for chunk in spans(span, CHUNK_BYTES):
         ours, theirs = (reader.device.host_buffer(slot, (1, len(chunk)), INT8)[0] for slot in ("found", "wanted"))
         reader.files.read_flat(found, chunk.start, ours)
         read_plain(reader, wanted, found.dtype, chunk.start, theirs, factors)
         if not np.array_equal(ours, theirs):
             at = (chunk.start + int(np.flatnonzero(ours != theirs)[0])) // max(found.itemsize, 1)
             message = f"{found.name} differs from the source's, first at element {at}"
-            yield Fault("value-mismatch", found.name, message, _NOT_ROUNDED)
+            yield Fault(Code.VALUE_MISMATCH, found.name, message, _NOT_ROUNDED)
             return
 
 
-def linear_units(found: Piece, wanted: Piece, dialect: str) -> Iterator[Unit]:
+def linear_units(found: Piece, wanted: Piece, dialect: Dialect) -> Iterator[Unit]:
     ours, theirs = found.layer, wanted.layer
     is_plain = ours.scheme is None and theirs.scheme is None and len(ours.shape) == len(theirs.shape) == 2
-    if is_plain and not wanted.is_smoothed:
+    if is_plain and not wanted.transforms:
         yield from plain_units(ours.weight, theirs.weight)
         return
     bound = bound_of(ours, theirs, dialect)
-    if wanted.is_smoothed and ours.scheme is None:
-        bound = Bound(ours.element.min_value / 2, 2.0**-ours.element.mantissa_bits)
+    if wanted.transforms and ours.scheme is None:
+        bound = Bound(ours.element.min_value / 2, _last_place(ours.element))
     row_bytes = ours.weight.nbytes // ours.rows + theirs.weight.nbytes // theirs.rows
     scheme, start = ours.scheme, 0
     may_hold_update = scheme and not scheme.packing and may_hide_an_update(theirs.scheme)
@@ -95,7 +102,7 @@ def linear_units(found: Piece, wanted: Piece, dialect: str) -> Iterator[Unit]:
         dither = ours.dither((found.start + start) // ours.matrix_rows) if may_hold_update else None
         side = segment.matrix.block.rows if segment.matrix.block.rows < segment.matrix.rows else 1
         height = segment.rows if ours.transposed else max(UNIT_BYTES // max(row_bytes, 1) // side, 1) * side
-        for span in steps(range(segment.rows), height):
+        for span in spans(range(segment.rows), height):
             comparison = _Comparison(found.name, segment, wanted, start, span, bound, dither)
             yield Unit("against", len(span) * row_bytes, comparison.run)
         start += segment.rows
@@ -135,7 +142,7 @@ class _Comparison:
         self._segment, self._sources, self._span = segment, segments_of([wanted], start, start + segment.rows), span
         matrix, source = segment.matrix, self._sources[0].matrix
         both_transposed = all(each.weight.transposed and runs_along_rows(each) for each in (matrix, source))
-        self._is_flipped = both_transposed and segment.rows == matrix.rows == source.rows and not wanted.is_smoothed
+        self._is_flipped = both_transposed and segment.rows == matrix.rows == source.rows and not wanted.transforms
         if self._is_flipped:  # read both as they lie
             self._segment, self._span = Segment(matrix.flipped(), 0, matrix.cols), range(matrix.cols)
             self._sources = [Segment(source.flipped(), 0, matrix.cols)]
@@ -151,11 +158,7 @@ class _Comparison:
         is_capped = whole and matrix.scale and (block == PER_TENSOR or not has_one_scale)
         kept = original = 0.0
         survival, spread = Survival(), Spread()
-        for rows, cols in tiles(self._span, matrix.cols, shape):
-            bits = device.buffer("found", (len(rows), len(cols)), F32)
-            reader.decode([self._segment], rows, cols, bits, F32)
-            if not device.stayed_finite():
-                raise reader.non_finite([self._segment], rows, cols, F32)
+        for rows, cols, bits in reader.decoded([self._segment], self._span, shape, F32):
             found, (values, element) = bits.view(np.float32), reader.values(self._sources, rows, cols)
             peaks = device.peaks(values, element, block) if is_capped else None
             grid = self._grid(reader, rows, cols)
@@ -186,18 +189,18 @@ class _Comparison:
                 and (gain := _common_factor(found, values, element))
             ):
                 message = f"{self._name} is {gain:.3f} times the source's, as if its scales were off by that much"
-                yield Fault("value-mismatch", self._name, message, _NOT_ROUNDED)
+                yield Fault(Code.VALUE_MISMATCH, self._name, message, _NOT_ROUNDED)
                 return
             if has_one_scale:
                 kept += float(np.abs(found[0]).sum())
                 original += float(np.abs(widen(values[0], element.dtype)).sum())
         if kept < original / 2 and original > _TINY * matrix.cols:  # one huge scale would excuse any loss
             message = f"{self._name} has lost most of the source's magnitude"
-            yield Fault("value-mismatch", self._name, message, _NOT_ROUNDED)
+            yield Fault(Code.VALUE_MISMATCH, self._name, message, _NOT_ROUNDED)
         if survival.is_erased(spread):
             message = f"{self._name} is lightly tuned in the source, and rounding to nearest has undone much of that"
             yield Fault(
-                "update-erased", self._name, message, "run `ckptconv convert SRC OUT --like RELEASE`, which keeps it"
+                Code.UPDATE_ERASED, self._name, message, "run `ckptconv convert SRC OUT --like RELEASE`, which keeps it"
             )
 
     def _grid(self, reader: BandReader, rows: range, cols: range) -> Grid:
@@ -234,4 +237,4 @@ class _Comparison:
             f"{self._name}[{self._start + row}, {col}] is {found[at]:.4g}, but {wanted[at]:.4g} in the source; "
             f"its format allows a difference of {allowed[at]:.2g}"
         )
-        return Fault("value-mismatch", self._name, message, _NOT_ROUNDED)
+        return Fault(Code.VALUE_MISMATCH, self._name, message, _NOT_ROUNDED)

@@ -3,104 +3,130 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
 
-from ckptconv.errors import Fault
+from ckptconv.errors import Code, Fault
 
-SEVERITIES = ("error", "warning", "info")
 
-# code: (severity, what it means). Codes are stable: scripts may rely on them.
-CODES = {
-    "no-weights": ("error", "The folder holds no safetensors file."),
-    "pickle": ("error", "The weights are pickled, and are never loaded."),
-    "past-limit": ("error", "A file or count is past a documented limit."),
-    "bad-json": ("error", "The config, index, description or tokenizer is not valid JSON."),
-    "bad-config": ("error", "A setting in the config has an impossible value."),
-    "bad-header": ("error", "A shard's header is not valid safetensors."),
-    "truncated": ("error", "A shard is shorter than its header says, or a tokenizer's file is cut short."),
-    "lfs-pointer": ("error", "A Git LFS pointer stands in for a shard or a tokenizer."),
-    "missing-shard": ("error", "A shard that the index or the file names promise is absent."),
-    "index-mismatch": ("error", "The index and the shards disagree."),
-    "index-escapes": ("error", "The index points outside its folder."),
-    "no-index": ("warning", "There are several shards and no index, which transformers needs."),
-    "index-size": ("warning", "The index's `metadata` is absent, or its `total_size` is wrong."),
-    "rival-weights": ("error", "A `model.safetensors` that the index omits, so that loaders disagree on the weights."),
-    "trainer-prefix": ("error", "Names carry a wrapper's prefix, such as `_orig_mod.` or `module.`."),
-    "adapter": ("error", "The weights are an adapter, or hold one that is not merged."),
-    "missing-file": ("error", "A tokenizer, chat template or other file that the model needs is absent."),
-    "duplicate-tensor": ("error", "One name is in two shards."),
-    "no-config": ("warning", "There is no config.json."),
-    "unsupported": ("error", "A tensor is in a format that cannot be read, and so not checked."),
-    "not-convertible": ("warning", "It needs a run-time step that only its own engine has."),
-    "ambiguous-grid": ("warning", "Stacked experts' scales fit two grids; `--expert-grid` says which."),
-    "missing-scale": ("error", "A quantized weight has no scale."),
-    "orphan-scale": ("error", "A scale has no quantized weight."),
-    "rival-scales": ("error", "A weight has two scales."),
-    "scale-shape": ("error", "A scale's shape does not fit its weight and block."),
-    "missing-zero-point": ("error", "An asymmetric weight has no zero point."),
-    "missing-part": ("error", "A tensor that the layer's scheme needs is absent."),
-    "config-mismatch": ("error", "The quantization config contradicts the tensors."),
-    "skip-list": ("error", "The config and the tensors disagree on whether a layer is quantized."),
-    "skip-list-optional": ("warning", "The same, for a tower or MTP layer, which not every deployment loads."),
-    "description-mismatch": ("error", "ModelSlim's description lacks a tensor, or gives it the wrong type."),
-    "mixed-group": ("error", "Linears that engines fuse have different schemes."),
-    "missing-layer": ("error", "A decoder layer is absent."),
-    "extra-layer": ("warning", "A decoder layer lies past the config's count, so engines leave it out."),
-    "missing-expert": ("error", "A routed expert, or one of its linears, is absent."),
-    "missing-tensor": ("error", "A tensor is absent that the config, the other layers or the source have."),
-    "missing-mtp": ("warning", "The config declares an MTP layer that is absent."),
-    "shape-mismatch": ("error", "A shape contradicts the config or the source."),
-    "deq-scale-dtype": ("error", "`deq_scale` has the wrong dtype for the model's."),
-    "f16-scale": ("warning", "F16 weight scales, which the NPU's matmul can reject."),
-    "non-finite": ("error", "A weight or scale holds NaN or infinity."),
-    "bad-scale": ("error", "A scale is absurdly large, negative by mistake, or zero over codes that are not."),
-    "unscaled-codes": ("error", "A float matrix holds 8-bit codes that have lost their scales."),
-    "implausible-size": ("error", "A linear's weights are far too large or small, as under inverted scales."),
-    "zeroed": ("error", "A matrix or norm is largely zeros, or a file has a hole of zeros."),
-    "idle-layer": ("warning", "An expert, tower or draft layer is largely zeros, which some releases have."),
-    "zero-scale": ("warning", "A scale is zero, over codes that are all zero."),
-    "not-power-of-two": ("error", "The config claims `ue8m0`, but a scale is no power of two."),
-    "deq-scale": ("error", "`deq_scale` is not `input_scale * weight_scale`."),
-    "quant-bias": ("error", "`quant_bias` contradicts the weights and bias."),
-    "ignored-offset": ("error", "`weight_offset` is not zero in a layer whose kernel ignores it."),
-    "asymmetric-w8a16": ("warning", "W8A16 has offsets, whose sign msmodelslim and the NPU read differently."),
-    "unequal-input-scales": ("error", "Fused Ascend linears differ in the input scale that they must share."),
-    "unequal-scales": ("warning", "Fused linears have different per-tensor scales, so engines requantize them."),
-    "value-mismatch": ("error", "Values differ from the source's by more than the scheme allows."),
-    "update-erased": ("error", "The source is a light fine-tune, and rounding has undone it."),
-    "config-differs": ("error", "A setting of the source's config, such as RoPE's, is changed or lost."),
-    "config-tuned": ("warning", "The same, for a token id, the context length, or a setting that may be a default."),
-    "file-differs": ("error", "The tokenizer, a chat template or a processor is not the source's."),
-    "file-tuned": ("warning", "The same, for sampling settings or for what transformers rewrites as it saves."),
-    "added-mtp": ("info", "There are draft (MTP) layers that the source lacks."),
-    "extra-tensor": ("warning", "A tensor is not in the source."),
-    "not-comparable": ("error", "It cannot be compared with the source: it is rotated, or cannot be read."),
-    "bad-calibration": ("error", "The record of its smoothing is damaged."),
-    "engine-format": ("error", "The engine, or the GPU, cannot run this format."),
-    "engine-caveat": (
-        "warning",
-        "It loads right only with a flag or on some hardware, or whether it does is not known.",
+class Severity(StrEnum):
+    ERROR = "error"
+    WARNING = "warning"
+    INFO = "info"
+
+    @property
+    def rank(self) -> int:
+        """The gravest sorts first."""
+        return list(Severity).index(self)
+
+
+class Meaning(NamedTuple):
+    severity: Severity
+    text: str
+
+
+ERROR, WARNING, INFO = Severity.ERROR, Severity.WARNING, Severity.INFO
+
+# Codes are stable: scripts may rely on them.
+MEANINGS = {
+    Code.NO_WEIGHTS: Meaning(ERROR, "The folder holds no safetensors file."),
+    Code.PICKLE: Meaning(ERROR, "The weights are pickled, and are never loaded."),
+    Code.PAST_LIMIT: Meaning(ERROR, "A file or count is past a documented limit."),
+    Code.BAD_JSON: Meaning(ERROR, "The config, index, description or tokenizer is not valid JSON."),
+    Code.BAD_CONFIG: Meaning(ERROR, "A setting in the config has an impossible value."),
+    Code.BAD_HEADER: Meaning(ERROR, "A shard's header is not valid safetensors."),
+    Code.TRUNCATED: Meaning(ERROR, "A shard is shorter than its header says, or a tokenizer's file is cut short."),
+    Code.LFS_POINTER: Meaning(ERROR, "A Git LFS pointer stands in for a shard or a tokenizer."),
+    Code.MISSING_SHARD: Meaning(ERROR, "A shard that the index or the file names promise is absent."),
+    Code.INDEX_MISMATCH: Meaning(ERROR, "The index and the shards disagree."),
+    Code.INDEX_ESCAPES: Meaning(ERROR, "The index points outside its folder."),
+    Code.NO_INDEX: Meaning(WARNING, "There are several shards and no index, which some loaders need."),
+    Code.INDEX_SIZE: Meaning(WARNING, "The index's `metadata` is absent, or its `total_size` is wrong."),
+    Code.RIVAL_WEIGHTS: Meaning(
+        ERROR, "A `model.safetensors` that the index omits, so that loaders disagree on the weights."
     ),
-    "engine-fallback": ("warning", "It runs, but with unquantized activations or a slower kernel."),
-    "engine-parallel": ("error", "Heads, experts or widths do not divide among the ranks."),
-    "split-cuts-block": ("error", "A tensor-parallel split falls inside a scale block."),
-    "split-refines-block": ("warning", "The same, where the engine copes, at a cost in speed."),
-    "kv-dtype": ("error", "The engine cannot keep this model's KV cache in that type on that GPU."),
-    "kv-replicated": ("info", "There are fewer KV heads than ranks, so ranks hold copies."),
+    Code.TRAINER_PREFIX: Meaning(ERROR, "Names carry a wrapper's prefix, such as `_orig_mod.` or `module.`."),
+    Code.ADAPTER: Meaning(ERROR, "The weights are an adapter, or hold one that is not merged."),
+    Code.MISSING_FILE: Meaning(ERROR, "A tokenizer, chat template or other file that the model needs is absent."),
+    Code.DUPLICATE_TENSOR: Meaning(ERROR, "One name is in two shards."),
+    Code.NO_CONFIG: Meaning(WARNING, "There is no config.json."),
+    Code.UNSUPPORTED: Meaning(ERROR, "A tensor is in a format that cannot be read, and so not checked."),
+    Code.NOT_CONVERTIBLE: Meaning(WARNING, "It needs a run-time step that only its own engine has."),
+    Code.AMBIGUOUS_GRID: Meaning(WARNING, "Stacked experts' scales fit two grids; `--expert-grid` says which."),
+    Code.MISSING_SCALE: Meaning(ERROR, "A quantized weight has no scale."),
+    Code.ORPHAN_SCALE: Meaning(ERROR, "A scale has no quantized weight."),
+    Code.RIVAL_SCALES: Meaning(ERROR, "A weight has two scales."),
+    Code.SCALE_SHAPE: Meaning(ERROR, "A scale's shape does not fit its weight and block."),
+    Code.MISSING_ZERO_POINT: Meaning(ERROR, "An asymmetric weight has no zero point."),
+    Code.MISSING_PART: Meaning(ERROR, "A tensor that the layer's scheme needs is absent."),
+    Code.CONFIG_MISMATCH: Meaning(ERROR, "The quantization config contradicts the tensors."),
+    Code.SKIP_LIST: Meaning(ERROR, "The config and the tensors disagree on whether a layer is quantized."),
+    Code.SKIP_LIST_OPTIONAL: Meaning(WARNING, "The same, for a tower or MTP layer, which not every deployment loads."),
+    Code.DESCRIPTION_MISMATCH: Meaning(ERROR, "ModelSlim's description lacks a tensor, or gives it the wrong type."),
+    Code.MIXED_GROUP: Meaning(ERROR, "Linears that engines fuse have different schemes."),
+    Code.MISSING_LAYER: Meaning(ERROR, "A decoder layer is absent."),
+    Code.EXTRA_LAYER: Meaning(WARNING, "A decoder layer lies past the config's count, so engines leave it out."),
+    Code.MISSING_EXPERT: Meaning(ERROR, "A routed expert, or one of its linears, is absent."),
+    Code.MISSING_TENSOR: Meaning(ERROR, "A tensor is absent that the config, the other layers or the source have."),
+    Code.MISSING_MTP: Meaning(WARNING, "The config declares an MTP layer that is absent."),
+    Code.SHAPE_MISMATCH: Meaning(ERROR, "A shape contradicts the config or the source."),
+    Code.DEQ_SCALE_DTYPE: Meaning(ERROR, "`deq_scale` has the wrong dtype for the model's."),
+    Code.F16_SCALE: Meaning(WARNING, "F16 weight scales, which the NPU's matmul can reject."),
+    Code.NON_FINITE: Meaning(ERROR, "A weight or scale holds NaN or infinity."),
+    Code.BAD_SCALE: Meaning(ERROR, "A scale is absurdly large, negative by mistake, or zero over codes that are not."),
+    Code.UNSCALED_CODES: Meaning(ERROR, "A float matrix holds 8-bit codes that have lost their scales."),
+    Code.IMPLAUSIBLE_SIZE: Meaning(ERROR, "A linear's weights are far too large or small, as under inverted scales."),
+    Code.ZEROED: Meaning(ERROR, "A matrix or norm is largely zeros, or a file has a hole of zeros."),
+    Code.IDLE_LAYER: Meaning(WARNING, "An expert, tower or draft layer is largely zeros, which some releases have."),
+    Code.ZERO_SCALE: Meaning(WARNING, "A scale is zero, over codes that are all zero."),
+    Code.NOT_POWER_OF_TWO: Meaning(ERROR, "The config claims `ue8m0`, but a scale is no power of two."),
+    Code.DEQ_SCALE: Meaning(ERROR, "`deq_scale` is not `input_scale * weight_scale`."),
+    Code.QUANT_BIAS: Meaning(ERROR, "`quant_bias` contradicts the weights and bias."),
+    Code.IGNORED_OFFSET: Meaning(ERROR, "`weight_offset` is not zero in a layer whose kernel ignores it."),
+    Code.ASYMMETRIC_W8A16: Meaning(WARNING, "W8A16 has offsets, whose sign msmodelslim and the NPU read differently."),
+    Code.UNEQUAL_INPUT_SCALES: Meaning(ERROR, "Fused Ascend linears differ in the input scale that they must share."),
+    Code.UNEQUAL_SCALES: Meaning(
+        WARNING, "Fused linears have different per-tensor scales, so engines requantize them."
+    ),
+    Code.VALUE_MISMATCH: Meaning(ERROR, "Values differ from the source's by more than the scheme allows."),
+    Code.UPDATE_ERASED: Meaning(ERROR, "The source is a light fine-tune, and rounding has undone it."),
+    Code.CONFIG_DIFFERS: Meaning(ERROR, "A setting of the source's config, such as RoPE's, is changed or lost."),
+    Code.CONFIG_TUNED: Meaning(
+        WARNING, "The same, for a token id, the context length, or a setting that may be a default."
+    ),
+    Code.FILE_DIFFERS: Meaning(ERROR, "The tokenizer, a chat template or a processor is not the source's."),
+    Code.FILE_TUNED: Meaning(
+        WARNING, "The same, for sampling settings or for what is rewritten whenever a model is saved."
+    ),
+    Code.ADDED_MTP: Meaning(INFO, "There are draft (MTP) layers that the source lacks."),
+    Code.EXTRA_TENSOR: Meaning(WARNING, "A tensor is not in the source."),
+    Code.NOT_COMPARABLE: Meaning(ERROR, "It cannot be compared with the source: it is rotated, or cannot be read."),
+    Code.BAD_CALIBRATION: Meaning(ERROR, "The record of its smoothing is damaged."),
+    Code.ENGINE_FORMAT: Meaning(ERROR, "The engine, or the GPU, cannot run this format."),
+    Code.ENGINE_CAVEAT: Meaning(
+        WARNING, "It loads right only with a flag or on some hardware, or whether it does is not known."
+    ),
+    Code.ENGINE_FALLBACK: Meaning(WARNING, "It runs, but with unquantized activations or a slower kernel."),
+    Code.ENGINE_PARALLEL: Meaning(ERROR, "Heads, experts or widths do not divide among the ranks."),
+    Code.SPLIT_CUTS_BLOCK: Meaning(ERROR, "A tensor-parallel split falls inside a scale block."),
+    Code.SPLIT_REFINES_BLOCK: Meaning(WARNING, "The same, where the engine copes, at a cost in speed."),
+    Code.KV_DTYPE: Meaning(ERROR, "The engine cannot keep this model's KV cache in that type on that GPU."),
+    Code.KV_REPLICATED: Meaning(INFO, "There are fewer KV heads than ranks, so ranks hold copies."),
 }
 
 
 @dataclass(frozen=True)
 class Finding:
-    code: str
-    severity: str
+    code: Code
+    severity: Severity
     tensor: str | None  # or the file or layer that it is about
     message: str
     hint: str
     check: str  # structure, values, against or engine
 
     def fails(self, strict: bool) -> bool:
-        return self.severity == "error" or (strict and self.severity == "warning")
+        return self.severity is ERROR or (strict and self.severity is WARNING)
 
     @classmethod
     def of(cls, fault: Fault, check: str) -> Finding:
-        return cls(fault.code, CODES[fault.code][0], fault.subject or None, fault.message, fault.hint, check)
+        return cls(fault.code, MEANINGS[fault.code].severity, fault.subject or None, fault.message, fault.hint, check)

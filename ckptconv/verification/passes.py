@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ckptconv.checkpoint.bands import BandReader
 from ckptconv.checkpoint.workers import Workers, batches
-from ckptconv.errors import CkptconvError, Fault
-from ckptconv.verification.findings import CODES
+from ckptconv.errors import CkptconvError, Code, Fault
+from ckptconv.verification.findings import MEANINGS
 
 UNIT_BYTES = 32 << 20
 _UNIT_COST = 64 << 10
@@ -32,10 +32,10 @@ def run_units(
                 found += [(unit.check, fault) for fault in unit.run(reader)]
             except CkptconvError as error:
                 faults = [
-                    fault._replace(code="value-mismatch") if fault.code == "overflow" else fault
+                    fault._replace(code=Code.VALUE_MISMATCH) if fault.code == Code.OVERFLOW else fault
                     for fault in error.faults
                 ]
-                if any(fault.code not in CODES for fault in faults):
+                if any(fault.code not in MEANINGS for fault in faults):
                     raise  # an I/O error says nothing about the checkpoint
                 found += [(unit.check, fault) for fault in faults]
         return sum(unit.nbytes for unit in batch), found

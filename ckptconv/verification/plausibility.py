@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.errors import Fault
+from ckptconv.errors import Code, Fault
 from ckptconv.formats.layer import Layer
 from ckptconv.kernels.interface import BITS, HostArray
 from ckptconv.model.groups import expert_of
@@ -35,7 +35,7 @@ class _Size(NamedTuple):
     largest: float
 
 
-class _Run(NamedTuple):
+class _Zeros(NamedTuple):
     """Zeros within one tensor, by their offsets in its file."""
 
     tensor: Tensor
@@ -52,7 +52,7 @@ class Plausibility:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
-        self._zeros: dict[File, list[_Run]] = {}
+        self._zeros: dict[File, list[_Zeros]] = {}
         self._weights: dict[str, list[_Size]] = {}  # by layer, as stored
         self._scales: dict[str, list[_Size]] = {}
         self._wiped: set[str] = set()  # the layers and tensors that `faults` reported
@@ -63,7 +63,7 @@ class Plausibility:
             edges = np.flatnonzero(np.diff(words == 0, prepend=False, append=False)).reshape(-1, 2)
             is_kept = (edges[:, 1] - edges[:, 0] >= _PROBE_WORDS) | (edges[:, 0] == 0) | (edges[:, 1] == len(words))
             bounds = (edges[is_kept] * _WORD + tensor.offset + start).tolist()
-            self._zeros.setdefault(tensor.file, []).extend([_Run(tensor, *pair) for pair in bounds])
+            self._zeros.setdefault(tensor.file, []).extend([_Zeros(tensor, *pair) for pair in bounds])
 
     def see_weights(self, layer: Layer, data: HostArray) -> None:
         if layer.scheme and layer.scheme.packing:
@@ -87,26 +87,26 @@ class Plausibility:
     def explains(self, fault: Fault) -> bool:
         """Whether it is one more sign of zeros that `faults` reported."""
         is_wiped = fault.subject in self._wiped or fault.subject.rpartition(".")[0] in self._wiped
-        return is_wiped and fault.code in ("value-mismatch", "zero-scale", "quant-bias")
+        return is_wiped and fault.code in (Code.VALUE_MISMATCH, Code.ZERO_SCALE, Code.QUANT_BIAS)
 
     def _zeroed(self) -> Iterator[Fault]:
         """One finding for each file, however many tensors a hole in it covers."""
         layers = {layer.weight.name: layer for layer in self._checkpoint.layers.values()}
         norms = {tensor.name for tensor in self._checkpoint.others if tensor.name.endswith("norm.weight")}
         for file, runs in sorted(self._zeros.items(), key=lambda item: item[0].label):
-            found: dict[str, list[_Run]] = {}
+            found: dict[Code, list[_Zeros]] = {}
             for hole in _holes(runs):
                 verdicts = {
                     self._verdict(layers[run.tensor.name], run, hole) for run in hole if run.tensor.name in layers
                 }
                 if any(run.tensor.name in norms and run.size >= run.tensor.nbytes / 4 for run in hole):
-                    verdicts.add(None if self._has_zero_norms(norms) else "zeroed")
+                    verdicts.add(None if self._has_zero_norms(norms) else Code.ZEROED)
                 for verdict in filter(None, verdicts):
                     found.setdefault(verdict, []).extend(hole)
-            code = "zeroed" if "zeroed" in found else "idle-layer"
+            code = Code.ZEROED if Code.ZEROED in found else Code.IDLE_LAYER
             if runs := found.get(code, []):
                 names = list(dict.fromkeys(run.tensor.name for run in runs))
-                if code == "zeroed":
+                if code == Code.ZEROED:
                     self._wiped |= {*names, *(layers[name].name for name in names if name in layers)}
                 where = f"{names[0]} and {len(names) - 1:,} more" if len(names) > 1 else names[0]
                 message = f"{file.label} has {show_size(sum(run.size for run in runs))} of zeros in {where}"
@@ -122,7 +122,7 @@ class Plausibility:
         is_large_enough = layer.rows >= (self._checkpoint.config.number("vocab_size") or 0)
         return is_large_enough and self._checkpoint.role(layer.name).kind in ("embedding", "head")
 
-    def _verdict(self, layer: Layer, run: _Run, hole: list[_Run]) -> str | None:
+    def _verdict(self, layer: Layer, run: _Zeros, hole: list[_Zeros]) -> Code | None:
         """Padding and dead neurons are whole rows. A hole in a file starts or ends anywhere."""
         tensor, checkpoint = layer.weight, self._checkpoint
         pitch, kind = tensor.nbytes // math.prod(tensor.shape[:-1]), checkpoint.role(layer.name).kind
@@ -130,13 +130,13 @@ class Plausibility:
         ends_the_file = tensor.file is not None and hole[-1].stop > tensor.file.size - _WORD
         is_long = sum(each.size for each in hole) >= (_PROBE_WORDS * _WORD if ends_the_file else max(2 * pitch, _PAGE))
         if is_long and any(_WORD < edge % pitch < pitch - _WORD for edge in (start, stop)):
-            return "zeroed"
+            return Code.ZEROED
         is_table = self._is_vocabulary(layer)
         used = (checkpoint.config.number("vocab_size") or layer.rows) * pitch if is_table else tensor.nbytes
         if min(stop, used) - start < used / 4 or not (is_table or kind in ("linear", "tower")):
             return None
         may_be_idle = kind == "tower" or "norm" in layer.name or expert_of(layer.name) or checkpoint.is_mtp(layer.name)
-        return "idle-layer" if may_be_idle and not ends_the_file else "zeroed"
+        return Code.IDLE_LAYER if may_be_idle and not ends_the_file else Code.ZEROED
 
     def _misscaled(self) -> Iterator[Fault]:
         siblings: dict[str, dict[str, _Size]] = {}
@@ -149,7 +149,7 @@ class Plausibility:
                 size = _overall(self._weights[name])
                 if size.largest < _SMALLEST_PEAK / 100 or size.largest == size.typical:
                     message = f"{layer.weight.name} is dead: its weights are all near zero, or all of one size"
-                    yield Fault("implausible-size", layer.weight.name, message, _GET_IT_AGAIN)
+                    yield Fault(Code.IMPLAUSIBLE_SIZE, layer.weight.name, message, _GET_IT_AGAIN)
         for sizes in siblings.values():
             usual = _Size(*map(statistics.median_low, zip(*sizes.values(), strict=True)))
             for name, size in sizes.items():
@@ -160,7 +160,9 @@ class Plausibility:
                 else:
                     continue
                 message = f"{name} has weights of about {size.typical:.2g}, {cause}"
-                yield Fault("implausible-size", name, message, f"its scales may be inverted or lost: {_GET_IT_AGAIN}")
+                yield Fault(
+                    Code.IMPLAUSIBLE_SIZE, name, message, f"its scales may be inverted or lost: {_GET_IT_AGAIN}"
+                )
 
 
 def _is_far(size: _Size, usual: _Size, *, may_be_dead: bool) -> bool:
@@ -179,9 +181,9 @@ def _overall(sizes: list[_Size]) -> _Size:
     return _Size(statistics.median_low(size.typical for size in sizes), max(size.largest for size in sizes))
 
 
-def _holes(runs: list[_Run]) -> list[list[_Run]]:
+def _holes(runs: list[_Zeros]) -> list[list[_Zeros]]:
     """A file's runs in groups that touch, with one run for each tensor of a group."""
-    holes: list[list[_Run]] = []
+    holes: list[list[_Zeros]] = []
     for run in sorted(runs, key=lambda run: run.start):
         if not holes or holes[-1][-1].stop < run.start:
             holes.append([run])

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.errors import Fault, show_shape
+from ckptconv.errors import Code, Fault, show_shape
 from ckptconv.formats.layer import Layer
 from ckptconv.model.config import ModelConfig
 from ckptconv.model.groups import decoder_layer, expert_of
+from ckptconv.model.projections import Cut, Projection, projection_of
 from ckptconv.model.roles import pattern_of
 
 Allowed = tuple[set[int], set[int]]  # rows and columns; empty where the config does not say
@@ -31,7 +32,7 @@ def check_shapes(checkpoint: Checkpoint, main: str) -> Iterator[Fault]:
                 wanted = f"{config.expert_count} experts of {wanted}"
             message = f"{layer.weight.name} is {show_shape(layer.shape)}, but the config makes it {wanted}"
             hint = "the config and the weights are from different models"
-            yield Fault("shape-mismatch", layer.weight.name, message, hint)
+            yield Fault(Code.SHAPE_MISMATCH, layer.weight.name, message, hint)
 
 
 def _allowed(config: ModelConfig, pattern: str, layer: Layer) -> Allowed:
@@ -45,7 +46,7 @@ def _allowed(config: ModelConfig, pattern: str, layer: Layer) -> Allowed:
         return _attention(config, hidden).get(leaf, _ANY)
     is_routed = parent.endswith(("experts", "experts.*")) and "shared" not in parent
     if parent.endswith(".mlp") or (is_routed and "latent" not in " ".join(config.text)):
-        return _feed_forward(config, hidden).get(leaf, _ANY)
+        return _feed_forward(config, hidden, projection_of(leaf))
     return _ANY
 
 
@@ -64,12 +65,12 @@ def _attention(config: ModelConfig, hidden: set[int]) -> dict[str, Allowed]:
     }
 
 
-def _feed_forward(config: ModelConfig, hidden: set[int]) -> dict[str, Allowed]:
+def _feed_forward(config: ModelConfig, hidden: set[int], projection: Projection) -> Allowed:
     varies = isinstance(config.text.get("intermediate_size"), list)
     keys = [] if varies else [key for key in config.text if "intermediate_size" in key or "ffn" in key]
     sizes = set(filter(None, map(config.number, keys)))
-    return {
-        **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), (sizes, hidden)),
-        **dict.fromkeys(("down_proj", "w2"), (hidden, sizes)),
-        "gate_up_proj": ({2 * size for size in sizes}, hidden),
-    }
+    if projection.cut is Cut.HALVES:
+        return {2 * size for size in sizes}, hidden
+    if projection.part == "down":
+        return hidden, sizes
+    return (sizes, hidden) if projection.part else _ANY

@@ -8,34 +8,27 @@ from ckptconv.checkpoint.completeness import Inventory
 from ckptconv.checkpoint.layer_gaps import has_uniform_layers
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.side_files import missing_files
-from ckptconv.errors import Fault
-from ckptconv.formats.catalog import format_of
-from ckptconv.formats.compressed_tensors import CompressedTensors
-from ckptconv.formats.dialect import kind_of
+from ckptconv.errors import Code, Fault
+from ckptconv.formats.dialect import CONVERT_AGAIN, kind_of
 from ckptconv.formats.layer import Layer
-from ckptconv.formats.modelslim import ModelSlim, deq_scale_dtype
 from ckptconv.model.groups import expert_of, fused_name, scheme_group
-from ckptconv.schemes import E4M3, F16
 from ckptconv.verification.shapes import check_shapes
-
-CONVERT_AGAIN = "convert it again from its source"
 
 
 def check_structure(checkpoint: Checkpoint) -> Iterator[Fault]:
     yield from checkpoint.faults
-    yield from (fault._replace(code="not-convertible") for fault in checkpoint.obstacles)
+    yield from (fault._replace(code=Code.NOT_CONVERTIBLE) for fault in checkpoint.obstacles)
     yield from _files(checkpoint)
     hidden = checkpoint.shards.unreadable | {fault.subject for fault in checkpoint.faults}
     linted = checkpoint.dialect.lint(checkpoint.layers, checkpoint.tensors)
     if checkpoint.shards.hides_unknown_tensors:
-        linted = [fault for fault in linted if fault.code != "missing-tensor"]
+        linted = [fault for fault in linted if fault.code != Code.MISSING_TENSOR]
     yield from (fault for fault in linted if fault.subject not in hidden)
     yield from _claims(checkpoint)
     yield from _groups(checkpoint)
-    parts = _ascend_parts if checkpoint.dialect.name == ModelSlim.name else _parts
     for layer in checkpoint.layers.values():
         if layer.scheme:
-            yield from parts(checkpoint, layer)
+            yield from checkpoint.dialect.lint_layer(layer, layer.scheme, checkpoint.dtype)
     inventory = Inventory(checkpoint)
     yield from inventory.absences()
     yield from inventory.oddities()
@@ -47,24 +40,22 @@ def _files(checkpoint: Checkpoint) -> Iterator[Fault]:
     shards, index = checkpoint.shards, checkpoint.shards.index_name
     if not checkpoint.config.exists:
         message = "there is no config.json, so no engine can load this"
-        yield Fault("no-config", "config.json", message, "copy it from the source")
+        yield Fault(Code.NO_CONFIG, "config.json", message, "copy it from the source")
     if shards.wrapped:
         stored, name = shards.wrapped
         message = f"{stored} has a trainer's prefix, so loaders will not take it for {name}"
-        yield Fault("trainer-prefix", stored, message, "`ckptconv convert` takes the prefix off every name")
+        yield Fault(Code.TRAINER_PREFIX, stored, message, "`ckptconv convert` takes the prefix off every name")
     yield from missing_files(checkpoint, checkpoint.folder.gaps)
     if not (index or shards.faults) and len(shards.files) > 1 and shards.files[0].startswith("model"):
-        message = "there is no model.safetensors.index.json, without which transformers does not load shards"
-        yield Fault("no-index", "model.safetensors.index.json", message, "download it, or convert the checkpoint")
+        message = "there is no model.safetensors.index.json, without which some loaders do not find the shards"
+        yield Fault(Code.NO_INDEX, "model.safetensors.index.json", message, "download it, or convert the checkpoint")
     if index and not shards.faults:
         total = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
         hint = f'set "metadata": {{"total_size": {total}}}'
         if shards.metadata is None:
-            yield Fault(
-                "index-size", index, f"{index} has no `metadata`, which transformers needs to load shards", hint
-            )
+            yield Fault(Code.INDEX_SIZE, index, f"{index} has no `metadata`, which some loaders need", hint)
         elif (claimed := shards.metadata.get("total_size", total)) != total:
-            yield Fault("index-size", index, f"{index} claims {claimed!r:.30} bytes of {total:,}", hint)
+            yield Fault(Code.INDEX_SIZE, index, f"{index} claims {claimed!r:.30} bytes of {total:,}", hint)
 
 
 def _claims(checkpoint: Checkpoint) -> Iterator[Fault]:
@@ -72,10 +63,10 @@ def _claims(checkpoint: Checkpoint) -> Iterator[Fault]:
     if not dialect.settings:
         if checkpoint.is_quantized:
             message = "tensors are quantized, but config.json has no quantization_config"
-            yield Fault("config-mismatch", "config.json", message, "restore the one that came with them")
+            yield Fault(Code.CONFIG_MISMATCH, "config.json", message, "restore the one that came with them")
     elif not (checkpoint.is_quantized or checkpoint.faults):
         message = f"the config claims {dialect.name} quantization, but no tensor is quantized"
-        yield Fault("config-mismatch", "config.json", message, "remove the stale quantization settings")
+        yield Fault(Code.CONFIG_MISMATCH, "config.json", message, "remove the stale quantization settings")
     else:
         for layer in checkpoint.layers.values():
             yield from _claim(checkpoint, layer)
@@ -84,10 +75,10 @@ def _claims(checkpoint: Checkpoint) -> Iterator[Fault]:
 def _claim(checkpoint: Checkpoint, layer: Layer) -> Iterator[Fault]:
     name, dialect = layer.name, checkpoint.dialect
     claimed, actual = dialect.claim(name), kind_of(layer.scheme)
-    if claimed in (None, actual) or (actual, claimed, dialect.name) == ("fp4", "fp8", "fp8"):
+    if claimed is None or dialect.bears_out(claimed, actual):
         return
     is_optional = checkpoint.role(name).kind == "tower" or checkpoint.is_mtp(name)
-    code = "skip-list-optional" if is_optional else "skip-list"
+    code = Code.SKIP_LIST_OPTIONAL if is_optional else Code.SKIP_LIST
     if actual == "float":
         if not _engines_leave_alone(checkpoint, layer):
             message = f"{name} is unquantized, but engines will expect {claimed}: no skip list names it"
@@ -96,54 +87,29 @@ def _claim(checkpoint: Checkpoint, layer: Layer) -> Iterator[Fault]:
         message = f"{name} is {actual}, but the config says to leave it unquantized"
         yield Fault(code, name, message, "take it off the config's skip list")
     else:
-        yield Fault("config-mismatch", name, f"{name} is {actual}, but the config says {claimed}", CONVERT_AGAIN)
+        yield Fault(Code.CONFIG_MISMATCH, name, f"{name} is {actual}, but the config says {claimed}", CONVERT_AGAIN)
 
 
 def _engines_leave_alone(checkpoint: Checkpoint, layer: Layer) -> bool:
     """Whether a float layer that no skip list names in full is safe all the same."""
     name, dialect, kind = layer.name, checkpoint.dialect, checkpoint.role(layer.name).kind
-    # compressed-tensors quantizes a head unless it is told not to; other dialects' engines know better.
-    is_exposed_head = name.endswith("lm_head") and dialect.name == CompressedTensors.name
+    is_exposed_head = name.endswith("lm_head") and dialect.quantizes_heads
     if kind not in ("linear", "tower") and not is_exposed_head:
         return True
     aliases = [fused_name(name)]
     if expert := expert_of(name):
         aliases += [expert.parent, layer.linears()[0].name]
-    return dialect.name != ModelSlim.name and any(dialect.claim(alias) == "float" for alias in aliases)
+    return not dialect.lists_every_module and any(dialect.claim(alias) == "float" for alias in aliases)
 
 
 def _groups(checkpoint: Checkpoint) -> Iterator[Fault]:
     kinds: dict[str, dict[object, Layer]] = {}
     for name, layer in checkpoint.layers.items():
         scheme = layer.scheme
-        kind = scheme and (scheme.element, scheme.block, scheme.activations, scheme.packing)
+        kind = scheme and (scheme.element, scheme.block, scheme.activations)
         kinds.setdefault(scheme_group(name), {}).setdefault(kind, layer)
     for group, members in kinds.items():
         if len(members) > 1:
-            found = [f"{layer.name} is {format_of(layer, checkpoint.dialect.name)}" for layer in members.values()]
+            found = [f"{layer.name} is {checkpoint.format_of(layer)}" for layer in members.values()]
             message = f"engines load {group} as one, but {' and '.join(found)}"
-            yield Fault("mixed-group", group, message, f"{CONVERT_AGAIN}, with one format for the group")
-
-
-def _parts(checkpoint: Checkpoint, layer: Layer) -> Iterator[Fault]:
-    assert layer.scheme
-    absent = []
-    if layer.scheme.is_static and "input_scale" not in layer.parts:
-        absent.append("input_scale")
-    if layer.scheme.scale_dtype == E4M3.dtype and not layer.matrix(0).second_scale:
-        absent.append("global scale")
-    for part in absent:
-        yield Fault("missing-part", layer.name, f"{layer.name} has no {part}, which its scheme needs", CONVERT_AGAIN)
-
-
-def _ascend_parts(checkpoint: Checkpoint, layer: Layer) -> Iterator[Fault]:
-    assert layer.scheme
-    deq_scale, wanted = layer.parts.get("deq_scale"), deq_scale_dtype(layer.name, checkpoint.dtype)
-    if deq_scale and deq_scale.dtype != wanted:
-        message = f"{deq_scale.name} is {deq_scale.dtype}, but a {checkpoint.dtype.name} model needs {wanted}"
-        hint = "serve it in the dtype that it was made for, and set that in config.json"
-        yield Fault("deq-scale-dtype", deq_scale.name, message, hint)
-    if layer.scheme.activations in ("dynamic", "mix") and layer.scheme.scale_dtype == F16.dtype:
-        name = layer.parts["scale"].name
-        message = f"{name} is F16, which the NPU's matmul can reject"
-        yield Fault("f16-scale", name, message, "convert it to its own format again, which writes F32")
+            yield Fault(Code.MIXED_GROUP, group, message, f"{CONVERT_AGAIN}, with one format for the group")

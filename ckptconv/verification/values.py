@@ -7,13 +7,13 @@ from functools import partial
 
 import numpy as np
 
-from ckptconv.checkpoint.bands import BandReader, band_shape, steps, tiles
+from ckptconv.checkpoint.bands import BandReader, band_shape, spans, tiles
 from ckptconv.checkpoint.damage import bad_scale, not_finite
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.plain import CHUNK_BYTES, read_plain
-from ckptconv.errors import Fault
+from ckptconv.errors import Code, Fault
+from ckptconv.formats.dialect import CONVERT_AGAIN
 from ckptconv.formats.layer import Layer, Matrix, Part
-from ckptconv.formats.modelslim import ModelSlim
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import LARGEST_BAND, HostArray
 from ckptconv.kernels.scales import all_finite, is_power_of_two
@@ -24,15 +24,14 @@ from ckptconv.storage.headers import Tensor
 from ckptconv.verification.ascend_values import check_static
 from ckptconv.verification.passes import UNIT_BYTES, Unit
 from ckptconv.verification.plausibility import Plausibility
-from ckptconv.verification.structure import CONVERT_AGAIN
 
 
 def value_units(checkpoint: Checkpoint, seen: Plausibility) -> dict[str, list[Unit]]:
     """The checks of each layer, tensor or group, by its name."""
 
     def scans(tensor: Tensor, layer: Layer | None) -> list[Unit]:
-        spans = steps(range(tensor.nbytes), UNIT_BYTES)
-        return [Unit("values", len(span), partial(_scan, tensor, layer, span, seen)) for span in spans]
+        runs = spans(range(tensor.nbytes), UNIT_BYTES)
+        return [Unit("values", len(span), partial(_scan, tensor, layer, span, seen)) for span in runs]
 
     units = {t.name: scans(t, None) for t in checkpoint.others if t.dtype in FLOATS and is_learned(t.name)}
     groups: dict[str, list[Layer]] = {}
@@ -58,7 +57,7 @@ def value_units(checkpoint: Checkpoint, seen: Plausibility) -> dict[str, list[Un
 def _scan(tensor: Tensor, layer: Layer | None, span: range, seen: Plausibility, reader: BandReader) -> list[Fault]:
     """Read stored bytes as they lie."""
     scheme = layer and layer.scheme
-    for chunk in steps(span, CHUNK_BYTES):
+    for chunk in spans(span, CHUNK_BYTES):
         data = reader.device.host_buffer("out", (1, len(chunk)), INT8)[0]
         read_plain(reader, tensor, tensor.dtype, chunk.start, data)
         if scheme and not scheme.packing and not all_finite(data, scheme.element):
@@ -74,7 +73,7 @@ def _positive(tensor: Tensor, reader: BandReader) -> Iterator[Fault]:
     if not np.isfinite(values).all():
         yield from not_finite(tensor.name).faults
     elif not (values > 0).all():
-        yield Fault("bad-scale", tensor.name, f"{tensor.name} is zero or negative", CONVERT_AGAIN)
+        yield Fault(Code.BAD_SCALE, tensor.name, f"{tensor.name} is zero or negative", CONVERT_AGAIN)
 
 
 def _quantized(
@@ -84,8 +83,8 @@ def _quantized(
     matrix = layer.matrix(index)
     if matrix.weight.transposed:  # order is of no account here, so read it as it lies
         matrix = matrix.flipped()
-    is_ascend, needs_sums = checkpoint.dialect.name == ModelSlim.name, "quant_bias" in layer.parts
-    span, sums = range(matrix.rows), np.zeros(matrix.rows * needs_sums, np.int32)
+    needs_sums = "quant_bias" in layer.parts
+    span, sums = range(matrix.rows), np.zeros(matrix.rows if needs_sums else 0, np.int32)
     for rows, cols in tiles(span, matrix.cols, band_shape([matrix], None, LARGEST_BAND)):
         grid = reader.sound_grid(matrix, rows, cols)
         if needs_sums:
@@ -93,7 +92,7 @@ def _quantized(
         yield from _scales(layer, matrix, grid.scales)
         seen.see_scales(layer, grid.scales)
         if grid.zero_points is not None:
-            yield from _zero_points(layer, grid.zero_points, is_ascend=is_ascend)
+            yield from _zero_points(layer, grid.zero_points, is_for_npu=checkpoint.dialect.is_for_npu)
     if "deq_scale" in layer.parts and "input_scale" in layer.parts:
         yield from check_static(checkpoint, layer, span, sums, reader)
 
@@ -106,23 +105,27 @@ def _scales(layer: Layer, matrix: Matrix, scales: HostArray) -> Iterator[Fault]:
     if largest * matrix.element.max_value > F32.max_value:
         raise bad_scale(name, largest)
     if not sizes.all():
-        yield Fault("zero-scale", name, f"{name} holds a zero", "harmless, unless an engine requantizes the layer")
+        yield Fault(Code.ZERO_SCALE, name, f"{name} holds a zero", "harmless, unless an engine requantizes the layer")
     if layer.scheme.power_of_two and layer.scheme.scale_dtype in FLOATS and (odd := ~is_power_of_two(scales)).any():
         message = f"the config claims ue8m0, but {name} holds {scales[odd][0]:.4g}, which is no power of two"
-        yield Fault("not-power-of-two", name, message, "remove `scale_fmt`, or convert the source --to fp8-block-ue8m0")
+        yield Fault(
+            Code.NOT_POWER_OF_TWO, name, message, "remove `scale_fmt`, or convert the source --to fp8-block-ue8m0"
+        )
 
 
-def _zero_points(layer: Layer, values: HostArray, *, is_ascend: bool) -> Iterator[Fault]:
+def _zero_points(layer: Layer, values: HostArray, *, is_for_npu: bool) -> Iterator[Fault]:
     assert layer.scheme
     name = layer.parts["zero_point"].name
     if not np.isfinite(values).all():
         yield from not_finite(name).faults
-    elif is_ascend and values.any():
+    elif is_for_npu and values.any():
         if layer.scheme.activations == "float":
             message = f"{name} is not zero: the file means to subtract it, and the NPU's operator adds it"
-            yield Fault("asymmetric-w8a16", name, message, "convert it --to ascend-w8a16, which is symmetric")
+            yield Fault(Code.ASYMMETRIC_W8A16, name, message, "convert it --to ascend-w8a16, which is symmetric")
         else:
-            yield Fault("ignored-offset", name, f"{name} is not zero, but the NPU's kernel ignores it", CONVERT_AGAIN)
+            yield Fault(
+                Code.IGNORED_OFFSET, name, f"{name} is not zero, but the NPU's kernel ignores it", CONVERT_AGAIN
+            )
 
 
 def _shared(checkpoint: Checkpoint, group: str, members: list[Layer], reader: BandReader) -> Iterator[Fault]:
@@ -136,10 +139,10 @@ def _shared(checkpoint: Checkpoint, group: str, members: list[Layer], reader: Ba
         if "input_scale" in layer.parts:
             yield from _positive(layer.parts["input_scale"], reader)
         if (offset := layer.parts.get("input_zero_point")) and not (np.abs(reader.floats(offset) + 0.5) < 128).all():
-            yield Fault("bad-scale", offset.name, f"{offset.name} is outside -128 to 127", CONVERT_AGAIN)
-    if checkpoint.dialect.name == ModelSlim.name and differ("input_scale", "input_zero_point"):
+            yield Fault(Code.BAD_SCALE, offset.name, f"{offset.name} is outside -128 to 127", CONVERT_AGAIN)
+    if checkpoint.dialect.is_for_npu and differ("input_scale", "input_zero_point"):
         message = f"the linears of {group} have different input scales, and the fused layer keeps only the last"
-        yield Fault("unequal-input-scales", group, message, CONVERT_AGAIN)
+        yield Fault(Code.UNEQUAL_INPUT_SCALES, group, message, CONVERT_AGAIN)
     elif all(layer.scheme and layer.scheme.block == PER_TENSOR for layer in members) and differ("scale"):
-        message = f"the linears of {group} have different scales, so vLLM rounds them again to the largest"
-        yield Fault("unequal-scales", group, message, "converting the float model --to fp8-tensor gives them one")
+        message = f"the linears of {group} have different scales, so engines round them again to the largest"
+        yield Fault(Code.UNEQUAL_SCALES, group, message, "converting the float model --to fp8-tensor gives them one")

@@ -1,3 +1,0 @@
-"""Exit codes other than 0."""
-
-FOUND_FAULT, COULD_NOT_RUN, INTERRUPTED = 1, 2, 130

@@ -1,1 +1,0 @@
-"""Rules to a frozen plan, and the plan to files."""

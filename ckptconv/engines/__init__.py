@@ -1,0 +1,1 @@
+"""All that is known of the engines that load checkpoints, and of the cards that they run on."""

@@ -1,0 +1,148 @@
+"""The engines, and which formats each loads on which cards, as read from its source at the version named here."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ckptconv.engines.cards import Card
+from ckptconv.errors import Code, refusal, unknown_name
+from ckptconv.formats.compressed_tensors import CompressedTensors
+from ckptconv.formats.dialect import Dialect, kind_of
+from ckptconv.formats.fp8 import Fp8, Undeclared
+from ckptconv.formats.gpt_oss import GptOss
+from ckptconv.formats.modelopt import ModelOpt
+from ckptconv.formats.modelslim import ModelSlim
+from ckptconv.model.config import word
+from ckptconv.schemes import E4M3, MX_BLOCK, Scheme
+
+
+class Support(NamedTuple):
+    lowest: int = 0  # the oldest GPU that loads it
+    native: int = 0  # the oldest that runs it with quantized activations
+    highest_nvidia: int = 999
+    lowest_amd: int | None = None  # if not the same
+
+    def lowest_for(self, card: Card) -> int:
+        return self.lowest_amd if card.gfx and self.lowest_amd else self.lowest
+
+
+Stored = tuple[type[Dialect], str]  # a dialect, and a kind of element as `stored_as` names it
+
+
+def stored_as(scheme: Scheme, dialect: type[Dialect]) -> Stored:
+    return dialect, "mxfp8" if (scheme.element, scheme.block) == (E4M3, MX_BLOCK) else kind_of(scheme)
+
+
+@dataclass(frozen=True, eq=False)
+class Engine:
+    name: str  # as `--engine` takes it
+    title: str
+    version: str
+    loads: Mapping[Stored, Support]  # it does not load what is absent here
+    unread: tuple[Stored, ...] = ()  # but for these its source was not read, so there is no verdict either way
+    unread_families: tuple[str, ...] = ()  # it has a loader of their own for these
+    usual_dialects: tuple[type[Dialect], ...] = ()  # `convert` writes these for it, so it heeds its rules for them
+    float_modules: Mapping[str, str] = field(default_factory=dict)  # words of names that it wants unquantized, and why
+
+    def __str__(self) -> str:
+        return f"{self.title} {self.version}"
+
+
+_FOUR_BIT: tuple[Stored, ...] = (
+    (Fp8, "fp4"),
+    (CompressedTensors, "fp4"),
+    (CompressedTensors, "int4"),
+    (ModelOpt, "fp4"),
+    (GptOss, "fp4"),
+)
+
+VLLM = Engine(
+    "vllm",
+    "vLLM",
+    "0.36.0",
+    loads={
+        (Fp8, "fp8"): Support(75, 89),
+        (Fp8, "mxfp8"): Support(80, 100),
+        (Fp8, "fp4"): Support(80, 100),
+        (CompressedTensors, "fp8"): Support(75, 89),
+        (CompressedTensors, "int8"): Support(75, highest_nvidia=99),
+        (CompressedTensors, "mxfp8"): Support(75, 100),
+        (CompressedTensors, "fp4"): Support(75, 100),
+        (CompressedTensors, "int4"): Support(75),
+        (ModelOpt, "fp8"): Support(80, 89),
+        (ModelOpt, "mxfp8"): Support(80, 100),
+        (ModelOpt, "fp4"): Support(75, 100),
+        (GptOss, "fp4"): Support(80),
+    },
+    usual_dialects=(Undeclared, Fp8, CompressedTensors, ModelOpt),
+)
+SGLANG = Engine(
+    "sglang",
+    "SGLang",
+    "1.0.1",
+    loads={
+        (Fp8, "fp8"): Support(80, 89),
+        (Fp8, "mxfp8"): Support(100, lowest_amd=90),
+        (CompressedTensors, "fp8"): Support(80, 89),
+        (CompressedTensors, "int8"): Support(80),
+        (CompressedTensors, "mxfp8"): Support(100),
+        (CompressedTensors, "fp4"): Support(80),
+        (CompressedTensors, "int4"): Support(80),
+        (ModelOpt, "fp8"): Support(89),
+    },
+    unread=_FOUR_BIT,
+    usual_dialects=(Undeclared, Fp8, CompressedTensors, ModelOpt),
+)
+TOKENSPEED = Engine(
+    "tokenspeed",
+    "TokenSpeed",
+    "f4d8ec6e",
+    loads={(Fp8, "fp8"): Support(90), (Fp8, "mxfp8"): Support(90), (CompressedTensors, "fp8"): Support(90)},
+    unread=_FOUR_BIT,
+)
+VLLM_ASCEND = Engine(
+    "vllm-ascend",
+    "vllm-ascend",
+    "182b75e",
+    loads={
+        **{(ModelSlim, kind): Support() for kind in ("int8", "mxfp8", "int4")},
+        **{(CompressedTensors, kind): Support() for kind in ("int8", "fp8")},
+    },
+    unread=(*_FOUR_BIT, (Fp8, "mxfp8"), (ModelOpt, "mxfp8")),
+    unread_families=("deepseek_v4",),
+    usual_dialects=(ModelSlim,),
+    float_modules={
+        "kv_b_proj": "vllm-ascend requires it unquantized",
+        "indexer": "Ascend's sparse attention takes it unquantized",
+    },
+)
+TRANSFORMERS = Engine(
+    "transformers",
+    "transformers",
+    "5.27.1",
+    loads={
+        (Fp8, "fp8"): Support(native=89),
+        (Fp8, "mxfp8"): Support(),
+        (Fp8, "fp4"): Support(),
+        (GptOss, "fp4"): Support(),
+        **{(CompressedTensors, kind): Support() for kind in ("fp8", "int8", "mxfp8", "fp4", "int4")},
+    },
+    usual_dialects=(Undeclared, Fp8, CompressedTensors),
+)
+ENGINES = {engine.name: engine for engine in (VLLM, SGLANG, TOKENSPEED, VLLM_ASCEND, TRANSFORMERS)}
+
+
+def engine_named(typed: str | None, card: Card | None = None) -> Engine:
+    """vLLM, if none is named."""
+    engine = ENGINES.get(word(typed).replace("_", "-")) if typed else VLLM
+    if engine is None:
+        raise unknown_name("engine", str(typed), ENGINES)
+    if card and engine is VLLM_ASCEND:
+        raise refusal(Code.BAD_OPTION, "--gpu", f"{engine.title} runs on NPUs", "leave --gpu out")
+    return engine
+
+
+def usual_engines(dialect: type[Dialect]) -> list[Engine]:
+    return [engine for engine in ENGINES.values() if dialect in engine.usual_dialects]

@@ -1,0 +1,100 @@
+"""Whether a model's heads, experts and scale blocks survive a split across ranks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator
+
+from ckptconv.engines.catalog import SGLANG, TOKENSPEED, VLLM, VLLM_ASCEND, Engine
+from ckptconv.engines.deployment import Case, Deployment
+from ckptconv.errors import Code, Fault
+from ckptconv.formats.fp8 import Fp8
+from ckptconv.model.config import ModelConfig
+from ckptconv.model.groups import fused_name
+from ckptconv.model.parallel import Parallel, norm_ways, split_of
+from ckptconv.schemes import WHOLE
+from ckptconv.storage.headers import Tensor
+
+_FINEST_REFINEMENT = 32
+_FUSED_BY_HEADS_OR_HALVES = ("qkv_proj", "gate_up_proj", "w13", "wqkv")
+_FORMAT_WITHOUT_BLOCKS = {TOKENSPEED: "bf16", VLLM_ASCEND: "ascend-w8a8-dynamic"}
+
+
+def check_splits(deployment: Deployment, engine: Engine, parallel: Parallel) -> list[Fault]:
+    faults = list(_faults(deployment, engine, parallel))
+    if not faults:
+        return []
+    ways_out = [_nearest_layout(deployment, engine, parallel)]
+    if all(fault.code in (Code.SPLIT_CUTS_BLOCK, Code.SPLIT_REFINES_BLOCK) for fault in faults):
+        command = deployment.conversion(f"--to {_FORMAT_WITHOUT_BLOCKS.get(engine, 'fp8-channel')}")
+        ways_out.append(f"`{command}` has no blocks to cut")
+    hint = "; or ".join(filter(None, ways_out)) or "choose a number of ranks that divides it"
+    return [fault._replace(hint=hint) for fault in faults]
+
+
+def replicated_heads(config: ModelConfig, vectors: Iterable[Tensor], tp: int) -> Iterator[Fault]:
+    heads = config.kv_heads
+    if not heads or heads >= tp or tp % heads or config.number("kv_lora_rank"):
+        return
+    message = f"{heads} KV heads on {tp} ranks: each head, and its cache, is copied to {tp // heads} of them"
+    norm = next((tensor for tensor in vectors if tensor.name.endswith("k_norm.weight")), None)
+    if norm and norm_ways(norm.name, norm.numel, config, tp) > 1:
+        message += f"; k_norm spans them, and shards likewise, in {heads} slices of {norm.numel // heads}"
+    hint = f"the cache for a token is no smaller than at --tp {heads}"
+    yield Fault(Code.KV_REPLICATED, "num_key_value_heads", message, hint)
+
+
+def _nearest_layout(deployment: Deployment, engine: Engine, parallel: Parallel) -> str | None:
+    sizes = sorted({parallel.tp, *(1 << power for power in range(parallel.tp.bit_length()))}, reverse=True)
+    for other in (Parallel(size, ep) for size in sizes for ep in ((1, size) if deployment.routed_formats else (1,))):
+        if not any(_faults(deployment, engine, other)):
+            return f"--tp {other.tp} --ep {other.ep} fits" if other.ep > 1 else f"--tp {other.tp} fits"
+    return None
+
+
+def _faults(deployment: Deployment, engine: Engine, parallel: Parallel) -> Iterator[Fault]:
+    for text in _uneven_counts(deployment.config, engine, parallel):
+        yield Fault(Code.ENGINE_PARALLEL, "config.json", f"{engine}: {text}", "")
+    for layer in deployment.layers:
+        if found := _misfit(Case(deployment, layer), engine, parallel):
+            code, text = found
+            yield Fault(code, layer.name, f"{engine}: {layer.name} {text}", "")
+
+
+def _uneven_counts(config: ModelConfig, engine: Engine, parallel: Parallel) -> Iterator[str]:
+    tp, ep = parallel.tp, parallel.ep
+    heads, kv_heads, experts = config.heads, config.kv_heads, config.expert_count
+    if heads and heads % tp:
+        yield f"{heads} attention heads do not divide among {tp} ranks"
+    if kv_heads and max(kv_heads, tp) % min(kv_heads, tp) and not config.number("kv_lora_rank"):
+        yield f"{kv_heads} KV heads neither divide among {tp} ranks nor copy evenly"
+    if not parallel.is_even:
+        yield f"{tp} ranks do not form {ep} expert groups"
+    if experts and experts % ep and engine not in (VLLM, VLLM_ASCEND):
+        yield f"{experts} experts do not divide into {ep} groups"
+    if ep > 1 and parallel.expert_tp > 1 and engine in (VLLM, VLLM_ASCEND, TOKENSPEED):
+        yield f"experts cannot be both split {parallel.expert_tp} ways and grouped"
+
+
+def _misfit(case: Case, engine: Engine, parallel: Parallel) -> tuple[Code, str] | None:
+    layer = case.layer
+    if case.role != "linear":
+        return None  # embeddings are padded to fit
+    split = split_of(layer.name, layer.shape[-2], layer.cols, case.config, parallel)
+    for size, ways in split.parts:
+        if size % ways:
+            return Code.ENGINE_PARALLEL, f"has {size} {split.axis}, which do not divide among {ways} ranks"
+    side = WHOLE if layer.scheme is None else getattr(layer.scheme.block, split.axis)
+    is_fused = split.axis == "rows" and fused_name(layer.name).endswith(_FUSED_BY_HEADS_OR_HALVES)
+    checks_whole = is_fused and engine in ((VLLM, SGLANG) if case.is_expert else (SGLANG, TOKENSPEED))
+    cut = next(((size, ways) for size, ways in split.parts if size // ways % side and (ways > 1 or checks_whole)), None)
+    if side == WHOLE or cut is None:
+        return None
+    size, ways = cut
+    found = f"has {size // ways} {split.axis} on each rank, not a multiple of its {side}-wide blocks"
+    if case.is_expert and case.deployment.dialect is Fp8 and engine in (VLLM, SGLANG):
+        hidden = layer.cols if split.axis == "rows" else layer.shape[-2]
+        finer = math.gcd(side, size // ways, hidden)
+        if finer >= _FINEST_REFINEMENT and (engine is VLLM or size % side == hidden % side == 0):
+            return Code.SPLIT_REFINES_BLOCK, f"{found}; the engine refines them to {finer}, on its Triton kernels only"
+    return Code.SPLIT_CUTS_BLOCK, found

@@ -1,0 +1,1 @@
+"""Carrying out a plan: tasks, bands through kernels, and the destination."""

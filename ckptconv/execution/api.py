@@ -1,0 +1,114 @@
+"""`convert`: open, plan, check, execute."""
+
+from __future__ import annotations
+
+import functools
+import os
+import time
+from collections.abc import Iterable
+
+from ckptconv.checkpoint.completeness import open_whole
+from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint
+from ckptconv.checkpoint.workers import thread_count
+from ckptconv.errors import Code, refusal, require_extra
+from ckptconv.execution.destination import check_destination, destination_of
+from ckptconv.execution.run import Progress, Runner, execute, run_locally
+from ckptconv.execution.summary import Conversion, summarize_formats
+from ckptconv.kernels import devices
+from ckptconv.planning.planner import Request, make_plan
+from ckptconv.planning.recipe import Recipe, TypedRules, read_recipe
+from ckptconv.planning.static import DEFAULT_MAX_STATIC_ERROR
+from ckptconv.storage.files import Location
+from ckptconv.storage.staging import Staging
+from ckptconv.units import parse_size
+
+
+def convert(
+    source: Location,
+    output: Location,
+    to: str | None = None,
+    *,
+    like: Location | None = None,
+    recipe: Location | None = None,
+    keep: Iterable[str] = (),
+    rules: TypedRules = (),
+    dialect: str | None = None,
+    block: str | tuple[int, int] | None = None,
+    experts: str | None = None,
+    expert_grid: str | None = None,
+    calibration: Location | None = None,
+    smooth: bool = True,
+    max_static_error: float = DEFAULT_MAX_STATIC_ERROR,
+    device: str = "auto",
+    threads: int | None = None,
+    max_shard_size: int | str = "5GB",
+    partial: bool = False,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    ray: str | None = None,
+    progress: Progress | None = None,
+) -> Conversion:
+    """Convert the checkpoint at `source` into the folder `output`, which appears whole or not at all.
+
+    Give a format (`to`), a checkpoint to imitate (`like`) or a TOML `recipe`. The other arguments are the options of
+    `ckptconv convert`; `rules` maps globs to formats. `progress` is called with the bytes written and the total.
+    Raises `CkptconvError` for bad input. After an interruption, the same call carries on.
+    """
+    started = time.perf_counter()
+    wanted = (read_recipe(recipe) if recipe else Recipe()).extended(to, keep, rules, dialect, block, experts)
+    _check_choices(wanted, like, calibration, max_static_error)
+    shard_size = parse_size(max_shard_size)
+    thread_count(threads)
+    resolved = str(device) if ray else devices.resolve(device)  # a cluster's GPUs are on its workers
+
+    checkpoint = open_whole(source, expert_grid, partial=partial)
+    reference = None if like is None else open_checkpoint(like, expert_grid)
+    checkpoints = [checkpoint, reference] if reference else [checkpoint]
+    destination = destination_of(output, checkpoints, [path for path in (recipe, calibration) if path])
+    request = Request(wanted, reference, calibration, smooth, max_static_error, expert_grid, shard_size, partial)
+    plan = make_plan(checkpoint, request)
+
+    staging = Staging(destination, plan.incoming, overwrite=overwrite)
+    free, destination_notes = check_destination(staging, plan, dry_run=dry_run)
+    done, resumed = (
+        ([], 0) if dry_run else execute(plan, staging, _runner(checkpoint, ray, resolved, threads), progress)
+    )
+    return Conversion(
+        source=os.fspath(source),
+        output=os.fspath(output),
+        dry_run=dry_run,
+        dialect=plan.dialect,
+        device=resolved,
+        tensors=plan.tensor_count,
+        shards=len(plan.model_shards),
+        bytes_read=checkpoint.shard_bytes,
+        bytes_written=plan.output_bytes,
+        bytes_free=free,
+        bytes_resumed=resumed,
+        seconds=time.perf_counter() - started,
+        formats=summarize_formats(plan, done),
+        layers=list(plan.outcomes),
+        notes=[*plan.notes, *destination_notes],
+    )
+
+
+def _check_choices(wanted: Recipe, like: Location | None, calibration: Location | None, max_error: float) -> None:
+    if like is not None and (wanted != Recipe() or calibration):
+        message = "--like takes every choice from its reference, so it cannot go with a format, rules or a calibration"
+        raise refusal(Code.BAD_OPTION, "--like", message, "give only one of them")
+    if like is None and wanted.to is None:
+        hint = "pass --to FORMAT, --like REF, or a recipe that sets `to`"
+        raise refusal(Code.BAD_OPTION, "--to", "no target format is given", hint)
+    if not max_error >= 0:
+        message = f"{max_error} is no error limit"
+        raise refusal(Code.BAD_OPTION, "--max-static-error", message, "give a fraction, like 0.05")
+
+
+def _runner(source: Checkpoint, ray: str | None, device: str, threads: int | None) -> Runner:
+    if not ray:
+        count = thread_count(threads, mostly_waits=source.folder.is_remote)
+        return functools.partial(run_locally, device=device, threads=count)
+    from ckptconv.execution.cluster import run_on_ray
+
+    require_extra("--ray", "ray")
+    return functools.partial(run_on_ray, address=ray, device=device, threads=threads)

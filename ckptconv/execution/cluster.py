@@ -1,0 +1,145 @@
+"""Running a plan as Ray tasks, one for each output shard, over a shared file system."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import threading
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ckptconv import __version__
+from ckptconv.checkpoint.workers import thread_count
+from ckptconv.errors import CkptconvError, Code, Fault, raise_if_any, refusal
+from ckptconv.execution.run import Done, Work, run_locally
+from ckptconv.kernels import devices
+from ckptconv.planning.plan import Job, TensorJob
+from ckptconv.storage.files import File, LocalFile, io_failure, read_range
+from ckptconv.storage.headers import Tensor
+from ckptconv.storage.staging import sync
+
+_PROBE_SECONDS = 120
+_RETRIES = 5  # of a task whose worker died; writing the same bytes again is harmless
+_SHARE_PATHS = "mount the source and the output's folder at the same paths on every node"
+
+
+@contextmanager
+def private_ray() -> Iterator[None]:
+    """Ray nodes started within this listen on loopback alone, and run no dashboard process."""
+    os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+    from ray._private import node, ray_constants
+
+    # Even with statistics and the dashboard off, the dashboard's process starts and queries cloud metadata addresses.
+    before = node.Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER
+    node.Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER = lambda *_, **__: None, False
+    try:
+        yield
+    finally:
+        node.Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER = before
+        del os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+
+
+@contextmanager
+def _connected(address: str) -> Iterator[Any]:
+    # Else, under `uv run`, Ray uploads the current folder, with any checkpoints in it.
+    os.environ.setdefault("RAY_ENABLE_UV_RUN_RUNTIME_ENV", "0")
+    import ray
+
+    if ray.is_initialized():  # the caller's own connection stays as it is
+        yield ray
+        return
+    quiet = {"log_to_driver": False, "logging_level": logging.ERROR}
+    on_termination = signal.getsignal(signal.SIGTERM)
+    try:
+        if address == "local":
+            with private_ray():
+                ray.init("local", include_dashboard=False, object_store_memory=256 << 20, **quiet)
+        else:
+            ray.init(address, **quiet)
+    except (OSError, RuntimeError, ValueError) as error:
+        message = f"cannot reach Ray at {address}: {error!s:.200}"
+        hint = "give HOST:PORT as `ray start --head` printed it, `auto`, or `local`"
+        raise refusal(Code.CLUSTER, address, message, hint) from error
+    try:
+        if on_termination is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_termination)  # Ray replaces the program's handler with its own
+        yield ray
+    finally:
+        ray.shutdown()
+
+
+def run_on_ray(works: list[Work], *, address: str, device: str, threads: int | None) -> Generator[Done, None, None]:
+    resource = "GPU" if device.startswith("cuda") else "CPU"
+    device = "cuda" if resource == "GPU" else device  # Ray picks each task's GPU
+    with _connected(address) as ray:
+        nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(resource, 0) >= 1]
+        if not nodes:
+            raise refusal(Code.CLUSTER, address, f"no node of the cluster has a {resource}", "add workers to it")
+        running: list[Any] = []
+        try:
+            _check_nodes(ray, nodes, works)
+            cores = min(thread_count(threads), *(int(node["Resources"].get("CPU", 0)) for node in nodes))
+            task = ray.remote(num_cpus=cores, num_gpus=int(resource == "GPU"), max_retries=_RETRIES)(_write_shard)
+            running = [task.remote(work, device, threads or cores) for work in works]
+            while running:
+                finished, running = ray.wait(running)
+                result = ray.get(finished[0])
+                if isinstance(result, CkptconvError):
+                    raise result
+                yield from result
+        except ray.exceptions.RayError as error:
+            message = f"a Ray task failed: {str(error).strip().splitlines()[-1]:.300}"
+            hint = "check that every node has this ckptconv, and run the same command again"
+            raise refusal(Code.CLUSTER, address, message, hint) from error
+        finally:
+            for left in running:  # nothing may write once the output's lock is released
+                ray.cancel(left, force=True)
+            if running:
+                ray.wait(running, num_returns=len(running), timeout=_PROBE_SECONDS)
+
+
+def _inputs(job: Job) -> list[Tensor | None]:
+    return [job.source, job.factors] if isinstance(job, TensorJob) else [piece.layer.weight for piece in job.pieces]
+
+
+def _check_nodes(ray: Any, nodes: list[Any], works: list[Work]) -> None:
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    tensors = (tensor for work in works for job in work.shard.jobs for tensor in _inputs(job))
+    files = list({tensor.file for tensor in tensors if tensor and tensor.file})
+    # This run's own staged shard, with its size and time, tells a shared folder from one of the same name.
+    files.append(LocalFile.at(works[0].path))
+    probe = ray.remote(num_cpus=0)(_probe)
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
+    probes = [probe.options(scheduling_strategy=place).remote(files, __version__) for place in places]
+    faults = []
+    for node, found in zip(nodes, ray.get(probes, timeout=_PROBE_SECONDS), strict=True):
+        if found:
+            host, (cause, hint) = node["NodeManagerAddress"], found
+            faults.append(Fault(Code.CLUSTER, host, f"node {host} ({node['NodeID'][:8]}) {cause}", hint))
+    raise_if_any(faults)
+
+
+def _probe(files: list[File], version: str) -> tuple[str, str] | None:
+    if version != __version__:
+        return f"has ckptconv {__version__}, not {version}", "install the same version on every node"
+    remote = [file for file in files if not isinstance(file, LocalFile)]
+    for file in [file for file in files if isinstance(file, LocalFile)] + remote[:1]:
+        try:
+            read_range(file, 0, 1)
+        except CkptconvError as error:
+            return f"cannot see {file.label}", _SHARE_PATHS if isinstance(file, LocalFile) else error.faults[0].hint
+    return None if os.access(files[-1].label, os.W_OK) else (f"cannot write {files[-1].label}", _SHARE_PATHS)
+
+
+def _write_shard(work: Work, device: str, threads: int) -> list[Done] | CkptconvError:
+    try:
+        done = list(run_locally([work], device=devices.resolve(device), threads=threads))
+        sync(work.path)
+    except OSError as error:
+        return io_failure("write", work.path, error)
+    except CkptconvError as error:
+        return error
+    return done

@@ -1,0 +1,111 @@
+"""Writing results at their final offsets: weights, and the scales and other tensors that go with them."""
+
+from __future__ import annotations
+
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from ckptconv.checkpoint.bands import BandReader, grid_span
+from ckptconv.checkpoint.damage import not_finite, overflow
+from ckptconv.formats.dialect import Writer
+from ckptconv.formats.layer import Matrix, Part
+from ckptconv.kernels import cpu
+from ckptconv.kernels.interface import HostArray
+from ckptconv.kernels.scales import all_finite, narrow
+from ckptconv.planning.plan import LayerJob
+from ckptconv.schemes import F16, PER_TENSOR
+from ckptconv.storage.headers import Tensor
+from ckptconv.storage.scatter import ScatterWriter
+from ckptconv.storage.windows import Window
+
+
+class Interrupted(Exception):
+    """The run is ending, so this task is left undone."""
+
+
+class ShardFile(ScatterWriter):
+    """Writes by tensor, for one task."""
+
+    def __init__(self, path: Path, offsets: dict[str, int], stopping: threading.Event) -> None:
+        super().__init__(path)
+        self._offsets, self._stopping = offsets, stopping
+
+    def write_tensor(self, tensor: Tensor, start: int, data: HostArray) -> None:
+        if self._stopping.is_set():
+            raise Interrupted
+        self.write(self._offsets[tensor.name] + start, data)
+
+    def write_window(self, window: Window, top: int, left: int, data: HostArray) -> None:
+        for start, run in window.runs(top, left, data):
+            self.write_tensor(window.tensor, start, run)
+
+
+def read_bias(reader: BandReader, job: LayerJob, rows: range) -> HostArray:
+    """The bias that the layer folds into its own tensors; zeros if there is none."""
+    if job.bias is None:
+        return np.zeros(len(rows), np.float32)
+    bias = reader.floats(job.bias.source, rows.start, len(rows))
+    if not np.isfinite(bias).all():
+        raise not_finite(job.bias.source.name)
+    if job.bias.factors:
+        bias *= reader.floats(job.bias.factors, rows.start, len(rows))
+    return bias
+
+
+class MatrixOutput:
+    """Some rows of one target matrix."""
+
+    def __init__(self, file: ShardFile, reader: BandReader, job: LayerJob, target: Matrix, rows: range) -> None:
+        self._file, self._reader, self._job, self._target, self._rows = file, reader, job, target, rows
+        # Per-row tensors are written once, at the end: a write for each band would cost more than its math.
+        self._row_scales: list[HostArray] = []
+        self._row_sums = np.zeros(len(rows), np.int32)
+
+    def put_weights(self, rows: range, cols: range, data: HostArray) -> None:
+        window = self._target.weight
+        if "quant_bias" in self._job.target.parts:
+            cpu.add_row_sums(data, self._row_sums[rows.start - self._rows.start :])
+        if window.transposed:
+            as_stored = self._reader.device.host_buffer("transposed", (len(cols), len(rows)), self._target.element)
+            cpu.transpose(data, as_stored)
+            self._file.write_window(window, cols.start, rows.start, as_stored)
+        else:
+            self._file.write_window(window, rows.start, cols.start, data)
+
+    def put_scales(self, rows: range, cols: range, scales: HostArray) -> None:
+        if self._target.block.cols < self._target.cols:
+            self._write_scales(rows, cols, scales)
+        elif cols.start == 0:
+            self._row_scales.append(scales)
+
+    def finish(self, writer: Writer | None) -> None:
+        layer, rows, inputs = self._job.target, self._rows, self._job.inputs
+        if self._row_scales:
+            scales = self._row_scales[0] if self._target.block == PER_TENSOR else np.concatenate(self._row_scales)
+            if "scale" in layer.parts:
+                self._write_scales(rows, range(self._target.cols), scales)
+            if writer and len(layer.parts) > 2:
+                bias = read_bias(self._reader, self._job, rows)
+                for part, values in writer.derive(layer, scales[:, 0], self._row_sums, bias, inputs).items():
+                    if part in layer.parts:
+                        self._file.write_tensor(layer.parts[part], rows.start * values.itemsize, values)
+        if inputs and rows.start == 0:
+            self._write_scalar("input_scale", inputs.scale)
+            self._write_scalar("input_zero_point", inputs.zero_point)
+
+    def _write_scalar(self, part: Part, value: float) -> None:
+        if tensor := self._job.target.parts.get(part):
+            self._file.write_tensor(tensor, 0, narrow(np.array([value], np.float32), tensor.dtype))
+
+    def _write_scales(self, rows: range, cols: range, scales: HostArray) -> None:
+        window, block = self._target.scale, self._target.block
+        assert window
+        stored = narrow(scales, window.tensor.dtype)
+        if window.tensor.dtype == F16.dtype and not all_finite(stored, F16):
+            raise overflow(window.tensor.name, F16)
+        top, left = grid_span(rows, block.rows).start, grid_span(cols, block.cols).start
+        if window.transposed:
+            top, left, stored = left, top, np.ascontiguousarray(stored.T)
+        self._file.write_window(window, top, left, stored)

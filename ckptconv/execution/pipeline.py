@@ -1,0 +1,57 @@
+"""Carrying out tasks: read a band, run the kernels, write it at its final offset."""
+
+from __future__ import annotations
+
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+from ckptconv.checkpoint.bands import BandReader, spans
+from ckptconv.checkpoint.plain import CHUNK_BYTES, read_plain
+from ckptconv.execution.band_loops import Decoding, Recoding
+from ckptconv.execution.encoding import Encoding, ErrorSums
+from ckptconv.execution.output import ShardFile
+from ckptconv.execution.scale_choice import SharedPeaks
+from ckptconv.execution.tasks import Step
+from ckptconv.formats.dialect import Writer
+from ckptconv.kernels.rounding import added
+from ckptconv.planning.plan import ScalesFrom, TensorJob
+from ckptconv.schemes import INT8
+from ckptconv.storage.files import io_failure
+
+Errors = dict[str, ErrorSums]  # by layer
+
+
+class ShardWriter(NamedTuple):
+    """Runs one shard's tasks, from any number of threads."""
+
+    path: Path
+    offsets: dict[str, int]
+    writer: Writer | None
+    peaks: SharedPeaks
+    stopping: threading.Event
+
+    def run(self, reader: BandReader, task: list[Step]) -> Errors:
+        errors: Errors = {}
+        try:
+            with ShardFile(self.path, self.offsets, self.stopping) as file:
+                for job, index, span, _ in task:
+                    if isinstance(job, TensorJob):
+                        _copy(reader, file, job, span)
+                    elif job.scales is None:
+                        Decoding(reader, file, job, index, span).run()
+                    elif job.scales.origin is ScalesFrom.SOURCE:
+                        Recoding(reader, file, job, index, span).run(self.writer)
+                    else:
+                        sums = Encoding(reader, file, job, index, span, self.peaks).run(self.writer)
+                        errors[job.target.name] = added(sums, errors.get(job.target.name, ErrorSums()))
+        except OSError as error:
+            raise io_failure("write", self.path, error) from error
+        return errors
+
+
+def _copy(reader: BandReader, file: ShardFile, job: TensorJob, span: range) -> None:
+    for chunk in spans(span, CHUNK_BYTES):
+        data = reader.device.host_buffer("out", (1, len(chunk)), INT8)[0]
+        read_plain(reader, job.source, job.target.dtype, chunk.start, data, job.factors)
+        file.write_tensor(job.target, chunk.start, data)

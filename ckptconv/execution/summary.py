@@ -1,0 +1,64 @@
+"""What a conversion did, or would do."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from dataclasses import dataclass
+
+from ckptconv.execution.encoding import ErrorSums
+from ckptconv.execution.run import Done
+from ckptconv.kernels.rounding import added
+from ckptconv.planning.plan import LayerJob, Outcome, Plan
+
+
+@dataclass(frozen=True)
+class FormatSummary:
+    """The layers of one format. Errors are relative RMS errors against the source, over a sample of rows."""
+
+    format: str
+    layers: int
+    error: float | None = None  # None where nothing was rounded to it
+    worst_layer: str | None = None
+    worst_error: float | None = None
+    tuned_layers: int = 0  # those that hold an update under a step in size, and were rounded so as to keep it
+    update_kept: float | None = None  # the share of that update which survives, if a sample is enough to tell
+
+
+@dataclass(frozen=True)
+class Conversion:
+    source: str
+    output: str
+    dry_run: bool
+    dialect: str | None  # None for a float checkpoint
+    device: str
+    tensors: int
+    shards: int
+    bytes_read: int
+    bytes_written: int  # and so the disk space needed
+    bytes_free: int  # on the output's disk, before the run
+    bytes_resumed: int  # already written by an earlier run
+    seconds: float
+    formats: list[FormatSummary]
+    layers: list[Outcome]
+    notes: list[str]
+
+
+def summarize_formats(plan: Plan, done: list[Done]) -> list[FormatSummary]:
+    jobs = (job for shard in plan.shards for job in shard.jobs if isinstance(job, LayerJob))
+    format_of = {job.target.name: job.format for job in jobs} if done else {}
+    sums: dict[str, dict[str, ErrorSums]] = {}
+    for task in done:
+        for name, more in task.errors.items():
+            layers = sums.setdefault(format_of[name], {})
+            layers[name] = added(layers[name], more) if name in layers else more
+    counts = Counter(outcome.format for outcome in plan.outcomes).most_common()
+    return [_summary(name, count, sums[name]) if name in sums else FormatSummary(name, count) for name, count in counts]
+
+
+def _summary(name: str, count: int, layers: dict[str, ErrorSums]) -> FormatSummary:
+    worst = max(layers, key=lambda layer: layers[layer].relative_error)
+    total = functools.reduce(added, layers.values())
+    tuned = len([sums for sums in layers.values() if sums.whole])
+    kept = total.survival.share and round(total.survival.share, 3)
+    return FormatSummary(name, count, total.relative_error, worst, layers[worst].relative_error, tuned, kept)

@@ -1,0 +1,210 @@
+"""Which format each layer gets, and why. That is settled here, and nowhere else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.engines.catalog import usual_engines
+from ckptconv.engines.deployment import Deployment
+from ckptconv.engines.rules import Planned
+from ckptconv.engines.verdicts import Objections
+from ckptconv.errors import CkptconvError, Code, Fault, raise_if_any, refusal
+from ckptconv.formats.catalog import FLOAT_FORMATS, FLOAT_NAMES, FORMATS, WRITERS
+from ckptconv.formats.dialect import Writer
+from ckptconv.formats.layer import NO_PARTS, Layer
+from ckptconv.model.groups import expert_of, scheme_group
+from ckptconv.model.roles import Kind, pattern_of
+from ckptconv.planning.draft import Decision, Reason, Why
+from ckptconv.planning.jobs import unquantized_element
+from ckptconv.planning.overrides import Guard, Overrides, split_group
+from ckptconv.planning.recipe import Override, Recipe
+from ckptconv.planning.static import Calibrated, StaticInputs
+from ckptconv.schemes import DEFAULT_BLOCK, Element, Scheme
+
+_TARGET = Reason.TARGET.told()
+_UNQUANTIZED_ROLES: dict[Kind, Why] = {
+    "embedding": Reason.EMBEDDING.told(),
+    "head": Reason.HEAD.told(),
+    "router": Reason.ROUTER.told(),
+    "tower": Reason.TOWER.told(),
+    "sensitive": Reason.SENSITIVE.told(),
+    "conv1d": Reason.CONV1D.told(),
+    "unknown": Reason.UNKNOWN_ROLE.told(),
+}
+
+
+def choose_writer(recipe: Recipe) -> Writer | None:
+    """The dialect of the output, which must hold every format asked for."""
+    asked = {name: FORMATS[name] for name in (recipe.to, *(rule.format for rule in recipe.rules)) if name in FORMATS}
+    if recipe.block and not any(found.scheme.block == DEFAULT_BLOCK for found in asked.values()):
+        raise refusal(Code.BAD_OPTION, "--block", "--block is only for fp8-block and fp8-block-ue8m0", "leave it out")
+    if not asked:
+        if recipe.dialect:
+            raise refusal(Code.BAD_OPTION, "--dialect", "a float checkpoint has no dialect", "leave --dialect out")
+        return None
+    able = [
+        name
+        for name, writer in WRITERS.items()
+        if all(writer.dialect in found.dialects for found in asked.values())
+        and (writer.mixes_schemes or len(asked) == 1)
+    ]
+    name = recipe.dialect or next(iter(asked.values())).dialects[0].name
+    if name in able:
+        return WRITERS[name]
+    hint = f"pass --dialect {able[0]}" if able else "use formats that `ckptconv formats` gives one dialect for"
+    raise refusal(Code.BAD_MIX, name, f"the {name} dialect cannot hold {' with '.join(map(str, asked))}", hint)
+
+
+class _Choice(NamedTuple):
+    """A decision that a layer's group, or its calibration, may still change."""
+
+    format: str | None  # None: unquantized, in the model's dtype
+    why: Why
+    override: Override | None = None
+
+
+def decide(
+    source: Checkpoint, recipe: Recipe, writer: Writer | None, dtype: Element, calibrated: Calibrated | None
+) -> dict[str, Decision]:
+    """A decision for each of the source's layers. `dtype` is the output's."""
+    return _Decider(source, recipe, writer, dtype, calibrated).decisions()
+
+
+class _Decider:
+    def __init__(
+        self, source: Checkpoint, recipe: Recipe, writer: Writer | None, dtype: Element, calibrated: Calibrated | None
+    ) -> None:
+        self._source, self._recipe, self._writer, self._dtype = source, recipe, writer, dtype
+        self._overrides = Overrides(source, recipe.rules)
+        self._schemes = {name: self._scheme(name) for name in FORMATS}
+        self._defaults: dict[object, _Choice] = {}
+        self._float_modules: dict[str, str] = {}
+        if writer:
+            self._static = StaticInputs(source, writer, calibrated)
+            self._output = Deployment(source.folder.location, source.config, writer.dialect, dtype, source.tensors)
+            self._engines = Objections(self._output, Planned.KEPT_FLOAT)
+            for engine in usual_engines(writer.dialect):
+                self._float_modules |= engine.float_modules
+
+    def _scheme(self, format: str) -> Scheme:
+        scheme, block = FORMATS[format].scheme_for(self._dtype), self._recipe.block
+        return scheme._replace(block=block) if block and scheme.block == DEFAULT_BLOCK else scheme
+
+    def decisions(self) -> dict[str, Decision]:
+        layers = self._source.layers
+        choices = {name: self._choose(layer) for name, layer in layers.items()}
+        raise_if_any([*self._overrides.faults(), *(_keep_groups_whole(choices) if self._writer else ())])
+        if self._writer:
+            self._check_whole_model(choices)
+        return {name: self._settle(layers[name], choice) for name, choice in choices.items()}
+
+    def _choose(self, layer: Layer) -> _Choice:
+        if self._recipe.rules and (override := self._overrides.of(layer, self._guard(layer))):
+            if objection := self._objection(layer, override.format):
+                self._overrides.refuse(override, layer, objection)
+            return _Choice(override.format, Reason.OVERRIDE.told(rule=override), override)
+        if self._recipe.to not in FORMATS:
+            return _Choice(None, _TARGET)
+        alike = pattern_of(layer.name), layer.shape, layer.scheme, f"{layer.name}_bias" in self._source.tensors
+        if alike not in self._defaults:  # thousands of experts are
+            self._defaults[alike] = self._default(layer, self._recipe.to)
+        return self._defaults[alike]
+
+    def _default(self, layer: Layer, format: str) -> _Choice:
+        if guard := self._guard(layer):
+            return _Choice(None, guard.why)
+        if layer.scheme is None and self._source.is_quantized:
+            return _Choice(None, Reason.FLOAT_IN_SOURCE.told())
+        dynamic = FORMATS[format].dynamic if expert_of(layer.name) else None
+        choice = _Choice(dynamic, Reason.ROUTED_EXPERT.told()) if dynamic else _Choice(format, _TARGET)
+        objection = self._objection(layer, choice.format)
+        return _Choice(None, Reason.OBJECTION.told(objection=objection)) if objection else choice
+
+    def _guard(self, layer: Layer) -> Guard | None:
+        for word, objection in self._float_modules.items():
+            if word in layer.name.split("."):
+                return Guard(Reason.OBJECTION.told(objection=objection), word)
+        kind, word = self._source.role(layer.name)
+        if len(layer.shape) > 2 and not layer.is_known_stack:
+            return Guard(Reason.UNKNOWN_STACK.told(), word)
+        # What the source's own quantizer took for a linear is one.
+        if kind == "linear" or (layer.scheme and kind in ("unknown", "tower")):
+            return None
+        return Guard(_UNQUANTIZED_ROLES[kind], word)
+
+    def _objection(self, layer: Layer, format: str | None) -> str | None:
+        """Why it cannot have that format, even if a rule asks."""
+        if self._writer is None or format not in FORMATS:
+            return None
+        kind = self._source.role(layer.name).kind
+        if kind in ("embedding", "conv1d"):
+            return f"it is {_UNQUANTIZED_ROLES[kind].text}"
+        if kind == "head" and self._source.config.ties_head:
+            return "it is tied to the embedding"
+        if len(layer.shape) > 2 and not layer.is_known_stack:
+            return f"it is {Reason.UNKNOWN_STACK.value}"
+        quantized = self._as_quantized(layer, format)
+        return self._engines.to(quantized) or self._writer.objection(quantized, self._schemes[format])
+
+    def _as_quantized(self, layer: Layer, format: str) -> Layer:
+        chunks = self._source.config.qkv_chunks(layer.name)
+        return Layer(layer.name, NO_PARTS, layer.shape, self._schemes[format], layer.transposed, chunks)
+
+    def _check_whole_model(self, choices: dict[str, _Choice]) -> None:
+        source = self._source
+        quantized = (self._as_quantized(source.layers[n], c.format) for n, c in choices.items() if c.format in FORMATS)
+        first = next(quantized, None)
+        if first is None:
+            raise self._nothing_to_do(choices)
+        objection = self._recipe.dialect is None and Objections(self._output, Planned.REFUSED).to(first)
+        if objection and not any(map(expert_of, source.layers)):  # those with experts are for serving engines
+            dialect, kind = self._output.dialect.name, source.config.model_type
+            hint = f"use --to fp8-block; or, for another engine, add --dialect {dialect}"
+            raise refusal(Code.UNSUPPORTED, kind, f"this dialect is not safe for {kind} models: {objection}", hint)
+
+    def _nothing_to_do(self, choices: dict[str, _Choice]) -> CkptconvError:
+        source = self._source
+        firsts = {c.why.text: name for name, c in reversed(choices.items()) if source.role(name).kind != "embedding"}
+        why = "; ".join(f"{name}: {text}" for text, name in list(firsts.items())[-3:]) or "it has no matrices"
+        hint = "a layer that you know to be an nn.Linear can be named: --rule '*.NAME=FORMAT'"
+        if source.config.family.conv1d:
+            hint = "this architecture can only be converted between float types"
+        return refusal(Code.NOTHING_TO_DO, source.folder.location, f"nothing would be quantized ({why})", hint)
+
+    def _settle(self, layer: Layer, choice: _Choice) -> Decision:
+        format, why, override = choice
+        if format is None:
+            return Decision(FLOAT_NAMES[unquantized_element(layer, self._source.dtype, self._dtype)], why)
+        scheme = self._schemes.get(format)
+        if scheme is None or not scheme.is_static:
+            return Decision(format, why, scheme)
+        found = self._static.scale_of(layer, format, scheme, at_any_error=bool(override or expert_of(layer.name)))
+        if isinstance(found, Why):
+            return self._settle(layer, _Choice(FORMATS[format].dynamic, found))
+        return Decision(format, why, scheme, found)
+
+
+def _keep_groups_whole(choices: dict[str, _Choice]) -> list[Fault]:
+    """Refuse rules that split a fused group; where a default keeps one member unquantized, keep them all."""
+    faults = []
+    for group, members in _mixed_groups(choices):
+        if override := next(filter(None, (choices[name].override for name in members)), None):
+            covered = [name for name in members if choices[name].override and choices[name].format == override.format]
+            rest = [name for name in members if choices[name].format != override.format]
+            faults.append(split_group(group, override, covered, rest))
+        else:
+            kept = next(name for name in members if choices[name].format is None)
+            why = Reason.FUSED_WITH_FLOAT.told(leaf=kept.rpartition(".")[2])
+            choices.update({name: _Choice(None, why) for name in members if choices[name].format})
+    return list({(fault.hint, pattern_of(fault.subject)): fault for fault in reversed(faults)}.values())
+
+
+def _mixed_groups(choices: dict[str, _Choice]) -> Iterator[tuple[str, list[str]]]:
+    groups: dict[str, list[str]] = {}
+    for name in choices:
+        groups.setdefault(scheme_group(name), []).append(name)
+    for group, members in groups.items():
+        if len({None if choices[name].format in FLOAT_FORMATS else choices[name].format for name in members}) > 1:
+            yield group, members

@@ -1,0 +1,101 @@
+"""Matching `--rule` and `--keep` to layers, and refusing those that match nothing or split a fused group."""
+
+from __future__ import annotations
+
+import difflib
+import fnmatch
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.errors import Code, Fault
+from ckptconv.formats.catalog import FORMATS
+from ckptconv.formats.layer import Layer
+from ckptconv.model.groups import scheme_group
+from ckptconv.model.roles import pattern_of
+from ckptconv.planning.draft import Why
+from ckptconv.planning.recipe import Override
+
+
+class Guard(NamedTuple):
+    """Why a layer is unquantized by default."""
+
+    why: Why
+    word: str  # of its name, which a rule must spell out to quantize it all the same
+
+
+class Overrides:
+    def __init__(self, source: Checkpoint, overrides: tuple[Override, ...]) -> None:
+        self._source, self._overrides = source, overrides
+        self._last_first = [(each, re.compile(fnmatch.translate(each.glob)).match) for each in reversed(overrides)]
+        self._matched: set[Override] = set()
+        self._held_back: dict[Override, tuple[str, Guard]] = {}
+        self._faults: dict[str, Fault] = {}  # one for each pattern of names
+
+    def of(self, layer: Layer, guard: Guard | None) -> Override | None:
+        """The last that matches. A stack answers to its own name and to its experts'."""
+        winners = {self._winner(layer, piece.name, guard) for piece in layer.linears()} if self._overrides else set()
+        winner = next(filter(None, winners), None)
+        if winner and (None in winners or any(other and other.format != winner.format for other in winners)):
+            self._add(split_group(scheme_group(layer.name), winner, [f"some of {layer.name}"]))
+        return winner
+
+    def refuse(self, override: Override, layer: Layer, objection: str) -> None:
+        hint = f"narrow the glob, or add --keep '{pattern_of(layer.name)}'"
+        self._add(Fault(Code.BAD_RULE, layer.name, f"{override} cannot apply to {layer.name}: {objection}", hint))
+
+    def faults(self) -> Iterator[Fault]:
+        """Ask once every layer has been matched."""
+        yield from self._faults.values()
+        for override in self._overrides:
+            if override not in self._matched:
+                yield from self._idle(override)
+
+    def _add(self, fault: Fault) -> None:
+        self._faults[pattern_of(fault.subject)] = fault
+
+    def _winner(self, layer: Layer, linear: str, guard: Guard | None) -> Override | None:
+        winner = None
+        for override, match in self._last_first:
+            if match(layer.name) or match(linear):
+                if override.format in FORMATS and guard and guard.word not in re.split("[.*]", override.glob):
+                    self._held_back.setdefault(override, (layer.name, guard))
+                    continue
+                self._matched.add(override)
+                winner = winner or override
+        return winner
+
+    def _idle(self, override: Override) -> Iterator[Fault]:
+        source, glob, is_keep = self._source, override.glob, override.format is None
+        if override in self._held_back:
+            name, guard = self._held_back[override]
+            message = f"{override} matches only layers that stay unquantized, such as {name}: {guard.why.text}"
+            hint = f"to quantize it all the same, spell out `{guard.word}` in the glob"
+        elif is_keep and any(fnmatch.fnmatchcase(tensor.name.rpartition(".")[0], glob) for tensor in source.others):
+            return  # a norm, say, which stays unquantized anyway
+        elif "lm_head" in glob and source.config.ties_head:
+            if is_keep:
+                return
+            message, hint = f"{override} cannot apply: the head is tied to the embedding", "leave that rule out"
+        else:
+            patterns = {pattern_of(name) for name in source.layers}
+            tails = {f"*.{pattern.rpartition('.')[2]}" for pattern in patterns}
+            nearest = difflib.get_close_matches(glob, patterns | tails, n=1)
+            message = f"{override} matches no layer"
+            hint = f"did you mean '{nearest[0]}'? " if nearest else ""
+            hint += "A glob matches a whole layer name, without `.weight`; `ckptconv inspect` lists them"
+        yield Fault(Code.BAD_RULE, glob, message, hint)
+
+
+def split_group(group: str, override: Override, covered: list[str], rest: list[str] | None = None) -> Fault:
+    shown = ", ".join(covered[:3]) + (" and more" if len(covered) > 3 else "")
+    message = f"{override} splits {group}, which engines load as one: it covers only {shown}"
+    if group.endswith("experts"):
+        hint = f"cover all of a layer's experts: '{pattern_of(group)}.*'"
+    elif rest:
+        parent = override.glob.rpartition(".")[0] if "." in override.glob else "*"
+        hint = f"add {' '.join(str(override._replace(glob=parent + '.' + name.rpartition('.')[2])) for name in rest)}"
+    else:
+        hint = "give its other members the same rule"
+    return Fault(Code.SPLIT_GROUP, group, message, hint)

@@ -1,0 +1,119 @@
+"""`make_plan`: from a checkpoint and all that the user asks for, to a frozen plan."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ckptconv.checkpoint.completeness import require_whole
+from ckptconv.checkpoint.opening import Checkpoint, without_collection
+from ckptconv.checkpoint.side_files import missing_files, side_files
+from ckptconv.checkpoint.workers import batches
+from ckptconv.errors import Code, refusal
+from ckptconv.formats.calibration_file import SMOOTHING_RECORD, Factors, record_metadata
+from ckptconv.formats.dialect import Dialect
+from ckptconv.formats.fp8 import Undeclared
+from ckptconv.planning.draft import Draft
+from ckptconv.planning.engine_notes import engine_notes
+from ckptconv.planning.like import draft_like
+from ckptconv.planning.notes import folder_notes, layer_notes
+from ckptconv.planning.plan import Copy, Document, Job, Plan, Shard, TensorJob
+from ckptconv.planning.recipe import Recipe
+from ckptconv.planning.static import DEFAULT_MAX_STATIC_ERROR, Calibrated, load_calibration
+from ckptconv.planning.to_format import draft_to_format
+from ckptconv.storage.file_kinds import SUFFIX
+from ckptconv.storage.files import File, Location
+from ckptconv.storage.jsonfile import encode_json
+
+_HEADER_BYTES = 20_000_000  # huggingface_hub's parser stops at 25 MB
+_ENTRY_BYTES = 120  # a header entry, less its name, at most
+
+
+class Request(NamedTuple):
+    """All that shapes an output."""
+
+    recipe: Recipe = Recipe()
+    like: Checkpoint | None = None  # in place of a recipe
+    calibration: Location | None = None
+    smooth: bool = True
+    max_static_error: float = DEFAULT_MAX_STATIC_ERROR
+    expert_grid: str | None = None
+    max_shard_size: int = 5 * 10**9
+    partial: bool = False
+
+
+def make_plan(source: Checkpoint, request: Request) -> Plan:
+    files = side_files(source)
+    require_whole(() if request.partial else missing_files(source, files.gaps))
+    with without_collection():
+        draft = _draft(source, request)
+        stem, records = draft.dialect.shard_stems[0], _smoothing_record(draft.factors)
+        shards = _cut_into_shards(draft.jobs, stem, request.max_shard_size)
+        rewritten = {record.name for record in records}
+        copies = {name: file for name, file in files.copied.items() if name not in rewritten} | draft.copies
+        strays = _strays(copies, stem)
+        notes = (
+            *layer_notes(source, draft),
+            *engine_notes(source, draft),
+            *draft.notes,
+            *(f"Not copied: {name}, which engines would load as more of this model's weights." for name in strays),
+            *folder_notes(source, files, partial=request.partial),
+        )
+        return Plan(
+            shard_stem=stem,
+            model_shards=shards,
+            records=records,
+            documents=tuple(Document(name, encode_json(content)) for name, content in draft.documents.items()),
+            copies=tuple(Copy(name, file) for name, file in copies.items() if name not in strays),
+            dialect=None if draft.dialect is Undeclared and request.like is None else draft.dialect.name,
+            outcomes=tuple(draft.outcomes),
+            notes=notes,
+            data_bytes=_distinct_bytes(shards),
+        )
+
+
+def _draft(source: Checkpoint, request: Request) -> Draft:
+    if request.like:
+        return draft_like(source, request.like)
+    calibrated = None
+    if request.calibration:
+        calibrated = Calibrated(load_calibration(request.calibration, source), request.smooth, request.max_static_error)
+    return draft_to_format(source, request.recipe, calibrated, request.expert_grid)
+
+
+def _smoothing_record(factors: Factors) -> tuple[Shard, ...]:
+    tensors = dict.fromkeys(tensor for pair in factors.values() for tensor in pair if tensor)
+    jobs = tuple(TensorJob.unchanged(tensor) for tensor in tensors)
+    return (Shard(SMOOTHING_RECORD, jobs, tuple(record_metadata(factors).items())),) if factors else ()
+
+
+def _strays(copies: dict[str, File], stem: str) -> list[str]:
+    """With no index of the usual name, a loader takes every safetensors file beside the shards for weights."""
+    return [name for name in copies if name.endswith(SUFFIX) and "/" not in name and stem not in Dialect.shard_stems]
+
+
+def _data_bytes(job: Job) -> int:
+    return sum(tensor.nbytes for tensor in job.outputs)
+
+
+def _header_bytes(job: Job) -> int:
+    return sum(len(tensor.name) + _ENTRY_BYTES for tensor in job.outputs)
+
+
+def _cut_into_shards(jobs: list[Job], stem: str, max_shard_size: int) -> tuple[Shard, ...]:
+    """A layer stays in one shard with its scales, even if it is larger than the limit."""
+    by_size = batches(jobs, _data_bytes, max_shard_size)
+    runs = [run for sized in by_size for run in batches(sized, _header_bytes, _HEADER_BYTES)]
+    count = len(runs)
+    names = [f"{stem}-{n:05}-of-{count:05}{SUFFIX}" for n in range(1, count + 1)] if count > 1 else [stem + SUFFIX]
+    return tuple(Shard(name, tuple(run)) for name, run in zip(names, runs or [[]], strict=True))
+
+
+def _distinct_bytes(shards: tuple[Shard, ...]) -> int:
+    """The size of their tensors, no two of which may have one name."""
+    sizes: dict[str, int] = {}
+    for tensor in (tensor for shard in shards for tensor in shard.tensors):
+        if tensor.name in sizes:
+            message = f"the source already has a tensor named {tensor.name}, which the conversion must write"
+            raise refusal(Code.DUPLICATE_TENSOR, tensor.name, message, "remove the stale one")
+        sizes[tensor.name] = tensor.nbytes
+    return sum(sizes.values())

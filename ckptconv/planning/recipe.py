@@ -1,0 +1,122 @@
+"""What the user asks for: a format, and rules that override it by glob."""
+
+from __future__ import annotations
+
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ckptconv import limits
+from ckptconv.errors import CkptconvError, Code, refusal, unknown_name
+from ckptconv.formats.catalog import WRITERS, format_name
+from ckptconv.schemes import Block
+from ckptconv.storage.files import Location, io_failure, local_path
+from ckptconv.storage.jsonfile import check_size
+from ckptconv.units import parse_block
+
+RECIPE_VERSION = 1
+EXPERT_LAYOUTS = ("split", "stacked")
+_KEYS: dict[str, tuple[type, ...]] = {
+    "version": (int,),
+    "to": (str,),
+    "dialect": (str,),
+    "block": (str, int, list),
+    "experts": (str,),
+    "keep": (list, str),
+    "rules": (dict,),
+}
+TypedRules = Mapping[str, str] | Iterable[str]
+
+
+class Override(NamedTuple):
+    """What `--rule` or `--keep` gives: another format for the layers that match."""
+
+    glob: str
+    format: str | None  # None leaves the layer unquantized
+
+    def __str__(self) -> str:
+        return f"--keep '{self.glob}'" if self.format is None else f"--rule '{self.glob}={self.format}'"
+
+
+class Recipe(NamedTuple):
+    to: str | None = None
+    rules: tuple[Override, ...] = ()  # the last that matches wins
+    dialect: str | None = None
+    block: Block | None = None
+    experts: str | None = None
+
+    def extended(
+        self,
+        to: str | None = None,
+        keep: Iterable[str] = (),
+        rules: TypedRules = (),
+        dialect: str | None = None,
+        block: object = None,
+        experts: str | None = None,
+    ) -> Recipe:
+        """This recipe, overridden by options as they were typed."""
+        kept = [Override(glob.strip(), None) for glob in ([keep] if isinstance(keep, str) else keep)]
+        return Recipe(
+            self.to if to is None else format_name(to),
+            (*self.rules, *_parse_rules(rules), *kept),
+            _choice("dialect", dialect, WRITERS) or self.dialect,
+            self.block if block is None else parse_block(block),
+            _choice("expert layout", experts, EXPERT_LAYOUTS) or self.experts,
+        )
+
+
+def _choice(kind: str, typed: str | None, known: Iterable[str]) -> str | None:
+    name = typed and typed.strip().lower().replace("_", "-")
+    if name is not None and name not in known:
+        raise unknown_name(kind, typed or "", known)
+    return name
+
+
+def _parse_rules(rules: TypedRules) -> list[Override]:
+    if isinstance(rules, Mapping):
+        return [Override(glob.strip(), format_name(name)) for glob, name in rules.items()]
+    parsed = []
+    for rule in [rules] if isinstance(rules, str) else rules:
+        glob, equals, name = rule.rpartition("=")
+        if not equals:
+            raise refusal(
+                Code.BAD_OPTION, rule, f"the rule {rule!r} has no format", "write GLOB=FORMAT: '*.o_proj=w8a8'"
+            )
+        parsed.append(Override(glob.strip(), format_name(name)))
+    return parsed
+
+
+def _bad_recipe(label: str, cause: str, hint: str) -> CkptconvError:
+    return refusal(Code.BAD_RECIPE, label, f"{label} is not a valid recipe: {cause}", hint)
+
+
+def read_recipe(path: Location) -> Recipe:
+    label = os.fspath(path)
+    try:
+        with local_path(path).open("rb") as file:
+            raw = file.read(limits.RECIPE_BYTES + 1)
+    except OSError as error:
+        raise io_failure("read", label, error) from error
+    check_size(label, len(raw), limits.RECIPE_BYTES)
+    return parse_recipe(raw, label)
+
+
+def parse_recipe(raw: bytes, label: str) -> Recipe:
+    try:
+        table: dict[str, Any] = {key.lower(): value for key, value in tomllib.loads(raw.decode("utf-8-sig")).items()}
+    except (ValueError, RecursionError) as error:
+        raise _bad_recipe(label, str(error), "save it as TOML in UTF-8, with globs and formats in quotes") from None
+    if (version := table.get("version", RECIPE_VERSION)) != RECIPE_VERSION:
+        raise _bad_recipe(label, f"it has version {version!r:.20}, not {RECIPE_VERSION}", "upgrade ckptconv")
+    for key, value in table.items():
+        if key not in _KEYS:
+            raise unknown_name(f"key in {label}:", key, _KEYS)
+        inner = (
+            value.values() if isinstance(value, dict) else value if key == "keep" and isinstance(value, list) else ()
+        )
+        if not isinstance(value, _KEYS[key]) or not all(isinstance(item, str) for item in inner):
+            hint = 'write `keep = ["GLOB"]`, and last, under `[rules]`, lines of "GLOB" = "FORMAT" with the quotes'
+            raise _bad_recipe(label, f"`{key}` has a value of the wrong type", hint)
+    table.pop("version", None)
+    return Recipe().extended(**table)

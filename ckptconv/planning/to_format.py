@@ -1,0 +1,189 @@
+"""`--to`: from each layer's decision to the jobs that write it, and the config that describes them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.engines.misplaced import misplaced_groups, requantized_groups
+from ckptconv.engines.names import LoaderNames
+from ckptconv.errors import Code, refusal
+from ckptconv.formats.catalog import FLOAT_FORMATS
+from ckptconv.formats.dialect import Description, Output, Writer
+from ckptconv.formats.fp8 import Undeclared
+from ckptconv.formats.layer import NO_PARTS, FrozenParts, Layer
+from ckptconv.model.config import CONFIG_NAME
+from ckptconv.model.groups import expert_of
+from ckptconv.model.roles import is_lookup_table
+from ckptconv.planning import layouts
+from ckptconv.planning.decisions import choose_writer, decide
+from ckptconv.planning.draft import Decision, Draft
+from ckptconv.planning.jobs import (
+    cast_dtype,
+    float_job,
+    in_source_order,
+    smoothed,
+    tensor_job,
+    unquantized_element,
+    without_stale_input_scales,
+)
+from ckptconv.planning.layouts import Arranged
+from ckptconv.planning.plan import COPIED, FROM_PEAKS, Job, LayerJob, TensorJob
+from ckptconv.planning.recipe import Recipe
+from ckptconv.planning.scales import has_codes_for, share_scales
+from ckptconv.planning.static import Calibrated
+from ckptconv.schemes import FLOATS, PER_TENSOR, Element
+from ckptconv.storage.headers import Tensor
+
+_HEAD = "lm_head"
+
+
+def draft_to_format(
+    source: Checkpoint, recipe: Recipe, calibrated: Calibrated | None = None, expert_grid: str | None = None
+) -> Draft:
+    writer, dtype = choose_writer(recipe), FLOAT_FORMATS.get(recipe.to or "", source.dtype)
+    if calibrated and writer is None:
+        message = "a float target needs no calibration"
+        raise refusal(Code.BAD_OPTION, "--calibration", message, "leave --calibration out")
+    _check_dialect(source, writer, dtype)
+    decisions = decide(source, recipe, writer, dtype, calibrated)
+    draft = Draft(writer.dialect if writer else Undeclared, dtype, factors=calibrated.factors if calibrated else {})
+    for name, decision in decisions.items():
+        draft.record(name, source.format_of(source.layers[name]), decision)
+    _Drafter(source, writer, draft, recipe.experts, expert_grid).add_jobs(decisions)
+    return draft
+
+
+def _check_dialect(source: Checkpoint, writer: Writer | None, dtype: Element) -> None:
+    if writer and dtype not in writer.model_dtypes:
+        held = " and ".join(element.dtype for element in writer.model_dtypes)
+        message = f"the {writer.dialect.name} dialect is for {held} models, and this one is {dtype.dtype}"
+        raise refusal(Code.UNSUPPORTED, "dtype", message, "convert it --to bf16 first")
+    for name, effect in source.dialect.run_time_tensors.items():
+        if name in source.tensors and not (writer and isinstance(source.dialect, writer.dialect)):
+            message = f"{name} {effect} at run time, which only the {source.dialect.name} dialect can say"
+            hint = "choose a format of that dialect, or convert the model that this one was made from"
+            raise refusal(Code.UNSUPPORTED, name, message, hint)
+
+
+class _Drafter:
+    def __init__(
+        self, source: Checkpoint, writer: Writer | None, draft: Draft, experts: str | None, expert_grid: str | None
+    ) -> None:
+        self._source, self._writer, self._draft, self._experts = source, writer, draft, experts
+        # The config can record only one grid for stacked experts, so all of the output's have the same.
+        grids = {expert_grid} if expert_grid else {layer.expert_grid for layer in source.layers.values()}
+        self._halves = 1 if "continuous" in grids else 2
+
+    def add_jobs(self, decisions: dict[str, Decision]) -> None:
+        source, writer, draft = self._source, self._writer, self._draft
+        jobs, unquantized = self._layer_jobs(decisions)
+        quantized = [job.target for job in jobs if isinstance(job, LayerJob) and job.target.scheme]
+        misplaced = misplaced_groups(quantized, draft.dialect, source.config)
+        jobs = share_scales(jobs, requantized_groups(quantized) | misplaced.keys())
+        biased = {f"{layer.name}.bias" for layer in quantized} if writer and writer.bias_dtype else set()
+        others = without_stale_input_scales(source.others, quantized)
+        jobs += [self._tensor_job(tensor, is_quantized_bias=tensor.name in biased) for tensor in others]
+        draft.jobs = in_source_order(jobs + self._tied_head())
+
+        settings, sidecars = self._describe(writer, quantized, unquantized) if writer else Description(None, {})
+        draft.documents |= sidecars
+        if source.config.exists or settings:
+            draft.documents[CONFIG_NAME] = source.config.rewritten(draft.dtype, settings)
+
+    def _describe(self, writer: Writer, quantized: list[Layer], unquantized: list[str]) -> Description:
+        config, names = self._source.config, [layer.name for layer in quantized]
+        skipped = sorted({*unquantized, _HEAD, *config.family.tied_heads}.difference(names))
+        tensors = [tensor for job in self._draft.jobs for tensor in job.outputs]
+        aliases = LoaderNames(config, names, skipped)
+        return writer.describe(Output(self._source.dialect, quantized, skipped, tensors, aliases))
+
+    def _layer_jobs(self, decisions: dict[str, Decision]) -> tuple[list[Job], list[str]]:
+        """A job for each layer to write, and the names that a skip list needs."""
+        jobs: list[Job] = []
+        unquantized = []
+        for arranged in self._arranged(decisions):
+            if factors := self._draft.factors:
+                arranged = arranged._replace(pieces=smoothed(arranged.pieces, factors))
+            origin = arranged.pieces[0].layer
+            decision = decisions[origin.name]
+            if decision.scheme:
+                jobs.append(self._quantized_job(arranged, decision))
+            else:
+                jobs.append(float_job(arranged, FLOAT_FORMATS[decision.format]))
+                if self._writer and not is_lookup_table(origin.name):
+                    unquantized += _skip_names(arranged)
+        return jobs, unquantized
+
+    def _arranged(self, decisions: dict[str, Decision]) -> Iterator[Arranged]:
+        to_stack: dict[str, list[Layer]] = {}
+        for name, layer in self._source.layers.items():
+            is_stack = len(layer.shape) == 3
+            expert = expert_of(name) if layer.is_known_stack or (self._experts and not is_stack) else None
+            if expert is None or is_stack == self._stacks(layer, is_quantized=decisions[name].scheme is not None):
+                yield layouts.as_it_is(self._source, layer)
+            elif is_stack:
+                yield from layouts.split(self._source, layer)
+            else:
+                to_stack.setdefault(expert.parent, []).append(layer)
+        for parent, members in to_stack.items():
+            yield from layouts.stacked(self._source, parent, members)
+
+    def _stacks(self, layer: Layer, *, is_quantized: bool) -> bool:
+        """Whether these routed experts are written stacked."""
+        writer, asked = self._writer, self._experts
+        if writer and is_quantized and not writer.stacks_experts:
+            if asked == "stacked":
+                message = f"the {writer.dialect.name} dialect has no form for quantized, stacked experts"
+                raise refusal(Code.BAD_LAYOUT, layer.name, message, "leave --experts out, or use --to fp8-block")
+            return False
+        if asked:
+            return asked == "stacked"
+        if is_quantized:  # per-expert tensors load everywhere, but for families whose own FP8 releases are stacked
+            return bool(layer.scheme) or self._source.config.family.stacked_fp8
+        return not (writer and writer.splits_float_experts) or f"{layer.name}_bias" in self._source.tensors
+
+    def _quantized_job(self, arranged: Arranged, decision: Decision) -> LayerJob:
+        writer, scheme, layer, pieces = self._writer, decision.scheme, arranged.layer, arranged.pieces
+        assert writer and scheme
+        chunks = self._halves if layer.is_gate_up_stack else self._source.config.qkv_chunks(layer.name)
+        if scheme.block == PER_TENSOR or layer.shape[-2] // chunks % scheme.block.rows == 0:
+            chunks = 1  # the grid is the same without them
+        if chunks != layer.chunks:
+            layer = Layer(layer.name, NO_PARTS, layer.shape, None, layer.transposed, chunks)
+        scales = COPIED if has_codes_for(layer, scheme, pieces) else FROM_PEAKS
+        if scales is COPIED:
+            dtypes = {writer.scale_dtype(scheme, piece.layer.scheme or scheme) for piece in pieces}
+            scheme = scheme._replace(scale_dtype=dtypes.pop() if len(dtypes) == 1 else "F32")
+        parts = FrozenParts(writer.parts(layer, scheme, self._draft.dtype))
+        bias = self._source.tensors.get(f"{layer.name}.bias") if "quant_bias" in parts else None
+        if bias and (bias.numel != layer.rows or bias.dtype not in FLOATS):
+            raise refusal(Code.BAD_LAYOUT, bias.name, f"{bias.name} does not fit its weight", "run `ckptconv verify`")
+        target = Layer(layer.name, parts, layer.shape, scheme, layer.transposed, chunks)
+        bias_job = bias and self._tensor_job(bias, is_quantized_bias=True)
+        return LayerJob(target, pieces, decision.format, scales, decision.inputs, bias_job)
+
+    def _tensor_job(self, tensor: Tensor, *, is_quantized_bias: bool) -> TensorJob:
+        dtype = cast_dtype(tensor, self._source.dtype, self._draft.dtype)
+        if is_quantized_bias and self._writer and tensor.dtype in FLOATS:
+            dtype = self._writer.bias_dtype or dtype
+        return tensor_job(tensor, dtype, self._draft.factors)
+
+    def _tied_head(self) -> list[Job]:
+        source = self._source
+        is_wanted = self._writer and self._writer.stores_tied_head and source.config.ties_head
+        if not is_wanted or any(name.endswith(_HEAD) for name in source.layers):
+            return []
+        embedding = next((layer for name, layer in source.layers.items() if name.endswith("embed_tokens")), None)
+        if embedding is None:
+            return []
+        as_head = layouts.as_it_is(source, embedding)._replace(float_name=f"{_HEAD}.weight")
+        return [float_job(as_head, unquantized_element(embedding, source.dtype, self._draft.dtype))]
+
+
+def _skip_names(arranged: Arranged) -> list[str]:
+    """How skip lists name an unquantized layer: engines look experts up both as a whole and one by one."""
+    expert = expert_of(arranged.layer.name)
+    if expert is None:
+        return [arranged.layer.name]
+    return [expert.parent, *(piece.name for piece in arranged.layer.linears())]
