@@ -44,8 +44,8 @@ def part_of(tensor: Tensor, suffixes: dict[str, Part]) -> tuple[str, Part] | Non
     """The module that a tensor would be a part of, and which part."""
     name = tensor.name
     module, _, suffix = name.rpartition(".")
-    if suffix in suffixes:
-        return module, suffixes[suffix]
+    if suffix in suffixes or suffix == "weight":
+        return module, suffixes.get(suffix, "weight")
     if stack := _STACK.fullmatch(name):
         part = (suffixes.get(f"weight_{stack[2]}") or suffixes.get(stack[2])) if stack[2] else "weight"
         return (stack[1], part) if part else None

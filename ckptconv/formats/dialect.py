@@ -30,7 +30,7 @@ class Dialect:
     """How one family of tools names and describes quantized layers. Only `is_used_by` and `scheme` must be given."""
 
     name: ClassVar[str]
-    suffixes: ClassVar[dict[str, Part]]  # the last word of each of a layer's tensors, and what that tensor is
+    suffixes: ClassVar[dict[str, Part]]  # the last word of each of a quantized layer's tensors, and what that is
     shard_stems: ClassVar[tuple[str, ...]] = ("model",)
     sidecars: ClassVar[tuple[str, ...]] = ()  # files beside config.json that describe the quantization
     run_time_tensors: ClassVar[dict[str, str]] = {}  # those that mean nothing in another dialect, and what each does
@@ -46,6 +46,7 @@ class Dialect:
 
     @classmethod
     def is_used_by(cls, config: ModelConfig, folder: Folder) -> bool:
+        """Whether the config, or a file beside it, declares this dialect."""
         raise NotImplementedError
 
     def scheme(self, module: str, parts: Parts) -> Scheme:
@@ -61,7 +62,9 @@ class Dialect:
         return (*stack, rows, words * weight.itemsize * 2)
 
     def float_form(self, layer: Layer) -> FloatForm:
-        return FloatForm(layer.weight.name, layer.transposed)
+        """Whatever a module's codes are called, its floats are its `weight`. A bare parameter keeps its name."""
+        stored = layer.weight.name
+        return FloatForm(f"{layer.name}.weight" if stored.startswith(f"{layer.name}.") else stored, layer.transposed)
 
     def claim(self, module: str) -> str | None:
         """What the config says this linear is: "fp8", "int8", "fp4", "int4" or "float". None if it does not say."""
@@ -156,6 +159,7 @@ class Writer:
         return {}
 
     def describe(self, output: Output) -> Description:
+        """The `quantization_config`, with `output.unquantized` as its skip list, and any files beside the config."""
         raise NotImplementedError
 
 
