@@ -1,12 +1,14 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+ENGINES := .venv-engines
+LOADERS := OMP_NUM_THREADS=1 PYTHONPATH=tests/support $(BIN)/python -m loaders
 # The GPU targets install nothing: they use the Python that already has your CUDA or ROCm torch.
 GPU_PYTHON ?= $(PYTHON)
 # Options for the benchmarks, such as BENCH="--folder /mnt/nvme".
 BENCH ?=
 
-.PHONY: demo test lint format bench bench-all bench-quality bench-fine-tune test-gpu bench-gpu soak fuzz audit
+.PHONY: demo test test-engines engine-data lint format bench bench-all bench-quality bench-fine-tune test-gpu bench-gpu soak fuzz audit
 
 $(VENV)/demo: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -23,11 +25,26 @@ $(VENV)/dev: $(VENV)/demo
 	.venv-$*/bin/pip install --quiet -c constraints.txt $(if $(filter msmodelslim,$*),msmodelslim==26.1.0 transformers==4.57.6,llmcompressor)
 	touch $@
 
+# The engines' own wheels beside a CPU torch, with only what loading a model imports. Torch goes first, or a CUDA build
+# of several GB comes instead.
+$(ENGINES)/ready: tests/support/loaders/libraries.txt tests/support/loaders/engines.txt
+	$(PYTHON) -m venv $(ENGINES)
+	$(ENGINES)/bin/pip install --quiet --no-compile -c constraints.txt torch
+	$(ENGINES)/bin/pip install --quiet --no-compile -c constraints.txt -r tests/support/loaders/libraries.txt
+	$(ENGINES)/bin/pip install --quiet --no-compile --no-deps -r tests/support/loaders/engines.txt
+	touch $@
+
 demo: $(VENV)/demo
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+
+test-engines: $(VENV)/dev $(ENGINES)/ready
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup -m engines tests/engines
+
+engine-data: $(VENV)/dev $(ENGINES)/ready
+	$(LOADERS).derive
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .
@@ -65,5 +82,6 @@ fuzz: $(VENV)/dev
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python tests/support/fuzz.py -max_total_time=300
 
-audit: $(VENV)/dev
+audit: $(VENV)/dev $(ENGINES)/ready
+	$(LOADERS).audit
 	PYTHONPATH=. $(BIN)/python tests/support/audit_architectures.py

@@ -66,6 +66,7 @@ class Code(StrEnum):
     NOT_POWER_OF_TWO = "not-power-of-two"
     DEQ_SCALE = "deq-scale"
     QUANT_BIAS = "quant-bias"
+    SCALE_BIAS = "scale-bias"
     IGNORED_OFFSET = "ignored-offset"
     ASYMMETRIC_W8A16 = "asymmetric-w8a16"
     UNEQUAL_INPUT_SCALES = "unequal-input-scales"
@@ -83,6 +84,7 @@ class Code(StrEnum):
     ENGINE_FORMAT = "engine-format"
     ENGINE_CAVEAT = "engine-caveat"
     ENGINE_FALLBACK = "engine-fallback"
+    ENGINE_UNKNOWN = "engine-unknown"
     ENGINE_PARALLEL = "engine-parallel"
     SPLIT_CUTS_BLOCK = "split-cuts-block"
     SPLIT_REFINES_BLOCK = "split-refines-block"
@@ -114,6 +116,7 @@ class Code(StrEnum):
     OUTPUT_OVERLAPS = "output-overlaps"
     OVERFLOW = "overflow"
     SPLIT_GROUP = "split-group"
+    UNKNOWN_MODEL = "unknown-model"
     WIPED_OUT = "wiped-out"
     WRONG_CALIBRATION = "wrong-calibration"
 

@@ -56,6 +56,15 @@ def small_model():
         pytest.skip(f"{SMALL_MODEL} cannot be downloaded: {type(error).__name__}")
 
 
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """`tiny(architecture, sizes)` is the folder of a small model that transformers saved. Tests must not change it."""
+    from loaders import tiny_models
+
+    work = tmp_path_factory.mktemp("tiny")
+    return lambda architecture, sizes="aligned": tiny_models.cached(architecture, sizes, work)
+
+
 @pytest.fixture
 def tidy(tmp_path):
     """For tests that write hundreds of megabytes."""

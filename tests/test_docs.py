@@ -31,7 +31,8 @@ def workplace(tmp_path, monkeypatch):
     release = build.as_fp8(tensors)
     write(tmp_path / "model", tensors, config)
     write(tmp_path / "tuned", build.as_float(release), config)
-    text = build.with_tokenizer(write(tmp_path / "model-fp8", release, config, quantization=FP8))
+    settings = FP8 | {"modules_to_not_convert": ["lm_head", "model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]}
+    text = build.with_tokenizer(write(tmp_path / "model-fp8", release, config, quantization=settings))
     for name in ("samples.txt", "held-out.txt"):
         shutil.copy(text, tmp_path / name)
     shutil.copytree(ROOT / "examples", tmp_path / "examples")

@@ -13,7 +13,7 @@ from ckptconv.checkpoint.pairing import module_of
 from ckptconv.errors import Code, Fault, raise_if_any
 from ckptconv.model.config import ModelConfig
 from ckptconv.model.groups import decoder_layer, expert_of
-from ckptconv.model.roles import INDEX
+from ckptconv.model.roles import INDEX, is_in_tower
 from ckptconv.storage.file_kinds import FileKind, kind_of_file
 from ckptconv.storage.files import Location
 from ckptconv.storage.shards import MERGE_IT
@@ -97,7 +97,7 @@ class Inventory:
 
 
 def _is_language_model(checkpoint: Checkpoint, module: str) -> bool:
-    return checkpoint.role(module).kind != "tower" and not checkpoint.is_mtp(module)
+    return not is_in_tower(module) and not checkpoint.is_mtp(module)
 
 
 def _is_linear(checkpoint: Checkpoint, stack: str, name: str) -> bool:

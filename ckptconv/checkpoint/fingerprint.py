@@ -23,7 +23,8 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     """
     tensors = sorted(checkpoint.tensors.values(), key=lambda tensor: tensor.name)
     digest = hashlib.sha256(repr([(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors]).encode())
-    experts = [layer.weight for name, layer in sorted(checkpoint.layers.items()) if expert_of(name)]
+    stored = {layer.stored_name: layer.weight for layer in checkpoint.layers.values()}
+    experts = [weight for name, weight in sorted(stored.items()) if expert_of(name)]
     common = [tensor for tensor in tensors if not expert_of(tensor.name.rpartition(".")[0])]
 
     def sample(reader: BandReader, tensor: Tensor) -> bytes:

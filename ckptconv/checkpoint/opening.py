@@ -13,12 +13,12 @@ from ckptconv.checkpoint.pairing import pair
 from ckptconv.errors import Code, Fault, raise_if_any
 from ckptconv.formats.catalog import dialect_of, format_of
 from ckptconv.formats.dialect import Dialect
-from ckptconv.formats.layer import Layer, Piece
+from ckptconv.formats.layer import FrozenParts, Layer, Piece
 from ckptconv.formats.modelslim import MTP_ROTATION, ROTATION_FILE
 from ckptconv.model.config import DRAFT_KEYS, ModelConfig
-from ckptconv.model.groups import decoder_layer
+from ckptconv.model.groups import decoder_layer, same_expert
 from ckptconv.model.roles import Role, role_of
-from ckptconv.schemes import BF16, Element
+from ckptconv.schemes import BF16, FLOATS, Element
 from ckptconv.storage.files import Folder, Location, open_folder
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.shards import Shards, read_shards
@@ -43,6 +43,12 @@ class Checkpoint:
     @property
     def shard_bytes(self) -> int:
         return sum(self.folder.files[name].size for name in self.shards.files if name in self.folder.files)
+
+    @cached_property
+    def bare_matrices(self) -> list[Layer]:
+        """Plain parameters of a block. None is ever quantized, but an engine may load one into a linear."""
+        found = (t for t in self.others if len(t.shape) == 2 and t.dtype in FLOATS and decoder_layer(t.name))
+        return [Layer(tensor.name, FrozenParts({"weight": tensor}), tensor.shape) for tensor in found]
 
     def role(self, module: str) -> Role:
         return role_of(module, self.config.family)
@@ -81,6 +87,13 @@ class Checkpoint:
     def linears(self) -> dict[str, Piece]:
         """Every matrix by its per-expert name, which is the same in any layout."""
         return {piece.name: piece for layer in self.layers.values() for piece in layer.linears()}
+
+    def linears_named_as(self, other: Checkpoint) -> dict[str, Piece]:
+        """`linears`, with an expert's `gate_proj` as its `w1` if that is what the other has, and the reverse."""
+        if self.linears.keys() <= other.linears.keys():
+            return self.linears
+        theirs = {same_expert(name): name for name in other.linears.keys() - self.linears.keys()}
+        return {theirs.get(same_expert(name), name): piece for name, piece in self.linears.items()}
 
     @property
     def rotation(self) -> str | None:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ckptconv.checkpoint.expert_stacks import own_stacks
 from ckptconv.errors import CkptconvError, Code, Fault, refusal, show_shape, unknown_name
 from ckptconv.formats.dialect import Dialect, unsupported
 from ckptconv.formats.layer import FrozenParts, Layer, Part, Parts
@@ -69,8 +70,10 @@ def pair(tensors: dict[str, Tensor], dialect: Dialect, expert_grid: str | None, 
     found = Pairing({}, [], [], [])
     modules: dict[str, list[tuple[Part, Tensor]]] = {}
     is_quantized = any(tensor.dtype in CODES or tensor.dtype in _PACKED_DTYPES for tensor in tensors.values())
+    builder = LayerBuilder(dialect, expert_grid, tensors)
+    bare = builder.parts_of_bare_stacks()
     for tensor in tensors.values():
-        if place := part_of(tensor, dialect.suffixes):
+        if place := bare.get(tensor.name) or part_of(tensor, dialect.suffixes):
             module, part = place
             modules.setdefault(module, []).append((part, tensor))
         elif tensor.name.endswith(_FOREIGN_WEIGHTS):
@@ -81,7 +84,6 @@ def pair(tensors: dict[str, Tensor], dialect: Dialect, expert_grid: str | None, 
             found.others.append(tensor)
 
     hidden = {module_of(name, dialect) for name in unreadable}
-    builder = LayerBuilder(dialect, expert_grid, tensors)
     for module, members in modules.items():
         try:
             layer, rest = builder.build(module, members)
@@ -91,7 +93,7 @@ def pair(tensors: dict[str, Tensor], dialect: Dialect, expert_grid: str | None, 
             continue
         found.others.extend(rest)
         if layer:
-            found.layers[module] = layer
+            found.layers[layer.name] = layer
     found.faults.extend(_unread_parts(found, tensors))
     return found
 
@@ -129,6 +131,15 @@ class LayerBuilder:
         recorded = word(dialect.settings.get("expert_grid"))
         self._expert_grid = recorded if recorded in EXPERT_GRIDS else expert_grid
         self._tensors = tensors
+        self._own_stacks = own_stacks(tensors, dialect.config)
+
+    def parts_of_bare_stacks(self) -> dict[str, tuple[str, Part]]:
+        """`part_of` for the stacks that are parameters and no modules, as `experts.w13` and `experts.w13_scale` are."""
+        endings = {
+            word.removeprefix("weight"): part for word, part in self._dialect.suffixes.items() if "weight" in word
+        }
+        bare = (name for name in self._own_stacks if not name.endswith(".weight"))
+        return {name + ending: (name, part) for name in bare for ending, part in endings.items()}
 
     def build(self, module: str, members: list[tuple[Part, Tensor]]) -> tuple[Layer | None, list[Tensor]]:
         """The module's layer if it has one, and those of its tensors that turn out to be ordinary."""
@@ -169,7 +180,7 @@ class LayerBuilder:
         rest = [tensor for _, tensor in members]
         if weight is None or weight.dtype not in FLOATS or not weight.numel:
             return None, rest
-        is_stack = len(weight.shape) == 3 and ("expert" in module or "moe" in module)
+        is_stack = len(weight.shape) == 3 and ("expert" in module or "moe" in module or weight.name in self._own_stacks)
         if len(weight.shape) != 2 and not is_stack:
             return None, rest
         rest.remove(weight)
@@ -180,7 +191,8 @@ class LayerBuilder:
         shape = weight.shape
         if scheme and scheme.packing:
             return Layer(module, parts, self._dialect.unpacked_shape(parts, scheme), scheme)
-        if len(shape) == 3 and self._is_transposed(module, shape):
+        module, is_transposed = self._own_stacks.get(weight.name) or (module, None)
+        if len(shape) == 3 and (self._is_transposed(module, shape) if is_transposed is None else is_transposed):
             return Layer(module, parts, (shape[0], shape[2], shape[1]), scheme, transposed=True)
         return Layer(module, parts, shape, scheme, chunks=self._qkv_chunks(module, shape))
 

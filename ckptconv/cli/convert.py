@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 def fp8_to_bf16(
     source: options.Source,
     output: options.Destination,
+    engine: options.Engine = None,
     expert_grid: options.ExpertGrid = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
@@ -54,6 +55,10 @@ def convert(
     dialect: Annotated[str | None, Option(metavar="fp8|compressed-tensors", help="How to describe block FP8.")] = None,
     block: Annotated[str | None, Option(metavar="RxC", help="The block of fp8-block.  [default: 128x128]")] = None,
     experts: Annotated[str | None, Option(metavar="split|stacked", help="The layout of routed experts.")] = None,
+    engine: options.Engine = None,
+    gpu: options.Gpu = None,
+    tp: Annotated[int | None, Option(metavar="N", help="Tensor-parallel ranks that it must split among.")] = None,
+    ep: Annotated[int | None, Option(metavar="N", help="Groups that the ranks form for routed experts.")] = None,
     expert_grid: options.ExpertGrid = None,
     calibration: Annotated[str | None, Option(metavar="FILE", help="From `ckptconv calibrate`.")] = None,
     no_smooth: Annotated[bool, Option("--no-smooth", help="Leave out the calibration's smoothing.")] = False,
@@ -76,6 +81,7 @@ def convert(
     \b
     Examples:
       ckptconv convert model-fp8/ out/ --to w8a8 --keep '*.o_proj'
+      ckptconv convert model/ out/ --to fp8-block --engine sglang --tp 8
       ckptconv convert tuned/ tuned-fp8/ --like model-fp8/
     """
     arguments: dict[str, Any] = locals() | {"keep": keep or (), "rules": rules or (), "smooth": not no_smooth}
@@ -120,6 +126,10 @@ def _show(result: "Conversion") -> None:
             kept = "the update on average" if found.update_kept is None else f"{found.update_kept:.0%} of the update"
             layers = count(found.tuned_layers, "layer")
             say(f"    {layers} with a light fine-tune: rounded without bias, which keeps {kept}")
+    if loading := [found.release for found in result.engines if found.loads]:
+        say(f"  Loads in {', '.join(loading)}.")
+    for remark in (remark for found in result.engines for remark in found.remarks):
+        say(f"  {remark}.")
     for note in result.notes:
         say(note, "note:", "bold yellow")
 

@@ -43,6 +43,10 @@ Engine = Annotated[
     str | None,
     Option(metavar="NAME", help="vllm, sglang, tokenspeed, vllm-ascend or transformers.", autocompletion=engine_names),
 ]
+Gpu = Annotated[
+    str | None,
+    Option(metavar="NAME", help="A card (h100, mi355x, 910b) or an architecture (sm_90).", autocompletion=card_names),
+]
 Tp = Annotated[int, Option(metavar="N", help="Tensor-parallel ranks.")]
 Ep = Annotated[int, Option(metavar="N", help="Groups that the ranks form for routed experts.")]
 KvDtype = Annotated[str, Option(metavar="bf16|fp8", help="The KV cache's type.")]

@@ -17,12 +17,7 @@ def verify(
     engine: options.Engine = None,
     tp: options.Tp = 1,
     ep: options.Ep = 1,
-    gpu: Annotated[
-        str | None,
-        Option(
-            metavar="NAME", help="A card (h100, mi355x) or an architecture (sm_90).", autocompletion=options.card_names
-        ),
-    ] = None,
+    gpu: options.Gpu = None,
     kv_dtype: options.KvDtype = "bf16",
     headers_only: Annotated[bool, Option("--headers-only", help="Read no weights.")] = False,
     strict: Annotated[bool, Option("--strict", help="Fail on warnings too.")] = False,

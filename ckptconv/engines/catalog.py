@@ -1,4 +1,4 @@
-"""The engines, and which formats each loads on which cards, as read from its source at the version named here."""
+"""The engines, and which formats each loads on which cards, at the versions named here."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ckptconv.engines.cards import Card
+from ckptconv.engines.cards import FIRST_FP8_NPU, FIRST_INT4_NPU, Card
 from ckptconv.errors import Code, refusal, unknown_name
 from ckptconv.formats.compressed_tensors import CompressedTensors
 from ckptconv.formats.dialect import Dialect, kind_of
@@ -45,6 +45,8 @@ class Engine:
     unread_families: tuple[str, ...] = ()  # it has a loader of their own for these
     usual_dialects: tuple[type[Dialect], ...] = ()  # `convert` writes these for it, so it heeds its rules for them
     float_modules: Mapping[str, str] = field(default_factory=dict)  # words of names that it wants unquantized, and why
+    is_server: bool = True  # by default, an output must be right in those that are
+    was_run: bool = True  # its loader was, and `data/` has what it did
 
     def __str__(self) -> str:
         return f"{self.title} {self.version}"
@@ -101,14 +103,20 @@ TOKENSPEED = Engine(
     "f4d8ec6e",
     loads={(Fp8, "fp8"): Support(90), (Fp8, "mxfp8"): Support(90), (CompressedTensors, "fp8"): Support(90)},
     unread=_FOUR_BIT,
+    was_run=False,
 )
 VLLM_ASCEND = Engine(
     "vllm-ascend",
     "vllm-ascend",
-    "182b75e",
+    "0.35.0rc1",
     loads={
-        **{(ModelSlim, kind): Support() for kind in ("int8", "mxfp8", "int4")},
-        **{(CompressedTensors, kind): Support() for kind in ("int8", "fp8")},
+        (ModelSlim, "int8"): Support(),
+        (ModelSlim, "int4"): Support(FIRST_INT4_NPU),
+        (ModelSlim, "mxfp8"): Support(FIRST_FP8_NPU),
+        (CompressedTensors, "int8"): Support(),
+        (CompressedTensors, "fp8"): Support(FIRST_FP8_NPU),
+        (CompressedTensors, "mxfp8"): Support(FIRST_FP8_NPU),
+        (Fp8, "fp8"): Support(FIRST_FP8_NPU),
     },
     unread=(*_FOUR_BIT, (Fp8, "mxfp8"), (ModelOpt, "mxfp8")),
     unread_families=("deepseek_v4",),
@@ -130,17 +138,20 @@ TRANSFORMERS = Engine(
         **{(CompressedTensors, kind): Support() for kind in ("fp8", "int8", "mxfp8", "fp4", "int4")},
     },
     usual_dialects=(Undeclared, Fp8, CompressedTensors),
+    is_server=False,
 )
 ENGINES = {engine.name: engine for engine in (VLLM, SGLANG, TOKENSPEED, VLLM_ASCEND, TRANSFORMERS)}
 
 
 def engine_named(typed: str | None, card: Card | None = None) -> Engine:
-    """vLLM, if none is named."""
-    engine = ENGINES.get(word(typed).replace("_", "-")) if typed else VLLM
+    """If none is named, vLLM, or its plugin for an NPU."""
+    usual = VLLM_ASCEND if card and card.npu else VLLM
+    engine = ENGINES.get(word(typed).replace("_", "-")) if typed else usual
     if engine is None:
         raise unknown_name("engine", str(typed), ENGINES)
-    if card and engine is VLLM_ASCEND:
-        raise refusal(Code.BAD_OPTION, "--gpu", f"{engine.title} runs on NPUs", "leave --gpu out")
+    if card and (engine is VLLM_ASCEND) != (usual is VLLM_ASCEND):
+        message = f"{engine.title} is not known to run on {card.name}"
+        raise refusal(Code.BAD_OPTION, "--gpu", message, f"leave --gpu out, or pass --engine {usual.name}")
     return engine
 
 

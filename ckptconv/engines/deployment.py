@@ -3,21 +3,27 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Container, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import NamedTuple
 
 from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.engines.architectures import (
+    Architecture,
+    Place,
+    architectures_of,
+)
 from ckptconv.engines.cards import FIRST_FP8_GPU, Card
-from ckptconv.engines.misplaced import divides_evenly, fused_groups, have_one_scale, is_ragged, shifts_its_neighbour
-from ckptconv.formats.catalog import format_of
+from ckptconv.engines.catalog import Engine
+from ckptconv.engines.matching import Built, EngineView
+from ckptconv.engines.misplaced import fused_groups, have_one_scale
+from ckptconv.formats.catalog import FORMATS, format_of
 from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.layer import Layer
 from ckptconv.model.config import ModelConfig
-from ckptconv.model.groups import expert_of, fused_name
-from ckptconv.model.roles import Kind, role_of
-from ckptconv.schemes import INT8, PER_TENSOR, WHOLE, Block, Element, Scheme
+from ckptconv.model.groups import expert_of, fused_name, place_in_fused
+from ckptconv.schemes import Block, Element
+from ckptconv.storage.jsonfile import Json
 
 
 def stands_for_its_kind(module: str) -> bool:
@@ -26,26 +32,50 @@ def stands_for_its_kind(module: str) -> bool:
     return not (expert and expert.number)
 
 
+def built_as_linears(model: Checkpoint) -> list[Layer]:
+    """Its bare matrices that some engine asks the quantization config about."""
+    return [it for it in model.bare_matrices if any(each.row_of(it.name) for each in architectures_of(model.config))]
+
+
+def conversion_command(location: str, options: str) -> str:
+    return f"ckptconv convert {shlex.quote(location)} out/ {options}"
+
+
 @dataclass(frozen=True)
 class Deployment:
-    location: str  # of the checkpoint that a hint would convert
-    config: ModelConfig
+    origin: Checkpoint  # itself, or for a plan its source, which has the same config and the same other tensors
     dialect: type[Dialect]
     dtype: Element
-    tensors: Container[str]  # with at least the names of all that are no layer's parts
+    settings: Json = field(default_factory=dict)  # the dialect's own
     layers: tuple[Layer, ...] = ()  # those that stand for their kind
     have_one_scale: Callable[[Iterable[Layer]], bool] = have_one_scale
     card: Card | None = None
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, card: Card | None = None) -> Deployment:
-        layers = tuple(layer for name, layer in checkpoint.layers.items() if stands_for_its_kind(name))
-        location, dialect = checkpoint.folder.location, type(checkpoint.dialect)
-        return cls(location, checkpoint.config, dialect, checkpoint.dtype, checkpoint.tensors, layers, card=card)
+        layers = (
+            *(it for it in checkpoint.layers.values() if stands_for_its_kind(it.name)),
+            *built_as_linears(checkpoint),
+        )
+        dialect = checkpoint.dialect
+        return cls(checkpoint, type(dialect), checkpoint.dtype, dialect.settings, layers, card=card)
 
-    def conversion(self, options: str) -> str:
-        """The command that converts it."""
-        return f"ckptconv convert {shlex.quote(self.location)} out/ {options}"
+    @property
+    def config(self) -> ModelConfig:
+        return self.origin.config
+
+    def architecture(self, engine: Engine) -> Architecture | None:
+        return self._views(engine).architecture
+
+    def place(self, layer: Layer, engine: Engine) -> Place:
+        return self._views(engine).place(layer.name)
+
+    def built(self, layer: Layer, engine: Engine) -> Built | Json | None:
+        return self._views(engine).built(layer.name)
+
+    @cached_property
+    def _views(self) -> Callable[[Engine], EngineView]:
+        return cache(lambda engine: EngineView(engine, self.origin, self.dialect, self.settings))
 
     @property
     def lacks_fp8(self) -> bool:
@@ -63,6 +93,12 @@ class Deployment:
         return any(layer.scheme is None and expert_of(layer.name) for layer in self.layers)
 
     @cached_property
+    def is_all_dynamic_int8(self) -> bool:
+        schemes = {layer.scheme for layer in self.layers if layer.scheme}
+        is_alike = all(FORMATS["w8a8"].is_that_of(scheme) and not scheme.zero_point for scheme in schemes)
+        return is_alike and not self.has_float_experts
+
+    @cached_property
     def has_named_groups(self) -> bool:
         return len({scheme._replace(scale_dtype="") for layer in self.layers if (scheme := layer.scheme)}) > 1
 
@@ -71,88 +107,34 @@ class Deployment:
         return {layer.scheme.block for layer in self.layers if layer.scheme and not expert_of(layer.name)}
 
     @cached_property
+    def groups(self) -> dict[str, list[Layer]]:
+        return fused_groups(self.layers)
+
+    def members(self, layer: Layer, engine: Engine) -> list[Layer]:
+        """The layers that the engine loads into one matrix with it, in order."""
+        return self._matrices(engine)[self._matrix_of(layer, engine)]
+
+    def _matrix_of(self, layer: Layer, engine: Engine) -> object:
+        architecture = self.architecture(engine)
+        if architecture and self.place(layer, engine).row and not expert_of(layer.name):
+            return architecture.fused_with(layer.name) or layer.name
+        return fused_name(layer.name)
+
+    @cached_property
+    def _matrices(self) -> Callable[[Engine], dict[object, list[Layer]]]:
+        def of(engine: Engine) -> dict[object, list[Layer]]:
+            found: dict[object, list[Layer]] = {}
+            for layer in sorted(self.layers, key=lambda layer: place_in_fused(layer.name)):
+                found.setdefault(self._matrix_of(layer, engine), []).append(layer)
+            return found
+
+        return cache(of)
+
+    @cached_property
     def _group_has_one_scale(self) -> Callable[[str], bool]:
         """Each member of a group asks, under several rules, and its scales are read once."""
-        groups = fused_groups(self.layers)
-        return cache(lambda name: self.have_one_scale(groups[name]))
+        return cache(lambda name: self.have_one_scale(self.groups[name]))
 
     def has_one_scale(self, layer: Layer) -> bool:
         """Whether all the blocks of its fused matrix have the same scale, so that none can be misplaced."""
         return self._group_has_one_scale(fused_name(layer.name))
-
-
-class Case(NamedTuple):
-    """One layer, as the rules see it."""
-
-    deployment: Deployment
-    layer: Layer
-
-    @property
-    def scheme(self) -> Scheme:
-        assert self.layer.scheme, "only a rule for `Scope.MODEL` is shown float layers"
-        return self.layer.scheme
-
-    @property
-    def config(self) -> ModelConfig:
-        return self.deployment.config
-
-    @property
-    def format(self) -> str:
-        return format_of(self.layer, self.deployment.dialect)
-
-    @property
-    def role(self) -> Kind:
-        return role_of(self.layer.name, self.config.family).kind
-
-    @property
-    def is_expert(self) -> bool:
-        return expert_of(self.layer.name) is not None
-
-    @property
-    def is_stack(self) -> bool:
-        return len(self.layer.shape) == 3
-
-    @property
-    def has_stacked_biases(self) -> bool:
-        return f"{self.layer.name}_bias" in self.deployment.tensors
-
-    @property
-    def is_8_bit(self) -> bool:
-        return self.scheme.element.bits == 8
-
-    @property
-    def is_int8(self) -> bool:
-        return self.scheme.element == INT8
-
-    @property
-    def has_tall_blocks(self) -> bool:
-        return 1 < self.scheme.block.rows < WHOLE
-
-    @property
-    def is_reordered(self) -> bool:
-        """Whether engines reorder the rows of each of its heads, and it has more than one scale."""
-        return (
-            self.config.family.reorders_qk and self.is_named(".q_proj", ".k_proj") and self.scheme.block != PER_TENSOR
-        )
-
-    @property
-    def splits_a_head(self) -> bool:
-        """Whether some head's rows have different scales."""
-        return not self.config.head_dim or self.scheme.block.rows % self.config.head_dim != 0
-
-    @property
-    def is_shifting(self) -> bool:
-        return shifts_its_neighbour(self.layer) and not self.deployment.has_one_scale(self.layer)
-
-    @property
-    def is_misread_by_shape(self) -> bool:
-        layer = self.layer
-        return is_ragged(layer) and not (divides_evenly(layer) and self.deployment.has_one_scale(layer))
-
-    @property
-    def differs_from_its_routed_experts(self) -> bool:
-        block, is_shared, _ = self.layer.name.partition(".shared_experts.")
-        return bool(is_shared) and self.deployment.routed_formats.get(f"{block}.experts", self.format) != self.format
-
-    def is_named(self, *endings: str) -> bool:
-        return self.layer.name.endswith(endings)

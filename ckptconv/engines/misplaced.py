@@ -10,7 +10,7 @@ from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Layer
 from ckptconv.model.config import ModelConfig
-from ckptconv.model.groups import fused_name, is_fused_before_another
+from ckptconv.model.groups import fused_name, place_in_fused
 from ckptconv.schemes import PER_TENSOR, WHOLE
 from ckptconv.storage.windows import Reader
 
@@ -30,20 +30,22 @@ def divides_evenly(layer: Layer) -> bool:
     return all(size % blocks == 0 for size, blocks in _ragged_sides(layer))
 
 
-def shifts_its_neighbour(layer: Layer) -> bool:
-    """Whether the next linear of its fused matrix starts inside a block. vLLM and transformers load it all the same."""
-    side = layer.scheme.block.rows if layer.scheme else WHOLE
-    return side < WHOLE and layer.matrix_rows % side != 0 and is_fused_before_another(layer.name)
+def shifts_its_neighbour(layer: Layer, members: Iterable[Layer]) -> bool:
+    """Whether the next member of its fused matrix starts inside a block. vLLM and transformers load it all the same."""
+    side, place = layer.scheme.block.rows if layer.scheme else WHOLE, place_in_fused(layer.name)
+    return side < WHOLE and layer.matrix_rows % side != 0 and any(place_in_fused(it.name) > place for it in members)
 
 
 def misplaced_groups(layers: Sequence[Layer], dialect: type[Dialect], config: ModelConfig) -> dict[str, list[Layer]]:
     """The fused matrices, with their members, that some loader misreads unless each has one scale throughout."""
     if dialect is not Fp8 or not config.raw.get("architectures"):  # without which no loader meets them
         return {}
-    misread: Iterable[Layer] = filter(is_ragged, layers) if all(map(divides_evenly, layers)) else ()
-    exposed = (*misread, *filter(shifts_its_neighbour, layers))
-    names = {fused_name(layer.name) for layer in exposed if layer.stack == 1}
-    return {name: members for name, members in fused_groups(layers).items() if name in names} if names else {}
+    is_block_guessed = all(map(divides_evenly, layers))
+
+    def is_exposed(layer: Layer, members: list[Layer]) -> bool:
+        return layer.stack == 1 and ((is_block_guessed and is_ragged(layer)) or shifts_its_neighbour(layer, members))
+
+    return {name: group for name, group in fused_groups(layers).items() if any(is_exposed(it, group) for it in group)}
 
 
 def requantized_groups(layers: Iterable[Layer]) -> set[str]:

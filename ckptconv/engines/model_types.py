@@ -16,10 +16,3 @@ RENAMED_ON_LOAD = frozenset(
     zamba zamba2
     """.split()  # noqa: SIM905
 )
-
-# The model types whose routed experts vllm-ascend finds in a ModelSlim description.
-ASCEND_MOE_TYPES = frozenset(
-    """bailing_hybrid deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 gemma4 gemma4_text glm4_moe glm4_moe_lite
-    glm4v_moe glm4v_moe_text glm_moe_dsa kimi_k2 longcat_flash minimax_m2 minimax_m3 minimax_m3_vl pangu_ultra_moe
-    qwen3_5_moe qwen3_moe qwen3_next qwen3_omni_moe qwen3_vl_moe step3p5""".split()  # noqa: SIM905
-)

@@ -5,18 +5,19 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Iterator
 
+from ckptconv.engines.cards import FIRST_FP8_GPU
+from ckptconv.engines.case import MARLIN_ROWS, Case
 from ckptconv.engines.catalog import SGLANG, TOKENSPEED, VLLM, VLLM_ASCEND, Engine
-from ckptconv.engines.deployment import Case, Deployment
+from ckptconv.engines.deployment import Deployment, conversion_command
 from ckptconv.errors import Code, Fault
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.model.config import ModelConfig
-from ckptconv.model.groups import fused_name
-from ckptconv.model.parallel import Parallel, norm_ways, split_of
+from ckptconv.model.parallel import Parallel, norm_ways
 from ckptconv.schemes import WHOLE
 from ckptconv.storage.headers import Tensor
 
 _FINEST_REFINEMENT = 32
-_FUSED_BY_HEADS_OR_HALVES = ("qkv_proj", "gate_up_proj", "w13", "wqkv")
+_W4A8_SLICES = 16
 _FORMAT_WITHOUT_BLOCKS = {TOKENSPEED: "bf16", VLLM_ASCEND: "ascend-w8a8-dynamic"}
 
 
@@ -26,7 +27,8 @@ def check_splits(deployment: Deployment, engine: Engine, parallel: Parallel) -> 
         return []
     ways_out = [_nearest_layout(deployment, engine, parallel)]
     if all(fault.code in (Code.SPLIT_CUTS_BLOCK, Code.SPLIT_REFINES_BLOCK) for fault in faults):
-        command = deployment.conversion(f"--to {_FORMAT_WITHOUT_BLOCKS.get(engine, 'fp8-channel')}")
+        target = _FORMAT_WITHOUT_BLOCKS.get(engine, "fp8-channel")
+        command = conversion_command(deployment.origin.folder.location, f"--to {target} --engine {engine.name}")
         ways_out.append(f"`{command}` has no blocks to cut")
     hint = "; or ".join(filter(None, ways_out)) or "choose a number of ranks that divides it"
     return [fault._replace(hint=hint) for fault in faults]
@@ -55,8 +57,12 @@ def _nearest_layout(deployment: Deployment, engine: Engine, parallel: Parallel) 
 def _faults(deployment: Deployment, engine: Engine, parallel: Parallel) -> Iterator[Fault]:
     for text in _uneven_counts(deployment.config, engine, parallel):
         yield Fault(Code.ENGINE_PARALLEL, "config.json", f"{engine}: {text}", "")
+    groups = deployment.config.mamba_groups
+    if engine is SGLANG and groups and groups % parallel.tp and any(layer.scheme for layer in deployment.layers):
+        message = f"{engine}: in a quantized model, {parallel.tp} ranks must divide its {groups} Mamba groups"
+        yield Fault(Code.ENGINE_PARALLEL, "config.json", message, "")
     for layer in deployment.layers:
-        if found := _misfit(Case(deployment, layer), engine, parallel):
+        if found := _misfit(Case(deployment, layer, engine), engine, parallel):
             code, text = found
             yield Fault(code, layer.name, f"{engine}: {layer.name} {text}", "")
 
@@ -77,24 +83,34 @@ def _uneven_counts(config: ModelConfig, engine: Engine, parallel: Parallel) -> I
 
 
 def _misfit(case: Case, engine: Engine, parallel: Parallel) -> tuple[Code, str] | None:
-    layer = case.layer
-    if case.role != "linear":
-        return None  # embeddings are padded to fit
-    split = split_of(layer.name, layer.shape[-2], layer.cols, case.config, parallel)
+    layer, split = case.layer, case.split(parallel)
+    if case.fails_under(parallel):
+        return Code.ENGINE_PARALLEL, f"is stored in a way ({case.format}) that this model's loader cannot split"
+    if split is None or (len(layer.shape) == 2 and layer.chunks > 1 and layer.chunks % parallel.tp == 0):
+        return None  # embeddings are padded to fit, and a rank takes whole chunks with their own scales
     for size, ways in split.parts:
         if size % ways:
             return Code.ENGINE_PARALLEL, f"has {size} {split.axis}, which do not divide among {ways} ranks"
+    if engine is VLLM_ASCEND and layer.scheme and layer.scheme.packing and split.axis == "cols":
+        ways = split.parts[0][1]
+        if "kernel_only" in layer.parts and _W4A8_SLICES % ways:
+            return Code.ENGINE_PARALLEL, f"has a scale_bias in {_W4A8_SLICES} slices, which {ways} ranks cannot share"
+    if engine is SGLANG and layer.scheme and parallel.tp > 1 and case.misses_marlins_tiles(parallel):
+        return Code.ENGINE_PARALLEL, f"has rows on each rank that are no multiple of {MARLIN_ROWS}, as FP8 needs here"
     side = WHOLE if layer.scheme is None else getattr(layer.scheme.block, split.axis)
-    is_fused = split.axis == "rows" and fused_name(layer.name).endswith(_FUSED_BY_HEADS_OR_HALVES)
+    is_fused = split.axis == "rows" and not case.is_copied_to_each_rank and case.has_several_parts
     checks_whole = is_fused and engine in ((VLLM, SGLANG) if case.is_expert else (SGLANG, TOKENSPEED))
-    cut = next(((size, ways) for size, ways in split.parts if size // ways % side and (ways > 1 or checks_whole)), None)
-    if side == WHOLE or cut is None:
+    part = next(
+        ((size, ways) for size, ways in split.parts if size // ways % side and (ways > 1 or checks_whole)), None
+    )
+    if side == WHOLE or part is None:
         return None
-    size, ways = cut
+    size, ways = part
     found = f"has {size // ways} {split.axis} on each rank, not a multiple of its {side}-wide blocks"
     if case.is_expert and case.deployment.dialect is Fp8 and engine in (VLLM, SGLANG):
         hidden = layer.cols if split.axis == "rows" else layer.shape[-2]
-        finer = math.gcd(side, size // ways, hidden)
-        if finer >= _FINEST_REFINEMENT and (engine is VLLM or size % side == hidden % side == 0):
+        finer, card = math.gcd(side, size // ways, hidden), case.deployment.card
+        has_kernel = card is None or card.level >= FIRST_FP8_GPU
+        if has_kernel and finer >= _FINEST_REFINEMENT and size % side == hidden % side == 0:
             return Code.SPLIT_REFINES_BLOCK, f"{found}; the engine refines them to {finer}, on its Triton kernels only"
     return Code.SPLIT_CUTS_BLOCK, found

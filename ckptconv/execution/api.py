@@ -35,6 +35,10 @@ def convert(
     dialect: str | None = None,
     block: str | tuple[int, int] | None = None,
     experts: str | None = None,
+    engine: str | None = None,
+    gpu: str | None = None,
+    tp: int | None = None,
+    ep: int | None = None,
     expert_grid: str | None = None,
     calibration: Location | None = None,
     smooth: bool = True,
@@ -55,7 +59,8 @@ def convert(
     Raises `CkptconvError` for bad input. After an interruption, the same call carries on.
     """
     started = time.perf_counter()
-    wanted = (read_recipe(recipe) if recipe else Recipe()).extended(to, keep, rules, dialect, block, experts)
+    stored = read_recipe(recipe) if recipe else Recipe()
+    wanted = stored.extended(to, keep, rules, dialect, block, experts, engine, gpu, tp, ep)
     _check_choices(wanted, like, calibration, max_static_error)
     shard_size = parse_size(max_shard_size)
     thread_count(threads)
@@ -88,12 +93,13 @@ def convert(
         seconds=time.perf_counter() - started,
         formats=summarize_formats(plan, done),
         layers=list(plan.outcomes),
+        engines=list(plan.engines),
         notes=[*plan.notes, *destination_notes],
     )
 
 
 def _check_choices(wanted: Recipe, like: Location | None, calibration: Location | None, max_error: float) -> None:
-    if like is not None and (wanted != Recipe() or calibration):
+    if like is not None and (wanted != Recipe().for_serving(wanted.serving) or calibration):
         message = "--like takes every choice from its reference, so it cannot go with a format, rules or a calibration"
         raise refusal(Code.BAD_OPTION, "--like", message, "give only one of them")
     if like is None and wanted.to is None:

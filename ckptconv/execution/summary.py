@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from ckptconv.execution.encoding import ErrorSums
 from ckptconv.execution.run import Done
 from ckptconv.kernels.rounding import added
-from ckptconv.planning.plan import LayerJob, Outcome, Plan
+from ckptconv.planning.plan import EngineOutcome, LayerJob, Outcome, Plan
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Conversion:
     seconds: float
     formats: list[FormatSummary]
     layers: list[Outcome]
+    engines: list[EngineOutcome]
     notes: list[str]
 
 

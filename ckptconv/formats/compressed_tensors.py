@@ -19,6 +19,7 @@ from ckptconv.formats.dialect import (
     code_element,
     config_block,
     unsupported,
+    weight_name,
 )
 from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.model.config import ModelConfig, names, section, whole_number, word
@@ -46,6 +47,7 @@ from ckptconv.storage.jsonfile import Json
 from ckptconv.storage.windows import Reader
 
 _METHOD = "compressed-tensors"
+_HEAD = "re:.*lm_head$"
 _CODES_IN_A_WORD = 8
 _PACKED_ELEMENTS = {("float", "U8"): FP4, ("int", "I32"): INT4}
 
@@ -112,16 +114,15 @@ class CompressedTensors(Dialect):
         if group is None:
             message = f"{weight.name} is quantized, but no entry of `config_groups` targets it"
             raise refusal(Code.CONFIG_MISMATCH, weight.name, message, "add it to the `targets` of its group")
-        args, inputs = section(group, "weights"), section(group, "input_activations")
+        args = section(group, "weights")
         is_packed = weight.name.endswith("_packed") or args.get("num_bits") == 4
-        activations: Activations = "float" if not inputs else "dynamic" if inputs.get("dynamic") else "static"
         return Scheme(
             _packed_element(args, weight) if is_packed else code_element(weight),
             _block(args, weight),
             scale.dtype,
             power_of_two=scale.dtype in EXPONENT_DTYPES,
             zero_point=args.get("symmetric") is False or "zero_point" in parts,
-            activations=activations,
+            activations=_activations(group),
             packing=COLUMN_PAIRS if is_packed else None,
             second_scale=SecondScale.DIVIDES if "second_scale" in parts else None,
         )
@@ -213,12 +214,26 @@ def _block(args: Json, weight: Tensor) -> Block:
     return block
 
 
+def describes(group: Json, scheme: Scheme, weight: Tensor) -> bool:
+    """Whether a layer that is built by this entry of `config_groups` takes weights in that scheme."""
+    args = section(group, "weights")
+    is_integer = word(args.get("type")) != "float"
+    is_alike = (is_integer, args.get("num_bits", 8)) == (scheme.element.is_integer, scheme.element.bits)
+    return is_alike and _block(args, weight) == scheme.block and _activations(group) == scheme.activations
+
+
+def _activations(group: Json) -> Activations:
+    inputs = section(group, "input_activations")
+    return "float" if not inputs else "dynamic" if inputs.get("dynamic") else "static"
+
+
 def _is_mx(scheme: Scheme) -> bool:
     return scheme.scale_dtype in EXPONENT_DTYPES
 
 
 class CompressedTensorsWriter(Writer):
     dialect = CompressedTensors
+    keeps_own_stacks = True
 
     def objection(self, layer: Layer, scheme: Scheme) -> str | None:
         if _is_mx(scheme) and layer.cols % MX_BLOCK.cols:
@@ -237,8 +252,8 @@ class CompressedTensorsWriter(Writer):
         name = layer.name
         grid = (1,) if scheme.block == PER_TENSOR else layer.grid_shape(scheme.block)
         parts: dict[Part, Tensor] = {
-            "weight": Tensor(f"{name}.weight", scheme.element.dtype, layer.shape),
-            "scale": Tensor(f"{name}.weight_scale", scheme.scale_dtype, grid),
+            "weight": Tensor(weight_name(layer), scheme.element.dtype, layer.oriented(*layer.shape[-2:])),
+            "scale": Tensor(weight_name(layer, "weight_scale"), scheme.scale_dtype, grid),
         }
         if scheme.is_static:
             parts["input_scale"] = Tensor(f"{name}.input_scale", scheme.scale_dtype, (1,))
@@ -251,11 +266,12 @@ class CompressedTensorsWriter(Writer):
             plain = (
                 layer.scheme if _is_mx(layer.scheme) else layer.scheme._replace(scale_dtype="F32", power_of_two=False)
             )
-            members.setdefault(plain, []).append(layer.name)
+            members.setdefault(plain, []).append(layer.stored_name)
         groups = {}
         for number, (scheme, modules) in enumerate(members.items()):
-            heads = [module for module in modules if module.endswith("lm_head")]  # no `Linear` to an engine
-            targets = _targets(modules, output.aliases) if len(members) > 1 else ["Linear", *heads]
+            # A head is no `Linear` to an engine, and lies wherever the engine nests the language model.
+            heads = [_HEAD] if any(module.endswith("lm_head") for module in modules) else []
+            targets = (_targets(modules, output.aliases) if len(members) > 1 else ["Linear"]) + heads
             groups[f"group_{number}"] = _describe_group(scheme, targets)
         formats = {group["format"] for group in groups.values()}
         settings = {

@@ -134,6 +134,7 @@ class Writer:
     dialect: ClassVar[type[Dialect]]
     model_dtypes: ClassVar[tuple[Element, ...]] = tuple(FLOATS.values())
     stacks_experts: ClassVar[bool] = False  # quantized ones
+    keeps_own_stacks: ClassVar[bool] = False  # those that a family names in its own way, if they cannot be split
     splits_float_experts: ClassVar[bool] = False
     mixes_schemes: ClassVar[bool] = True
     asymmetric_inputs: ClassVar[bool] = False

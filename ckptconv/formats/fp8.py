@@ -137,7 +137,7 @@ class Undeclared(Fp8):
 
 class Fp8Writer(Writer):
     dialect = Fp8
-    stacks_experts = True
+    stacks_experts = keeps_own_stacks = True
     mixes_schemes = False
 
     def parts(self, layer: Layer, scheme: Scheme, model_dtype: Element) -> Parts:

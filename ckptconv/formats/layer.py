@@ -105,6 +105,12 @@ class Layer(NamedTuple):
         return self.parts["weight"]
 
     @property
+    def stored_name(self) -> str:
+        """Its `name`, unless it is a stack of experts that its family calls otherwise."""
+        weight = self.parts.get("weight")
+        return weight.name.removesuffix(".weight") if weight and not weight.name.startswith(self.name) else self.name
+
+    @property
     def element(self) -> Element:
         return self.scheme.element if self.scheme else FLOATS[self.weight.dtype]
 

@@ -54,6 +54,7 @@ _SUFFIXES: dict[str, Part] = {
 _SUFFIX_OF = {part: suffix for suffix, part in _SUFFIXES.items()}
 _RUN_TIME = re.compile(r"\.(?:div\.mul_scale|heads_rotation|kronecker_rotation_[mn]|weight_(?:scale|offset)_second)$")
 _NORM_BIAS = re.compile(r"(?:(?:input|post_attention)_layernorm|^model\.norm)\.(?:module\.)?bias$")
+_MARKER_KEYS = {"quant_method", "model_quant_type"}
 _FROM_THE_ORIGINAL = "convert the float model that this one was made from"
 _HARDWARE_DROPS = 0x1FFF  # the bits of an I64 deq_scale that the NPU ignores
 
@@ -75,7 +76,7 @@ def _needed_parts(module: str, scheme: Scheme) -> list[Part]:
         return ["scale"]
     dynamic: list[Part] = [] if scheme.activations == "static" else ["scale", "zero_point"]
     if not scheme.is_static:
-        return dynamic
+        return [*dynamic, "kernel_only"] if scheme.packing else dynamic
     # Fused experts have a slot for only these two, and fail on any other.
     static: list[Part] = ["input_zero_point", "deq_scale"]
     return dynamic + static + ([] if dynamic and expert_of(module) else ["input_scale", "quant_bias"])
@@ -180,7 +181,8 @@ class ModelSlim(Dialect):
             yield Fault(Code.F16_SCALE, name, message, "convert it to its own format again, which writes F32")
 
     def _loader_problems(self, tensors: dict[str, Tensor], *, has_mx: bool) -> Iterator[str]:
-        if self.config.quantization:
+        declared = self.config.quantization
+        if declared and not (declared.get("quant_method") == "ascend" and declared.keys() <= _MARKER_KEYS):
             yield "config.json has a quantization_config, which the loader would use instead"
         shards = {tensor.file.label for tensor in tensors.values() if tensor.file}
         if self._has_foreign_index and any(self.shard_stems[1] in shard for shard in shards):

@@ -21,6 +21,7 @@ _WEIGHTS_KEY = "transformers_weights"
 _STALE_KEYS = (*_QUANTIZATION_KEYS, *_MINDIE_KEYS, _WEIGHTS_KEY, "expert_dtype")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 TEXT_KEYS = ("text_config", "llm_config", "language_config")
+_NETWORK_KEYS = frozenset((*TEXT_KEYS, "hidden_size", "num_hidden_layers", "num_layers", "depth", "d_model", "width"))
 _LARGEST_NUMBER = 1 << 31
 
 
@@ -73,6 +74,12 @@ class ModelConfig:
     def model_type(self) -> str:
         return word(self.raw.get("model_type"))
 
+    @property
+    def architectures(self) -> list[str]:
+        """The classes that engines build it as."""
+        listed = self.raw.get("architectures")
+        return [name for name in listed if isinstance(name, str)] if isinstance(listed, list) else []
+
     @cached_property
     def family(self) -> Family:
         return FAMILIES.get(self.model_type) or FAMILIES.get(word(self.text.get("model_type")), Family())
@@ -87,6 +94,12 @@ class ModelConfig:
     @property
     def is_multimodal(self) -> bool:
         return bool(self._text_key or self.raw.get("vision_config") or self.raw.get("audio_config"))
+
+    @property
+    def has_several_parts(self) -> bool:
+        """Whether it holds the config of another network, whatever that is for."""
+        inner = (value for key, value in self.raw.items() if isinstance(value, dict) and key not in _QUANTIZATION_KEYS)
+        return self.is_multimodal or any(not _NETWORK_KEYS.isdisjoint(value) for value in inner)
 
     @property
     def ties_head(self) -> bool | None:
@@ -111,6 +124,10 @@ class ModelConfig:
         return self.number("head_dim") or (self.hidden_size // self.heads if self.hidden_size and self.heads else None)
 
     @property
+    def mamba_groups(self) -> int | None:
+        return self.number("mamba_n_groups", "mamba_ngroups", "n_groups")
+
+    @property
     def layer_count(self) -> int | None:
         declared = self.number("num_hidden_layers", "n_layer")
         return declared and declared // self.family.counted_per_layer
@@ -132,7 +149,8 @@ class ModelConfig:
     @property
     def expert_count(self) -> int | None:
         """The routed experts of each layer."""
-        return None if self.has_pruned_experts else self.number("n_routed_experts", "num_experts", "num_local_experts")
+        keys = ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
+        return None if self.has_pruned_experts else self.number(*keys)
 
     @property
     def weights_file(self) -> str | None:

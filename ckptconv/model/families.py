@@ -15,11 +15,12 @@ class Family(NamedTuple):
     linears: tuple[str, ...] = ()  # last words of module names that are plain linears here, beyond `PROJECTIONS`
     conv1d: bool = False  # its "linears" are stored [in, out], which no quantized loader reads
     tied_heads: tuple[str, ...] = ()  # linears that the model may have and its checkpoint leaves out
-    renamed: Renaming | None = None
+    renamed: Renaming | None = None  # for one that the engines could not be run on
     transposed_experts: bool = False  # stacked experts are [E, in, out]
     batched_experts: bool = False  # its code multiplies by the whole stack, not by one expert at a time
-    stacked_fp8: bool = False  # engines load its block-FP8 experts stacked, as its own releases have them
+    stacked_fp8: bool = False  # its own FP8 releases stack their experts
     reorders_qk: bool = False  # engines reorder the rows of each query and key head as they load it
+    interleaves_qkv: bool = False  # its fused matrix holds Q, K and V of one head, then those of the next
     counted_per_layer: int = 1  # 2 if its config counts a stored layer's attention and MLP as a layer each
     varied_layers: bool = False  # their sizes differ, and its config need not say so
     is_encoder: bool = False
@@ -49,13 +50,16 @@ def _encoder(*model_types: str, linears: tuple[str, ...] = ("query", "key", "val
     )
 
 
-# A loader may rewrite the longer prefix in a config's lists, and not in its own module names.
-_WITHOUT_MODEL = Renaming("model.language_model.", "language_model.")
-
 _ROWS = (
     _encoder("beit"),
     _encoder("bert"),
-    Family(("deepseek_v4",), declares_expert_dtype=True, unmodelled_cache="it is compressed"),
+    Family(("bloom", "falcon", "gpt_neox", "persimmon"), interleaves_qkv=True),
+    Family(
+        ("deepseek_v4",),
+        renamed=Renaming(".attn.", ".self_attn."),
+        declares_expert_dtype=True,
+        unmodelled_cache="it is compressed",
+    ),
     _encoder("deit"),
     _encoder("dinov2"),
     _encoder("distilbert", linears=("q_lin", "k_lin", "v_lin", "out_lin", "lin1", "lin2")),
@@ -71,13 +75,9 @@ _ROWS = (
         unmodelled_cache="it uses chunked attention",
     ),
     Family(("mimo_v2_flash",), varied_layers=True),
-    Family(("minimax_m2",), renamed=Renaming("block_sparse_moe", "mlp")),
     Family(("modernbert-decoder",), tied_heads=("decoder",)),
-    Family(("nemotron_h",), renamed=Renaming("backbone.", "model.")),
-    Family(("phimoe",), renamed=Renaming("block_sparse_moe.gate", "mlp.router")),
     Family(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")),
-    Family(("qwen3_vl",), renamed=_WITHOUT_MODEL),
-    Family(("qwen3_vl_moe", "qwen3_vl_moe_text"), renamed=_WITHOUT_MODEL, transposed_experts=True, stacked_fp8=True),
+    Family(("qwen3_vl_moe", "qwen3_vl_moe_text"), transposed_experts=True, stacked_fp8=True),
     _encoder("roberta", "xlm-roberta"),
     Family(("starcoder2",), linears=("c_proj", "c_fc")),
     Family(("t5",), linears=("q", "k", "v", "o", "wi", "wi_0", "wi_1")),

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ckptconv.model.projections import DOWN, GATE_UP, PROJECTIONS, ExpertPart, projection_of
 
 _FUSED_INTO = {leaf: projection.fused_into for leaf, projection in PROJECTIONS.items() if projection.fused_into}
-_LAST_MEMBERS = set({fused: leaf for leaf, fused in _FUSED_INTO.items()}.values())
+_PLACES = {leaf: place for place, leaf in enumerate(_FUSED_INTO)}
 _EXPERT = re.compile(r"((?:.*\.)?experts)\.(?:(\d{1,9})\.)?(\w+)")
 _DECODER_LAYER = re.compile(r"((?:.*?\.)?(?:layers|h|blocks|layer|block))\.(\d{1,9})\.")
 
@@ -30,9 +30,15 @@ def expert_of(module: str) -> Expert | None:
     return Expert(match[1], int(match[2]) if match[2] else None, match[3]) if match else None
 
 
-def expert_leaves(parent: str) -> dict[ExpertPart | None, str]:
-    """The names of one expert's linears under this parent."""
-    is_numbered = parent.endswith(("block_sparse_moe.experts", "ffn.experts"))
+def same_expert(module: str) -> object:
+    """Equal for the two spellings of one expert's linear."""
+    expert = expert_of(module)
+    return (expert.parent, expert.number, expert.part) if expert and expert.part else module
+
+
+def expert_leaves(parent: str, *, numbered: bool | None = None) -> dict[ExpertPart | None, str]:
+    """The names of one expert's linears: by default, as they usually are under this parent."""
+    is_numbered = parent.endswith(("block_sparse_moe.experts", "ffn.experts")) if numbered is None else numbered
     leaves = ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", DOWN)
     return {PROJECTIONS[leaf].part: leaf for leaf in leaves}
 
@@ -43,9 +49,9 @@ def fused_name(module: str) -> str:
     return f"{parent}{dot}{_FUSED_INTO.get(leaf, leaf)}"
 
 
-def is_fused_before_another(module: str) -> bool:
-    leaf = module.rpartition(".")[2]
-    return leaf in _FUSED_INTO and leaf not in _LAST_MEMBERS
+def place_in_fused(module: str) -> int:
+    """Sorts the members of a fused matrix."""
+    return _PLACES.get(module.rpartition(".")[2], 0)
 
 
 def scheme_group(module: str) -> str:

@@ -47,12 +47,20 @@ class Split(NamedTuple):
 
 
 def split_of(module: str, rows: int, cols: int, config: ModelConfig, parallel: Parallel) -> Split:
-    cut, kind = projection_of(module).cut, role_of(module, config.family).kind
+    if role_of(module, config.family).kind in ("embedding", "head") and rows >= (config.number("vocab_size") or 0):
+        return Split("rows", ((rows, parallel.tp),))
+    return split_by(usual_cut(module, config), module, rows, cols, config, parallel)
+
+
+def usual_cut(module: str, config: ModelConfig) -> Cut:
+    is_split = role_of(module, config.family).kind == "linear" and ".indexer." not in module
+    return projection_of(module).cut if is_split else Cut.NONE
+
+
+def split_by(cut: Cut, module: str, rows: int, cols: int, config: ModelConfig, parallel: Parallel) -> Split:
     ways = parallel.expert_tp if expert_of(module) else parallel.tp
     kv_ways = min(ways, config.kv_heads or ways)
-    if kind in ("embedding", "head") and rows >= (config.number("vocab_size") or 0):
-        return Split("rows", ((rows, ways),))
-    if kind != "linear" or ".indexer." in module or cut is Cut.NONE:
+    if cut is Cut.NONE:
         return Split("rows", ((rows, 1),))
     if cut is Cut.COLUMNS:
         return Split("cols", ((cols, ways),))

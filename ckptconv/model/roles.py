@@ -70,6 +70,11 @@ def _role(pattern: str, family: Family) -> Role:
     return Role("linear" if known else "unknown", leaf)
 
 
+def is_in_tower(module: str) -> bool:
+    """Whatever its role there."""
+    return _COMPILED["tower"].search(module) is not None
+
+
 def is_common_linear(leaf: str) -> bool:
     return leaf in _LINEARS or leaf in _ATTENTION_LINEARS
 

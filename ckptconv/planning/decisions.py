@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import dataclasses
+import math
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.engines.catalog import usual_engines
 from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.rules import Planned
 from ckptconv.engines.verdicts import Objections
@@ -14,16 +15,21 @@ from ckptconv.errors import CkptconvError, Code, Fault, raise_if_any, refusal
 from ckptconv.formats.catalog import FLOAT_FORMATS, FLOAT_NAMES, FORMATS, WRITERS
 from ckptconv.formats.dialect import Writer
 from ckptconv.formats.layer import NO_PARTS, Layer
-from ckptconv.model.groups import expert_of, scheme_group
+from ckptconv.model.groups import decoder_layer, expert_of, scheme_group
 from ckptconv.model.roles import Kind, pattern_of
 from ckptconv.planning.draft import Decision, Reason, Why
 from ckptconv.planning.jobs import unquantized_element
+from ckptconv.planning.notes import examples
 from ckptconv.planning.overrides import Guard, Overrides, split_group
+from ckptconv.planning.parts_of_model import PartsOfModel
 from ckptconv.planning.recipe import Override, Recipe
 from ckptconv.planning.static import Calibrated, StaticInputs
 from ckptconv.schemes import DEFAULT_BLOCK, Element, Scheme
 
 _TARGET = Reason.TARGET.told()
+_FEW = 1 / 3
+_UNKNOWN = (Reason.UNKNOWN_ROLE, Reason.UNKNOWN_STACK)
+_NO_LINEARS = (Reason.EMBEDDING, Reason.HEAD, Reason.TOWER, Reason.OTHER_PART)
 _UNQUANTIZED_ROLES: dict[Kind, Why] = {
     "embedding": Reason.EMBEDDING.told(),
     "head": Reason.HEAD.told(),
@@ -35,15 +41,15 @@ _UNQUANTIZED_ROLES: dict[Kind, Why] = {
 }
 
 
-def choose_writer(recipe: Recipe) -> Writer | None:
-    """The dialect of the output, which must hold every format asked for."""
+def able_writers(recipe: Recipe) -> list[Writer | None]:
+    """The dialects that hold every format asked for, the usual one first. A float output has None."""
     asked = {name: FORMATS[name] for name in (recipe.to, *(rule.format for rule in recipe.rules)) if name in FORMATS}
     if recipe.block and not any(found.scheme.block == DEFAULT_BLOCK for found in asked.values()):
         raise refusal(Code.BAD_OPTION, "--block", "--block is only for fp8-block and fp8-block-ue8m0", "leave it out")
     if not asked:
         if recipe.dialect:
             raise refusal(Code.BAD_OPTION, "--dialect", "a float checkpoint has no dialect", "leave --dialect out")
-        return None
+        return [None]
     able = [
         name
         for name, writer in WRITERS.items()
@@ -52,7 +58,7 @@ def choose_writer(recipe: Recipe) -> Writer | None:
     ]
     name = recipe.dialect or next(iter(asked.values())).dialects[0].name
     if name in able:
-        return WRITERS[name]
+        return [WRITERS[each] for each in dict.fromkeys([name] if recipe.dialect else [name, *able])]
     hint = f"pass --dialect {able[0]}" if able else "use formats that `ckptconv formats` gives one dialect for"
     raise refusal(Code.BAD_MIX, name, f"the {name} dialect cannot hold {' with '.join(map(str, asked))}", hint)
 
@@ -83,10 +89,13 @@ class _Decider:
         self._float_modules: dict[str, str] = {}
         if writer:
             self._static = StaticInputs(source, writer, calibrated)
-            self._output = Deployment(source.folder.location, source.config, writer.dialect, dtype, source.tensors)
-            self._engines = Objections(self._output, Planned.KEPT_FLOAT)
-            for engine in usual_engines(writer.dialect):
+            self._engines = recipe.serving.engines_for(writer.dialect)
+            self._output = Deployment(source, writer.dialect, dtype, card=recipe.serving.card)
+            self._objections = Objections(self._output, self._engines, Planned.KEPT_FLOAT)
+            for engine in self._engines:
                 self._float_modules |= engine.float_modules
+            traced = [found for e in self._engines if (found := self._output.architecture(e)) and found.is_traced]
+            self._parts = PartsOfModel(source, traced, writer.dialect)
 
     def _scheme(self, format: str) -> Scheme:
         scheme, block = FORMATS[format].scheme_for(self._dtype), self._recipe.block
@@ -95,7 +104,12 @@ class _Decider:
     def decisions(self) -> dict[str, Decision]:
         layers = self._source.layers
         choices = {name: self._choose(layer) for name, layer in layers.items()}
-        raise_if_any([*self._overrides.faults(), *(_keep_groups_whole(choices) if self._writer else ())])
+        faults = list(self._overrides.faults())
+        if self._writer:
+            self._keep_what_engines_fail(choices)
+            self._keep_beside_unknown(choices)
+            faults += _keep_groups_whole(choices, self._parts.fused_groups())
+        raise_if_any(faults)
         if self._writer:
             self._check_whole_model(choices)
         return {name: self._settle(layers[name], choice) for name, choice in choices.items()}
@@ -130,7 +144,11 @@ class _Decider:
         if len(layer.shape) > 2 and not layer.is_known_stack:
             return Guard(Reason.UNKNOWN_STACK.told(), word)
         # What the source's own quantizer took for a linear is one.
-        if kind == "linear" or (layer.scheme and kind in ("unknown", "tower")):
+        if self._writer is None or (layer.scheme and kind in ("linear", "unknown", "tower")):
+            return None
+        if kind in ("linear", "unknown") and (part := self._parts.other_part(layer.name)):
+            return Guard(Reason.OTHER_PART.told(), part if kind == "linear" else word)
+        if kind == "linear" or (kind == "unknown" and self._parts.is_linear_to_engines(layer)):
             return None
         return Guard(_UNQUANTIZED_ROLES[kind], word)
 
@@ -146,11 +164,61 @@ class _Decider:
         if len(layer.shape) > 2 and not layer.is_known_stack:
             return f"it is {Reason.UNKNOWN_STACK.value}"
         quantized = self._as_quantized(layer, format)
-        return self._engines.to(quantized) or self._writer.objection(quantized, self._schemes[format])
+        return self._objections.to(quantized) or self._writer.objection(quantized, self._schemes[format])
 
     def _as_quantized(self, layer: Layer, format: str) -> Layer:
         chunks = self._source.config.qkv_chunks(layer.name)
         return Layer(layer.name, NO_PARTS, layer.shape, self._schemes[format], layer.transposed, chunks)
+
+    def _keep_what_engines_fail(self, choices: dict[str, _Choice]) -> None:
+        """If an engine fails on most linears, it is the dialect or the format that must give way."""
+        servers = [engine for engine in self._engines if engine.is_server or engine.name == self._recipe.engine]
+        layers = self._source.layers
+        quantized = {name: choice.format for name, choice in choices.items() if choice.format in FORMATS}
+        dense = tuple(self._as_quantized(layers[name], to) for name, to in quantized.items() if not expert_of(name))
+        objections = Objections(dataclasses.replace(self._output, layers=dense), servers, Planned.KEPT_IF_FEW)
+        by_default = (layer for layer in dense if not choices[layer.name].override)
+        failing = {layer.name: found for layer in by_default if (found := objections.to(layer))}
+        if failing and self._weights(failing) <= _FEW * self._weights(quantized):
+            choices.update(
+                {name: _Choice(None, Reason.ENGINE_FAILS.told(failure=why)) for name, why in failing.items()}
+            )
+
+    def _keep_beside_unknown(self, choices: dict[str, _Choice]) -> None:
+        layers = self._source.layers
+        unknown = [layers[name] for name, choice in choices.items() if choice.why.reason is Reason.UNKNOWN_ROLE]
+        for name, leaf in self._parts.may_be_fused(unknown).items():
+            if choices[name].format and not (choices[name].override or layers[name].scheme):
+                choices[name] = _Choice(None, Reason.MAY_BE_FUSED.told(leaf=leaf))
+
+    def _weights(self, names: Iterable[str]) -> int:
+        return sum(math.prod(self._source.layers[name].shape) for name in names)
+
+    def _check_mostly_known(self, choices: dict[str, _Choice]) -> None:
+        source = self._source
+        own = {name: choice for name, choice in choices.items() if choice.why.reason not in _NO_LINEARS}
+        sizes = {name: self._weights([name]) for name, choice in own.items() if choice.why.reason in _UNKNOWN}
+        # A matrix that is a bare parameter is no layer, so no rule can reach it.
+        bare = (tensor for tensor in source.others if len(tensor.shape) in (2, 3) and decoder_layer(tensor.name))
+        loose = {
+            t.name: t.numel
+            for t in bare
+            if not self._overrides.keeps(t.name)
+            and source.role(t.name).kind in ("unknown", "linear")
+            and not self._parts.other_part(t.name)
+        }
+        unknown, total = sum((sizes | loose).values()), self._weights(own) + sum(loose.values())
+        if 2 * unknown > total and not source.is_quantized and self._recipe.to in FORMATS:
+            largest = max(sizes | loose, key=(sizes | loose).__getitem__)
+            message = (
+                f"{unknown / total:.0%} of the language model's matrices would stay unquantized, "
+                f"because they are not known to be linear layers: {examples([largest, *sizes, *loose])}"
+            )
+            glob = pattern_of(largest.removesuffix(".weight"))
+            hint = f"to leave them so, add --keep '{glob}' and likewise for the others"
+            if largest in sizes and len(source.layers[largest].shape) == 2:
+                hint = f"if they are linears, add --rule '{glob}={self._recipe.to}' and so on; or --keep them"
+            raise refusal(Code.UNKNOWN_MODEL, largest, message, hint)
 
     def _check_whole_model(self, choices: dict[str, _Choice]) -> None:
         source = self._source
@@ -158,10 +226,12 @@ class _Decider:
         first = next(quantized, None)
         if first is None:
             raise self._nothing_to_do(choices)
-        objection = self._recipe.dialect is None and Objections(self._output, Planned.REFUSED).to(first)
+        self._check_mostly_known(choices)
+        may_be_loaded = self._recipe.dialect is None and source.config.architectures
+        objection = may_be_loaded and Objections(self._output, self._engines, Planned.REFUSED).to(first)
         if objection and not any(map(expert_of, source.layers)):  # those with experts are for serving engines
-            dialect, kind = self._output.dialect.name, source.config.model_type
-            hint = f"use --to fp8-block; or, for another engine, add --dialect {dialect}"
+            kind = source.config.model_type
+            hint = "use --to fp8-block; or, for another engine, name it with --engine"
             raise refusal(Code.UNSUPPORTED, kind, f"this dialect is not safe for {kind} models: {objection}", hint)
 
     def _nothing_to_do(self, choices: dict[str, _Choice]) -> CkptconvError:
@@ -186,10 +256,10 @@ class _Decider:
         return Decision(format, why, scheme, found)
 
 
-def _keep_groups_whole(choices: dict[str, _Choice]) -> list[Fault]:
+def _keep_groups_whole(choices: dict[str, _Choice], fused: list[list[str]]) -> list[Fault]:
     """Refuse rules that split a fused group; where a default keeps one member unquantized, keep them all."""
     faults = []
-    for group, members in _mixed_groups(choices):
+    for group, members in _mixed_groups(choices, fused):
         if override := next(filter(None, (choices[name].override for name in members)), None):
             covered = [name for name in members if choices[name].override and choices[name].format == override.format]
             rest = [name for name in members if choices[name].format != override.format]
@@ -201,10 +271,17 @@ def _keep_groups_whole(choices: dict[str, _Choice]) -> list[Fault]:
     return list({(fault.hint, pattern_of(fault.subject)): fault for fault in reversed(faults)}.values())
 
 
-def _mixed_groups(choices: dict[str, _Choice]) -> Iterator[tuple[str, list[str]]]:
-    groups: dict[str, list[str]] = {}
-    for name in choices:
-        groups.setdefault(scheme_group(name), []).append(name)
+def _mixed_groups(choices: dict[str, _Choice], fused: list[list[str]]) -> Iterator[tuple[str, list[str]]]:
+    """By the usual names, joined wherever an engine fuses more."""
+    group_of, groups = {name: scheme_group(name) for name in choices}, dict[str, list[str]]()
+    for name, group in group_of.items():
+        groups.setdefault(group, []).append(name)
+    for first, *others in fused:
+        for other in others:
+            if group_of[other] != group_of[first]:
+                moved = groups.pop(group_of[other])
+                groups[group_of[first]] += moved
+                group_of |= dict.fromkeys(moved, group_of[first])
     for group, members in groups.items():
         if len({None if choices[name].format in FLOAT_FORMATS else choices[name].format for name in members}) > 1:
             yield group, members

@@ -31,7 +31,10 @@ class Reason(Enum):
     UNKNOWN_STACK = "a stack of experts in a layout that is not known"
     FLOAT_IN_SOURCE = "the source left it unquantized"
     FUSED_WITH_FLOAT = "fused with {leaf}, which stays unquantized"
+    MAY_BE_FUSED = "engines may fuse it with {leaf}, which is not known"
+    OTHER_PART = "not part of the language model"
     OBJECTION = "{objection}"
+    ENGINE_FAILS = "{failure}"
 
     ROUTED_EXPERT = "engines run routed experts dynamic"
     NO_STATIC_SCALE = "the source has no static scale of this type"
@@ -64,6 +67,7 @@ class Draft:
     outcomes: list[Outcome] = field(default_factory=list)
     whys: dict[Why, list[str]] = field(default_factory=dict)  # the layers that each explains
     factors: Factors = field(default_factory=dict)  # the smoothing that the jobs apply
+    settings: Json = field(default_factory=dict)  # as the dialect will read them back
     documents: dict[str, Json] = field(default_factory=dict)
     copies: dict[str, File] = field(default_factory=dict)  # beyond the source's own side files
     notes: list[str] = field(default_factory=list)

@@ -45,6 +45,7 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
     matched, absent = _match_layers(source, reference)
     factors = smoothing_between(source, reference)
     draft, why = Draft(type(reference.dialect), reference.dtype, factors=factors), Reason.AS_REFERENCE.told()
+    draft.settings = reference.dialect.settings
     for layer, pieces in matched:
         name = reference.format_of(layer)
         draft.jobs += _jobs(layer, pieces, name, source.dtype, factors)
@@ -87,10 +88,10 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
 
 def _match_layers(source: Checkpoint, reference: Checkpoint) -> tuple[list[_Match], list[str]]:
     """Each of the reference's layers with the source's rows for it, and the names of those that have none."""
-    matched, absent, faults = [], [], []
+    matched, absent, faults, linears = [], [], [], source.linears_named_as(reference)
     for layer in reference.layers.values():
         wanted = layer.linears()
-        pieces = tuple(source.linears[piece.name] for piece in wanted if piece.name in source.linears)
+        pieces = tuple(linears[piece.name] for piece in wanted if piece.name in linears)
         if not pieces:
             absent.append(layer.name)
             continue

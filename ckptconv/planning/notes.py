@@ -70,6 +70,11 @@ def _source_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:
         yield "The source's config claims a quantization, but none of its tensors is quantized."
     if unknown := [name for why, names in draft.whys.items() if why.reason in _UNKNOWN for name in names]:
         yield f"Left unquantized, as not known to be linear layers: {examples(unknown)}. A --rule can add them."
+    if beside := [name for why, names in draft.whys.items() if why.reason is Reason.MAY_BE_FUSED for name in names]:
+        yield f"Also left unquantized, as engines may fuse them with those: {examples(beside)}."
+    for why, names in draft.whys.items():
+        if why.reason is Reason.ENGINE_FAILS:
+            yield f"Left unquantized: {examples(names)}; {why.text}. Another --engine may take them."
     written = {tensor.name for job in draft.jobs for tensor in job.outputs} if source.cache_scales else set()
     if dropped := [tensor.name for tensor in source.cache_scales if tensor.name not in written]:
         yield (

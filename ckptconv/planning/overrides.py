@@ -16,6 +16,7 @@ from ckptconv.model.groups import scheme_group
 from ckptconv.model.roles import pattern_of
 from ckptconv.planning.draft import Why
 from ckptconv.planning.recipe import Override
+from ckptconv.storage.headers import Tensor
 
 
 class Guard(NamedTuple):
@@ -41,6 +42,10 @@ class Overrides:
             self._add(split_group(scheme_group(layer.name), winner, [f"some of {layer.name}"]))
         return winner
 
+    def keeps(self, tensor: str) -> bool:
+        module = tensor.removesuffix(".weight")
+        return any(override.format is None and match(module) for override, match in self._last_first)
+
     def refuse(self, override: Override, layer: Layer, objection: str) -> None:
         hint = f"narrow the glob, or add --keep '{pattern_of(layer.name)}'"
         self._add(Fault(Code.BAD_RULE, layer.name, f"{override} cannot apply to {layer.name}: {objection}", hint))
@@ -58,7 +63,7 @@ class Overrides:
     def _winner(self, layer: Layer, linear: str, guard: Guard | None) -> Override | None:
         winner = None
         for override, match in self._last_first:
-            if match(layer.name) or match(linear):
+            if match(layer.name) or match(linear) or match(layer.stored_name):
                 if override.format in FORMATS and guard and guard.word not in re.split("[.*]", override.glob):
                     self._held_back.setdefault(override, (layer.name, guard))
                     continue
@@ -72,7 +77,7 @@ class Overrides:
             name, guard = self._held_back[override]
             message = f"{override} matches only layers that stay unquantized, such as {name}: {guard.why.text}"
             hint = f"to quantize it all the same, spell out `{guard.word}` in the glob"
-        elif is_keep and any(fnmatch.fnmatchcase(tensor.name.rpartition(".")[0], glob) for tensor in source.others):
+        elif is_keep and any(fnmatch.fnmatchcase(name, glob) for name in _names_of(source.others)):
             return  # a norm, say, which stays unquantized anyway
         elif "lm_head" in glob and source.config.ties_head:
             if is_keep:
@@ -86,6 +91,12 @@ class Overrides:
             hint = f"did you mean '{nearest[0]}'? " if nearest else ""
             hint += "A glob matches a whole layer name, without `.weight`; `ckptconv inspect` lists them"
         yield Fault(Code.BAD_RULE, glob, message, hint)
+
+
+def _names_of(tensors: list[Tensor]) -> Iterator[str]:
+    return (
+        name for tensor in tensors for name in (tensor.name.rpartition(".")[0], tensor.name.removesuffix(".weight"))
+    )
 
 
 def split_group(group: str, override: Override, covered: list[str], rest: list[str] | None = None) -> Fault:

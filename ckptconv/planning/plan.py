@@ -112,6 +112,16 @@ class Outcome:
     reason: str
 
 
+@dataclass(frozen=True)
+class EngineOutcome:
+    """What an engine will make of the output."""
+
+    engine: str  # as `--engine` takes it
+    release: str
+    loads: bool | None  # None if that is not known
+    remarks: tuple[str, ...]  # why not, or on what terms
+
+
 class Plan(NamedTuple):
     shard_stem: str
     model_shards: tuple[Shard, ...]  # those that the index lists
@@ -120,6 +130,7 @@ class Plan(NamedTuple):
     copies: tuple[Copy, ...]  # the tokenizer and the like
     dialect: str | None
     outcomes: tuple[Outcome, ...]
+    engines: tuple[EngineOutcome, ...]
     notes: tuple[str, ...]
     data_bytes: int  # in the model's shards
 

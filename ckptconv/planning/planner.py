@@ -12,14 +12,12 @@ from ckptconv.errors import Code, refusal
 from ckptconv.formats.calibration_file import SMOOTHING_RECORD, Factors, record_metadata
 from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.fp8 import Undeclared
-from ckptconv.planning.draft import Draft
-from ckptconv.planning.engine_notes import engine_notes
+from ckptconv.planning.fitting import Judged, best_draft, judged, require_loading
 from ckptconv.planning.like import draft_like
 from ckptconv.planning.notes import folder_notes, layer_notes
 from ckptconv.planning.plan import Copy, Document, Job, Plan, Shard, TensorJob
 from ckptconv.planning.recipe import Recipe
 from ckptconv.planning.static import DEFAULT_MAX_STATIC_ERROR, Calibrated, load_calibration
-from ckptconv.planning.to_format import draft_to_format
 from ckptconv.storage.file_kinds import SUFFIX
 from ckptconv.storage.files import File, Location
 from ckptconv.storage.jsonfile import encode_json
@@ -32,7 +30,7 @@ class Request(NamedTuple):
     """All that shapes an output."""
 
     recipe: Recipe = Recipe()
-    like: Checkpoint | None = None  # in place of a recipe
+    like: Checkpoint | None = None  # in place of all of the recipe but where it is served
     calibration: Location | None = None
     smooth: bool = True
     max_static_error: float = DEFAULT_MAX_STATIC_ERROR
@@ -45,7 +43,8 @@ def make_plan(source: Checkpoint, request: Request) -> Plan:
     files = side_files(source)
     require_whole(() if request.partial else missing_files(source, files.gaps))
     with without_collection():
-        draft = _draft(source, request)
+        fitted = _draft(source, request)
+        draft = fitted.draft
         stem, records = draft.dialect.shard_stems[0], _smoothing_record(draft.factors)
         shards = _cut_into_shards(draft.jobs, stem, request.max_shard_size)
         rewritten = {record.name for record in records}
@@ -53,7 +52,6 @@ def make_plan(source: Checkpoint, request: Request) -> Plan:
         strays = _strays(copies, stem)
         notes = (
             *layer_notes(source, draft),
-            *engine_notes(source, draft),
             *draft.notes,
             *(f"Not copied: {name}, which engines would load as more of this model's weights." for name in strays),
             *folder_notes(source, files, partial=request.partial),
@@ -66,18 +64,23 @@ def make_plan(source: Checkpoint, request: Request) -> Plan:
             copies=tuple(Copy(name, file) for name, file in copies.items() if name not in strays),
             dialect=None if draft.dialect is Undeclared and request.like is None else draft.dialect.name,
             outcomes=tuple(draft.outcomes),
+            engines=fitted.outcomes,
             notes=notes,
             data_bytes=_distinct_bytes(shards),
         )
 
 
-def _draft(source: Checkpoint, request: Request) -> Draft:
-    if request.like:
-        return draft_like(source, request.like)
-    calibrated = None
+def _draft(source: Checkpoint, request: Request) -> Judged:
+    recipe, calibrated = request.recipe, None
     if request.calibration:
         calibrated = Calibrated(load_calibration(request.calibration, source), request.smooth, request.max_static_error)
-    return draft_to_format(source, request.recipe, calibrated, request.expert_grid)
+    if request.like:
+        fitted = judged(source, draft_like(source, request.like), recipe.serving)
+    else:
+        fitted = best_draft(source, recipe, calibrated, request.expert_grid)
+    if recipe.engine or not request.like:  # whoever serves the reference can serve its like
+        require_loading(source, fitted, recipe)
+    return fitted
 
 
 def _smoothing_record(factors: Factors) -> tuple[Shard, ...]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ckptconv import limits
+from ckptconv.engines.serving import Serving
 from ckptconv.errors import CkptconvError, Code, refusal, unknown_name
 from ckptconv.formats.catalog import WRITERS, format_name
 from ckptconv.schemes import Block
@@ -23,6 +24,10 @@ _KEYS: dict[str, tuple[type, ...]] = {
     "dialect": (str,),
     "block": (str, int, list),
     "experts": (str,),
+    "engine": (str,),
+    "gpu": (str,),
+    "tp": (int,),
+    "ep": (int,),
     "keep": (list, str),
     "rules": (dict,),
 }
@@ -45,6 +50,18 @@ class Recipe(NamedTuple):
     dialect: str | None = None
     block: Block | None = None
     experts: str | None = None
+    engine: str | None = None
+    gpu: str | None = None
+    tp: int = 1
+    ep: int = 1
+
+    @property
+    def serving(self) -> Serving:
+        return Serving.named(self.engine, self.gpu, self.tp, self.ep)
+
+    def for_serving(self, serving: Serving) -> Recipe:
+        engine, card, (tp, ep) = serving
+        return self._replace(engine=engine.name if engine else None, gpu=card.name if card else None, tp=tp, ep=ep)
 
     def extended(
         self,
@@ -54,16 +71,21 @@ class Recipe(NamedTuple):
         dialect: str | None = None,
         block: object = None,
         experts: str | None = None,
+        engine: str | None = None,
+        gpu: str | None = None,
+        tp: int | None = None,
+        ep: int | None = None,
     ) -> Recipe:
         """This recipe, overridden by options as they were typed."""
         kept = [Override(glob.strip(), None) for glob in ([keep] if isinstance(keep, str) else keep)]
+        sizes = self.tp if tp is None else tp, self.ep if ep is None else ep
         return Recipe(
             self.to if to is None else format_name(to),
             (*self.rules, *_parse_rules(rules), *kept),
             _choice("dialect", dialect, WRITERS) or self.dialect,
             self.block if block is None else parse_block(block),
             _choice("expert layout", experts, EXPERT_LAYOUTS) or self.experts,
-        )
+        ).for_serving(Serving.named(engine or self.engine, gpu or self.gpu, *sizes))
 
 
 def _choice(kind: str, typed: str | None, known: Iterable[str]) -> str | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.engines.architectures import ExpertLayout, module_of
+from ckptconv.engines.deployment import built_as_linears
 from ckptconv.engines.misplaced import misplaced_groups, requantized_groups
 from ckptconv.engines.names import LoaderNames
 from ckptconv.errors import Code, refusal
@@ -14,9 +16,9 @@ from ckptconv.formats.fp8 import Undeclared
 from ckptconv.formats.layer import NO_PARTS, FrozenParts, Layer
 from ckptconv.model.config import CONFIG_NAME
 from ckptconv.model.groups import expert_of
-from ckptconv.model.roles import is_lookup_table
+from ckptconv.model.roles import is_lookup_table, pattern_of
 from ckptconv.planning import layouts
-from ckptconv.planning.decisions import choose_writer, decide
+from ckptconv.planning.decisions import decide
 from ckptconv.planning.draft import Decision, Draft
 from ckptconv.planning.jobs import (
     cast_dtype,
@@ -32,16 +34,22 @@ from ckptconv.planning.plan import COPIED, FROM_PEAKS, Job, LayerJob, TensorJob
 from ckptconv.planning.recipe import Recipe
 from ckptconv.planning.scales import has_codes_for, share_scales
 from ckptconv.planning.static import Calibrated
-from ckptconv.schemes import FLOATS, PER_TENSOR, Element
+from ckptconv.schemes import FLOATS, PER_TENSOR, Element, Scheme
 from ckptconv.storage.headers import Tensor
 
 _HEAD = "lm_head"
 
 
 def draft_to_format(
-    source: Checkpoint, recipe: Recipe, calibrated: Calibrated | None = None, expert_grid: str | None = None
+    source: Checkpoint,
+    recipe: Recipe,
+    writer: Writer | None,
+    layout: ExpertLayout | None = None,
+    calibrated: Calibrated | None = None,
+    expert_grid: str | None = None,
 ) -> Draft:
-    writer, dtype = choose_writer(recipe), FLOAT_FORMATS.get(recipe.to or "", source.dtype)
+    """With no `layout`, experts are as the recipe asks, or as is usual for the dialect."""
+    dtype = FLOAT_FORMATS.get(recipe.to or "", source.dtype)
     if calibrated and writer is None:
         message = "a float target needs no calibration"
         raise refusal(Code.BAD_OPTION, "--calibration", message, "leave --calibration out")
@@ -50,7 +58,7 @@ def draft_to_format(
     draft = Draft(writer.dialect if writer else Undeclared, dtype, factors=calibrated.factors if calibrated else {})
     for name, decision in decisions.items():
         draft.record(name, source.format_of(source.layers[name]), decision)
-    _Drafter(source, writer, draft, recipe.experts, expert_grid).add_jobs(decisions)
+    _Drafter(source, writer, draft, recipe.experts, layout, expert_grid).add_jobs(decisions)
     return draft
 
 
@@ -68,8 +76,15 @@ def _check_dialect(source: Checkpoint, writer: Writer | None, dtype: Element) ->
 
 class _Drafter:
     def __init__(
-        self, source: Checkpoint, writer: Writer | None, draft: Draft, experts: str | None, expert_grid: str | None
+        self,
+        source: Checkpoint,
+        writer: Writer | None,
+        draft: Draft,
+        experts: str | None,
+        layout: ExpertLayout | None,
+        expert_grid: str | None,
     ) -> None:
+        self._layout = layout
         self._source, self._writer, self._draft, self._experts = source, writer, draft, experts
         # The config can record only one grid for stacked experts, so all of the output's have the same.
         grids = {expert_grid} if expert_grid else {layer.expert_grid for layer in source.layers.values()}
@@ -87,6 +102,7 @@ class _Drafter:
         draft.jobs = in_source_order(jobs + self._tied_head())
 
         settings, sidecars = self._describe(writer, quantized, unquantized) if writer else Description(None, {})
+        draft.settings = settings or next(iter(sidecars.values()), {})
         draft.documents |= sidecars
         if source.config.exists or settings:
             draft.documents[CONFIG_NAME] = source.config.rewritten(draft.dtype, settings)
@@ -95,13 +111,13 @@ class _Drafter:
         config, names = self._source.config, [layer.name for layer in quantized]
         skipped = sorted({*unquantized, _HEAD, *config.family.tied_heads}.difference(names))
         tensors = [tensor for job in self._draft.jobs for tensor in job.outputs]
-        aliases = LoaderNames(config, names, skipped)
+        aliases = LoaderNames(config, writer.dialect, names, skipped)
         return writer.describe(Output(self._source.dialect, quantized, skipped, tensors, aliases))
 
     def _layer_jobs(self, decisions: dict[str, Decision]) -> tuple[list[Job], list[str]]:
         """A job for each layer to write, and the names that a skip list needs."""
         jobs: list[Job] = []
-        unquantized = []
+        unquantized = [layer.name for layer in built_as_linears(self._source)]
         for arranged in self._arranged(decisions):
             if factors := self._draft.factors:
                 arranged = arranged._replace(pieces=smoothed(arranged.pieces, factors))
@@ -116,32 +132,55 @@ class _Drafter:
         return jobs, unquantized
 
     def _arranged(self, decisions: dict[str, Decision]) -> Iterator[Arranged]:
-        to_stack: dict[str, list[Layer]] = {}
-        for name, layer in self._source.layers.items():
+        source, layout, to_stack = self._source, self._layout, dict[str, list[Layer]]()
+        stacking = layout if layout and not layout.is_split else None
+        for name, layer in source.layers.items():
             is_stack = len(layer.shape) == 3
-            expert = expert_of(name) if layer.is_known_stack or (self._experts and not is_stack) else None
-            if expert is None or is_stack == self._stacks(layer, is_quantized=decisions[name].scheme is not None):
-                yield layouts.as_it_is(self._source, layer)
+            expert = expert_of(name) if layer.is_known_stack or ((self._experts or layout) and not is_stack) else None
+            if expert is None:
+                yield layouts.as_it_is(source, layer)
+            elif not self._stacks(layer, decisions[name].scheme):
+                splitting = layout if layout and layout.is_split else None
+                yield from layouts.split(source, layer, splitting) if is_stack else [layouts.as_it_is(source, layer)]
             elif is_stack:
-                yield from layouts.split(self._source, layer)
+                yield layouts.restacked(layer, stacking) if stacking else layouts.as_it_is(source, layer)
             else:
                 to_stack.setdefault(expert.parent, []).append(layer)
         for parent, members in to_stack.items():
-            yield from layouts.stacked(self._source, parent, members)
+            yield from layouts.stacked(source, parent, members, stacking)
 
-    def _stacks(self, layer: Layer, *, is_quantized: bool) -> bool:
+    def _stacks(self, layer: Layer, scheme: Scheme | None) -> bool:
         """Whether these routed experts are written stacked."""
-        writer, asked = self._writer, self._experts
-        if writer and is_quantized and not writer.stacks_experts:
+        source, writer, asked = self._source, self._writer, self._experts
+        if not layouts.can_be_rearranged(source, layer):
+            self._check_kept_whole(layer, scheme)
+            return True
+        if writer and scheme and not writer.stacks_experts:
             if asked == "stacked":
                 message = f"the {writer.dialect.name} dialect has no form for quantized, stacked experts"
                 raise refusal(Code.BAD_LAYOUT, layer.name, message, "leave --experts out, or use --to fp8-block")
             return False
-        if asked:
-            return asked == "stacked"
-        if is_quantized:  # per-expert tensors load everywhere, but for families whose own FP8 releases are stacked
-            return bool(layer.scheme) or self._source.config.family.stacked_fp8
-        return not (writer and writer.splits_float_experts) or f"{layer.name}_bias" in self._source.tensors
+        if self._layout or asked:
+            return not self._layout.is_split if self._layout else asked == "stacked"
+        if scheme:  # per-expert tensors load in most engines, but a family's own FP8 releases may be stacked
+            is_own = layer.stored_name != layer.name and layouts.proven_split(source) is None
+            return bool(layer.scheme) or source.config.family.stacked_fp8 or is_own
+        return not (writer and writer.splits_float_experts) or f"{layer.name}_bias" in source.tensors
+
+    def _check_kept_whole(self, layer: Layer, scheme: Scheme | None) -> None:
+        """A stack whose order of rows is not known can only be quantized as it lies, by rows or in whole blocks."""
+        fits = scheme is None or bool(
+            self._writer
+            and self._writer.keeps_own_stacks
+            and not scheme.is_static
+            and (layer.shape[-2] // 2 if layer.is_gate_up_stack else layer.shape[-2]) % scheme.block.rows == 0
+        )
+        if self._experts == "split" or not fits:
+            message = f"{layer.stored_name} would have to be split, and which of its rows are the gate's is not known"
+            hint = (
+                f"use --to w8a8 or fp8-channel with no --experts, or add --keep '{pattern_of(module_of(layer.name))}.*'"
+            )
+            raise refusal(Code.BAD_LAYOUT, layer.name, message, hint)
 
     def _quantized_job(self, arranged: Arranged, decision: Decision) -> LayerJob:
         writer, scheme, layer, pieces = self._writer, decision.scheme, arranged.layer, arranged.pieces
@@ -155,7 +194,8 @@ class _Drafter:
         if scales is COPIED:
             dtypes = {writer.scale_dtype(scheme, piece.layer.scheme or scheme) for piece in pieces}
             scheme = scheme._replace(scale_dtype=dtypes.pop() if len(dtypes) == 1 else "F32")
-        parts = FrozenParts(writer.parts(layer, scheme, self._draft.dtype))
+        named = layer._replace(name=arranged.float_name) if len(layer.shape) == 3 else layer
+        parts = FrozenParts(writer.parts(named, scheme, self._draft.dtype))
         bias = self._source.tensors.get(f"{layer.name}.bias") if "quant_bias" in parts else None
         if bias and (bias.numel != layer.rows or bias.dtype not in FLOATS):
             raise refusal(Code.BAD_LAYOUT, bias.name, f"{bias.name} does not fit its weight", "run `ckptconv verify`")
@@ -186,4 +226,5 @@ def _skip_names(arranged: Arranged) -> list[str]:
     expert = expert_of(arranged.layer.name)
     if expert is None:
         return [arranged.layer.name]
-    return [expert.parent, *(piece.name for piece in arranged.layer.linears())]
+    own = [] if arranged.float_name.startswith(arranged.layer.name) else [arranged.float_name.removesuffix(".weight")]
+    return [expert.parent, *own, *(piece.name for piece in arranged.layer.linears())]

@@ -49,7 +49,7 @@ def iter_tensors(
     checkpoint = open_whole(path, expert_grid, partial=partial)
     recipe = Recipe(FLOAT_NAMES[float_element(dtype) if dtype else checkpoint.dtype])
     with without_collection():
-        jobs = draft_to_format(checkpoint, recipe).jobs
+        jobs = draft_to_format(checkpoint, recipe, writer=None).jobs
     return load(jobs, resolved, thread_count(threads, mostly_waits=checkpoint.folder.is_remote))
 
 

@@ -41,7 +41,7 @@ def comparison(checkpoint: Checkpoint, source: Checkpoint, *, reads_values: bool
 
 
 def _pair_linears(checkpoint: Checkpoint, source: Checkpoint, factors: Factors, units: Units) -> Iterator[Fault]:
-    ours, theirs = dict(checkpoint.linears), dict(source.linears)
+    ours, theirs = dict(checkpoint.linears_named_as(source)), dict(source.linears)
     for name in (name for name in ours.keys() ^ theirs.keys() if name.endswith("lm_head") and source.config.ties_head):
         embeddings = [piece for piece in theirs.values() if piece.name.endswith("embed_tokens")]
         if name in ours and embeddings:  # ModelSlim stores a copy of a tied head

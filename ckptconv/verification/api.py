@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from ckptconv.checkpoint.opening import Checkpoint, examine, open_checkpoint, without_collection
 from ckptconv.checkpoint.workers import thread_count
-from ckptconv.engines.cards import Card, card_named
-from ckptconv.engines.catalog import Engine, engine_named
+from ckptconv.engines.catalog import VLLM, Engine
 from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.kv_cache import check_cache, kv_dtype_name
+from ckptconv.engines.serving import Serving
 from ckptconv.engines.splits import check_splits, replicated_heads
 from ckptconv.engines.verdicts import check_formats
 from ckptconv.errors import CkptconvError, Code, Fault
-from ckptconv.model.parallel import Parallel
+from ckptconv.formats.catalog import FLOAT_NAMES, FORMATS
+from ckptconv.planning.fitting import working_command
 from ckptconv.storage.files import Location, open_folder
 from ckptconv.verification.against import comparison
 from ckptconv.verification.companions import check_companions, compare_companions, compare_settings
@@ -56,9 +59,9 @@ def verify(
     the check cannot run: a wrong option, a path that does not exist, a quantization method that is not known, or a
     source that is itself damaged.
     """
-    parallel, card, kv_dtype = Parallel.checked(tp, ep), card_named(gpu) if gpu else None, kv_dtype_name(kv_dtype)
-    is_deployment = engine or card or parallel != Parallel() or kv_dtype != "bf16"
-    server = engine_named(engine, card) if is_deployment else None
+    kv_dtype = kv_dtype_name(kv_dtype)
+    serving = Serving.named(engine, gpu, tp, ep)
+    server = serving.engine or (VLLM if kv_dtype != "bf16" else None)
     thread_count(threads)
     folder = open_folder(checkpoint)
     source = None if against is None else open_checkpoint(against, expert_grid)
@@ -87,8 +90,11 @@ def verify(
                 units[name] = _alternating(more, units.get(name, []))
         if server:
             checks.append("engine")
-            faults += [("engine", fault) for fault in _check_engine(found, server, parallel, card, kv_dtype)]
-            notes.append(f"Engine rules are as read from the source of {server}; the engine itself was not run.")
+            faults += [
+                ("engine", fault) for fault in _check_engine(found, server, serving._replace(engine=server), kv_dtype)
+            ]
+            basis = "from running its loader on a CPU, with no kernels" if server.was_run else "from reading its source"
+            notes.append(f"What is known of {server} comes {basis}. It was not run on this checkpoint.")
     # With no source there is next to no arithmetic.
     count = thread_count(threads, mostly_waits=source is None or folder.is_remote or source.folder.is_remote)
     in_values = list(run_units([unit for own in units.values() for unit in own], count, progress))
@@ -123,18 +129,25 @@ def _alternating(first: list[Unit], second: list[Unit]) -> list[Unit]:
     return [unit for _, unit in sorted(placed, key=lambda item: item[0])]
 
 
-def _check_engine(
-    checkpoint: Checkpoint, engine: Engine, parallel: Parallel, card: Card | None, kv_dtype: str
-) -> Iterator[Fault]:
-    deployment = Deployment.of(checkpoint, card)
+def _check_engine(checkpoint: Checkpoint, engine: Engine, serving: Serving, kv_dtype: str) -> Iterator[Fault]:
+    deployment = Deployment.of(checkpoint, serving.card)
+
+    @functools.cache
+    def advice(code: Code) -> str:
+        formats = Counter(checkpoint.format_of(layer) for layer in deployment.layers if layer.scheme)
+        own = formats.most_common(1)[0][0] if formats else FLOAT_NAMES[checkpoint.dtype]
+        command = working_command(checkpoint, serving, own if own in FORMATS or not formats else None, code)
+        return f"run `{command}`" if command else f"convert its source with `{' '.join(serving.options)}`"
+
     if checkpoint.config.exists and (checkpoint.dialect.settings or not checkpoint.is_quantized):
-        yield from check_formats(deployment, engine)
-        yield from check_cache(checkpoint.config, engine, kv_dtype, card)
+        for code, subject, message, hint, _ in check_formats(deployment, engine):
+            yield Fault(code, subject, message, hint or advice(code))
+        yield from check_cache(checkpoint.config, engine, kv_dtype, serving.card)
     else:
         message = f"{engine} needs a config.json that describes the tensors"
         yield Fault(Code.ENGINE_FORMAT, "config.json", message, "restore the one that came with them")
-    yield from check_splits(deployment, engine, parallel)
-    yield from replicated_heads(checkpoint.config, checkpoint.others, parallel.tp)
+    yield from check_splits(deployment, engine, serving.parallel)
+    yield from replicated_heads(checkpoint.config, checkpoint.others, serving.parallel.tp)
 
 
 def _result(

@@ -82,6 +82,7 @@ MEANINGS = {
     Code.NOT_POWER_OF_TWO: Meaning(ERROR, "The config claims `ue8m0`, but a scale is no power of two."),
     Code.DEQ_SCALE: Meaning(ERROR, "`deq_scale` is not `input_scale * weight_scale`."),
     Code.QUANT_BIAS: Meaning(ERROR, "`quant_bias` contradicts the weights and bias."),
+    Code.SCALE_BIAS: Meaning(ERROR, "W4A8's `scale_bias` contradicts the weights."),
     Code.IGNORED_OFFSET: Meaning(ERROR, "`weight_offset` is not zero in a layer whose kernel ignores it."),
     Code.ASYMMETRIC_W8A16: Meaning(WARNING, "W8A16 has offsets, whose sign msmodelslim and the NPU read differently."),
     Code.UNEQUAL_INPUT_SCALES: Meaning(ERROR, "Fused Ascend linears differ in the input scale that they must share."),
@@ -102,11 +103,12 @@ MEANINGS = {
     Code.EXTRA_TENSOR: Meaning(WARNING, "A tensor is not in the source."),
     Code.NOT_COMPARABLE: Meaning(ERROR, "It cannot be compared with the source: it is rotated, or cannot be read."),
     Code.BAD_CALIBRATION: Meaning(ERROR, "The record of its smoothing is damaged."),
-    Code.ENGINE_FORMAT: Meaning(ERROR, "The engine, or the GPU, cannot run this format."),
+    Code.ENGINE_FORMAT: Meaning(ERROR, "The engine, or the card, refuses or misreads it."),
     Code.ENGINE_CAVEAT: Meaning(
         WARNING, "It loads right only with a flag or on some hardware, or whether it does is not known."
     ),
     Code.ENGINE_FALLBACK: Meaning(WARNING, "It runs, but with unquantized activations or a slower kernel."),
+    Code.ENGINE_UNKNOWN: Meaning(WARNING, "The engine has no code for this architecture, or was never run on it."),
     Code.ENGINE_PARALLEL: Meaning(ERROR, "Heads, experts or widths do not divide among the ranks."),
     Code.SPLIT_CUTS_BLOCK: Meaning(ERROR, "A tensor-parallel split falls inside a scale block."),
     Code.SPLIT_REFINES_BLOCK: Meaning(WARNING, "The same, where the engine copes, at a cost in speed."),

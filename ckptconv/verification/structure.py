@@ -19,6 +19,7 @@ def check_structure(checkpoint: Checkpoint) -> Iterator[Fault]:
     yield from checkpoint.faults
     yield from (fault._replace(code=Code.NOT_CONVERTIBLE) for fault in checkpoint.obstacles)
     yield from _files(checkpoint)
+    yield from _empty_weights(checkpoint)
     hidden = checkpoint.shards.unreadable | {fault.subject for fault in checkpoint.faults}
     linted = checkpoint.dialect.lint(checkpoint.layers, checkpoint.tensors)
     if checkpoint.shards.hides_unknown_tensors:
@@ -58,6 +59,14 @@ def _files(checkpoint: Checkpoint) -> Iterator[Fault]:
             yield Fault(Code.INDEX_SIZE, index, f"{index} claims {claimed!r:.30} bytes of {total:,}", hint)
 
 
+def _empty_weights(checkpoint: Checkpoint) -> Iterator[Fault]:
+    weights = (tensor for tensor in checkpoint.others if not tensor.numel and tensor.name.endswith(".weight"))
+    for tensor in weights:
+        if checkpoint.role(tensor.name.removesuffix(".weight")).kind in ("linear", "embedding", "head"):
+            hint = "a sharded trainer saved it without gathering its weights; gather them, and save it again"
+            yield Fault(Code.SHAPE_MISMATCH, tensor.name, f"{tensor.name} holds no values", hint)
+
+
 def _claims(checkpoint: Checkpoint) -> Iterator[Fault]:
     dialect = checkpoint.dialect
     if not dialect.settings:
@@ -74,7 +83,7 @@ def _claims(checkpoint: Checkpoint) -> Iterator[Fault]:
 
 def _claim(checkpoint: Checkpoint, layer: Layer) -> Iterator[Fault]:
     name, dialect = layer.name, checkpoint.dialect
-    claimed, actual = dialect.claim(name), kind_of(layer.scheme)
+    claimed, actual = dialect.claim(layer.stored_name), kind_of(layer.scheme)
     if claimed is None or dialect.bears_out(claimed, actual):
         return
     is_optional = checkpoint.role(name).kind == "tower" or checkpoint.is_mtp(name)

@@ -21,7 +21,7 @@ from ckptconv.model.groups import fused_name
 from ckptconv.model.roles import is_learned
 from ckptconv.schemes import F32, FLOATS, INT8, PER_TENSOR
 from ckptconv.storage.headers import Tensor
-from ckptconv.verification.ascend_values import check_static
+from ckptconv.verification.ascend_values import check_scale_bias, check_static
 from ckptconv.verification.passes import UNIT_BYTES, Unit
 from ckptconv.verification.plausibility import Plausibility
 
@@ -93,6 +93,8 @@ def _quantized(
         seen.see_scales(layer, grid.scales)
         if grid.zero_points is not None:
             yield from _zero_points(layer, grid.zero_points, is_for_npu=checkpoint.dialect.is_for_npu)
+    if checkpoint.dialect.is_for_npu and "kernel_only" in layer.parts:
+        yield from check_scale_bias(layer, reader)
     if "deq_scale" in layer.parts and "input_scale" in layer.parts:
         yield from check_static(checkpoint, layer, span, sums, reader)
 

@@ -110,7 +110,8 @@ def test_streaming_gives_transformers_logits_and_smoothing_keeps_them(source, ou
         logits(write(tmp_path / "smoothed", weights, read_json(source))), wanted, atol=2e-4, rtol=1e-3
     )
 
-    for target in ("ascend-w8a8-mix", "w8a8-static", "fp8-static", "w8a8"):
+    for_npus = [] if read_json(source)["model_type"] == "falcon_h1" else ["ascend-w8a8-mix"]  # which cannot load it
+    for target in (*for_npus, "w8a8-static", "fp8-static", "w8a8"):
         convert(source, out, target, calibration=calibration, overwrite=True)
         assert verify(out, against=source).findings == []
         assert 0 < evaluate(out, source, text, max_tokens=128).kl < (0.05 if "fp8" in target else 0.01)
@@ -174,7 +175,7 @@ def test_mix_experts_get_only_what_their_loader_takes(calibrated, out):
     result = convert(source, out, "ascend-w8a8-mix", calibration=calibration, rules=["*.experts.*=ascend-w8a8-mix"])
     suffixes = {name.rpartition(".")[2] for name in read(out) if f"{L}.mlp.experts.2.up_proj" in name}
     assert suffixes == {"weight", "weight_scale", "weight_offset", "deq_scale", "input_offset"}
-    assert "v0.25.1rc1" in " ".join(result.notes)
+    assert "v0.25.1rc1" in result.engines[0].remarks[0]
     assert verify(out, against=source).ok
 
 

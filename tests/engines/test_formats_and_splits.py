@@ -76,7 +76,8 @@ def test_splits(source, model, tp, ep, verdicts):
 
 def test_a_failure_suggests_what_works(source):
     findings = verify(MODELS["Qwen3-30B-A3B"](source), headers_only=True, tp=16).findings
-    assert findings[0].hint.startswith(f"--tp 16 --ep 16 fits; or `ckptconv convert {source} out/ --to fp8-channel`")
+    command = f"ckptconv convert {source} out/ --to fp8-channel --engine vllm"
+    assert findings[0].hint.startswith(f"--tp 16 --ep 16 fits; or `{command}`")
 
 
 def test_replicated_kv_heads_shard_a_norm_that_spans_them(source):
@@ -93,7 +94,13 @@ def test_replicated_kv_heads_shard_a_norm_that_spans_them(source):
         ("fp8-block", "vllm", "a100", SLOW),
         ("fp8-block", "vllm", "v100", REFUSED),
         ("fp8-block", "tokenspeed", "sm_89", REFUSED),
-        ("fp8-block", "vllm-ascend", None, REFUSED),
+        ("fp8-block", "vllm-ascend", None, CAVEAT),
+        ("fp8-block", "vllm-ascend", "910b", REFUSED),
+        ("fp8-block", "vllm-ascend", "950", PASS),
+        ("ascend-mxfp8", "vllm-ascend", "910c", REFUSED),
+        ("ascend-mxfp8", "vllm-ascend", "950", PASS),
+        ("ascend-w8a16", "vllm-ascend", "310p", REFUSED),
+        ("ascend-w8a8-dynamic", "vllm-ascend", "310p", PASS),
         ("fp8-block", "transformers", None, PASS),
         ("w8a8", "vllm", "a100", PASS),
         ("w8a8", "vllm", "b200", REFUSED),
@@ -107,12 +114,12 @@ def test_replicated_kv_heads_shard_a_norm_that_spans_them(source):
     ],
 )
 def test_formats_and_the_suggested_conversion(source, out, name, engine, gpu, expected):
-    convert(build.write(source, *build.model(layers=1)), out, name)
+    convert(build.write(source, *build.model(layers=1, bias=True)), out, name)
     assert verdict(out, engine=engine, gpu=gpu) == expected
     if expected == REFUSED:
         hint = verify(out, engine=engine, gpu=gpu).findings[0].hint
         build.cli("convert", out, out.with_name("fixed"), *hint.strip("`").partition("out/ ")[2].split())
-        assert verdict(out.with_name("fixed"), engine=engine, gpu=gpu) == PASS
+        assert verify(out.with_name("fixed"), engine=engine, gpu=gpu).ok
 
 
 def test_transformers_fails_ragged_blocks(source):
@@ -128,7 +135,7 @@ def test_tokenspeed_needs_blackwell_for_an_fp8_sparse_cache(source):
     build.edit_json(MODELS["DeepSeek-V3"](source), "config.json", lambda config: config.update(index_head_dim=128))
     assert [
         verdict(source, engine="tokenspeed", kv_dtype="fp8", gpu=gpu) for gpu in ("h200", "b200", "mi355x", "mi300x")
-    ] == ["kv-dtype", PASS, PASS, "kv-dtype"]
+    ] == ["kv-dtype", PASS, PASS, f"{REFUSED}+kv-dtype"]
 
 
 def test_what_one_rank_holds(source):
@@ -146,3 +153,9 @@ def test_what_one_rank_holds(source):
     whole = inspect(source, memory="1GB")
     assert whole.rank.weight_bytes == sum(total.bytes for total in whole.formats)
     assert whole.kv_cache.tokens == (10**9 - whole.rank.weight_bytes) // (4 * 256 * 2)
+
+
+def test_sglang_splits_a_quantized_mamba_only_by_its_groups(tiny, out):
+    source = tiny("GraniteMoeHybridForCausalLM")
+    convert(source, out, "fp8-channel")
+    assert [verdict(folder, engine="sglang", tp=2) for folder in (source, out)] == [PASS, UNEVEN]

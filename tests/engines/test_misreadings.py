@@ -27,19 +27,14 @@ def codes(folder, engine, **options):
     return sorted({code for code, _ in engine_findings(folder, engine, **options)})
 
 
-def family(model_type, *, rename=lambda name: name, stacked=False, **sizes):
-    tensors, config = build.model(layers=1, **sizes)
-    if stacked:
-        tensors = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
-        tensors[f"{L}.mlp.experts.gate_up_proj"] = random(2, 256, 768)
-        tensors[f"{L}.mlp.experts.down_proj"] = random(2, 384, 256)
-    return {rename(name): tensor for name, tensor in tensors.items()}, config | {"model_type": model_type}
+def qwen2(**sizes):
+    return build.model(bias=True, **sizes)
 
 
 class TestRaggedBlocks:
     def test_transformers_reads_exactly_the_weights_that_were_written(self, source, out):
         """It cuts 192 rows into two blocks of 96."""
-        result = convert(write(source, *build.model(hidden=192, size=256)), out, "fp8-block")
+        result = convert(write(source, *qwen2(hidden=192, size=256)), out, "fp8-block", engine="transformers")
         loaded = transformers.AutoModelForCausalLM.from_pretrained(out).state_dict()
         oracle.assert_same_tensors(loaded, dict(iter_tensors(out)))
         assert result.formats[0].error < 0.028
@@ -47,7 +42,7 @@ class TestRaggedBlocks:
 
     def test_a_fused_matrix_is_right_under_one_continuous_grid(self, source, out, small_bands):
         """vLLM concatenates the members' grids, so with 224 + 224 rows, up starts inside the gate's last block."""
-        convert(write(source, *build.model(size=224, layers=1)), out, "fp8-block")
+        convert(write(source, *qwen2(size=224, layers=1)), out, "fp8-block")
         stored, expanded = read(out), dict(iter_tensors(out))
         names = [f"{L}.mlp.{leaf}_proj.weight" for leaf in ("gate", "up")]
         fused = torch.cat([stored[name].view(torch.uint8) for name in names]).view(oracle.E4M3)
@@ -74,14 +69,14 @@ class TestRaggedBlocks:
         ]
 
     def test_like_keeps_one_scale_when_a_fine_tune_outgrows_it(self, source, out, tmp_path):
-        tensors, config = build.model(size=192, layers=1)
+        tensors, config = qwen2(size=224, layers=1)
         convert(write(source, tensors, config), reference := tmp_path / "reference", "fp8-block")
         tuned = {name: tensor * 1.1 if ".mlp." in name else tensor for name, tensor in tensors.items()}
         convert(write(source, tuned, config), out, like=reference)
         assert verify(out, against=source, engine="vllm").findings == engine_findings(out, "transformers") == []
 
     def test_a_tiny_block_under_the_one_scale_is_no_damage(self, source, out):
-        tensors, config = build.model(size=192, layers=1)
+        tensors, config = qwen2(size=224, layers=1)
         tensors[f"{L}.mlp.up_proj.weight"][128:] /= 20000
         convert(write(source, tensors, config), out, "fp8-block")
         assert verify(out, against=source).findings == []
@@ -90,12 +85,27 @@ class TestRaggedBlocks:
         assert not verify(out, against=source).ok
 
     def test_scales_that_differ_are_reported(self, source, out):
-        tensors, config = build.model(size=224, layers=1)
+        tensors, config = qwen2(size=224, layers=1)
         write(source, build.as_fp8(tensors), config, quantization=FP8 | {"ignored_layers": ["lm_head"]})
         assert "fused scales are misplaced" in engine_findings(source, "vllm")[0][1]
-        assert "fused scales are misplaced" in convert(source, out, "fp8-block", dry_run=True).notes[0]
-        convert(source, out, "fp8-block", dialect=CT)
-        assert "must be whole blocks" in engine_findings(out, "vllm")[0][1]
+        refused(source, out, "fused scales are misplaced", "--to fp8-channel", to="fp8-block", dialect="fp8")
+        refused(source, out, "must be whole blocks", to="fp8-block", dialect=CT)
+
+    @pytest.mark.parametrize("architecture", ["Glm4MoeForCausalLM", "Phi3ForCausalLM", "Lfm2ForCausalLM"])
+    def test_halves_that_overrun_the_fused_grid_are_reported_however_they_are_stored(self, tiny, out, architecture):
+        """448 rows have 4 rows of scales, and twice 448 have only 7."""
+        source = tiny(architecture, "ragged")
+        convert(source, out, "fp8-block", dialect="fp8", engine="transformers", gpu="h100", keep=self.kept(source))
+        assert any("would end past" in message for _, message in engine_findings(out, "vllm"))
+
+    @staticmethod
+    def kept(source):
+        return ["*.experts.*"] if "n_routed_experts" in read_json(source) else []
+
+    @pytest.mark.parametrize(("sizes", "is_quantized"), [("aligned", True), ("cut by ranks", False)])
+    def test_interleaved_heads_are_quantized_only_if_each_has_its_own_blocks(self, tiny, out, sizes, is_quantized):
+        convert(tiny("BloomForCausalLM", sizes), out, "fp8-block")
+        assert read(out)["transformer.h.0.self_attention.query_key_value.weight"].itemsize == 2 - is_quantized
 
 
 class TestLlama4:
@@ -104,29 +114,26 @@ class TestLlama4:
         [
             ({"to": "fp8-block"}, True),
             ({"to": "fp8-tensor"}, True),
-            ({"to": "fp8-block", "block": "32x32"}, False),
             ({"to": "fp8-block", "dialect": CT}, False),
-            ({"to": "w8a8"}, False),
+            ({"to": "fp8-channel"}, False),
         ],
         ids=str,
     )
-    def test_queries_and_keys_are_quantized_only_if_scales_survive_reordering(self, source, out, options, is_quantized):
-        convert(write(source, *family("llama4_text")), out, **options)
-        assert {read(out)[f"{L}.self_attn.{leaf}_proj.weight"].itemsize for leaf in "qkv"} == {2 - is_quantized}
-        assert codes(out, "vllm") == codes(out, "sglang") == []
+    def test_queries_and_keys_are_quantized_only_if_scales_survive_reordering(self, tiny, out, options, is_quantized):
+        convert(tiny("Llama4ForConditionalGeneration"), out, **options)
+        sizes = {read(out)[f"language_model.{L}.self_attn.{leaf}_proj.weight"].itemsize for leaf in "qkv"}
+        assert sizes == {2 - is_quantized}
+        assert verify(out, engine="vllm").ok
 
     def test_row_scales_from_elsewhere_fail_only_sglang(self, source, out):
-        convert(write(source, *family("llama")), out, "fp8-channel")
+        convert(write(source, *build.model(layers=1)), out, "fp8-channel")
         build.edit_json(out, "config.json", lambda config: config.update(model_type="llama4_text"))
         assert (codes(out, "vllm"), codes(out, "sglang")) == ([], ["engine-format"])
 
-    def test_experts_are_split_for_the_servers(self, source, out):
-        result = convert(write(source, *family("llama4_text", experts=2, stacked=True)), out, "fp8-block")
-        assert f"{L}.mlp.experts.1.up_proj.weight_scale_inv" in read(out)
-        assert (codes(out, "sglang"), codes(out, "transformers")) == ([], ["engine-format"])
-        assert "only stacked" in result.notes[0]
-        convert(source, out, "fp8-block", experts="stacked", overwrite=True)
-        assert "drops the block scales" in engine_findings(out, "sglang")[0][1]
+    def test_experts_are_split_for_the_servers(self, tiny, out):
+        result = convert(tiny("Llama4ForConditionalGeneration"), out, "fp8-block")
+        assert "language_model.model.layers.1.feed_forward.experts.1.up_proj.weight_scale_inv" in read(out)
+        assert [outcome.engine for outcome in result.engines if outcome.loads is False] == ["transformers"]
 
 
 def matches(targets, name):
@@ -140,27 +147,15 @@ class TestNames:
         assert f"{L}.self_attn.qkv_proj" in groups["float"]
         assert f"{L}.mlp.gate_up_proj" in groups["int"]
         convert(source, out, "w8a8", rules=["lm_head=w8a8"], overwrite=True)
-        assert settings(out)["config_groups"]["group_0"]["targets"] == ["Linear", "lm_head"]
+        assert settings(out)["config_groups"]["group_0"]["targets"] == ["Linear", "re:.*lm_head$"]
         refused(
             source, out.with_name("fp8"), "only under compressed-tensors", to="fp8-block", rules=["lm_head=fp8-block"]
         )
 
-    def test_numbered_experts_are_listed_as_engines_ask_for_them(self, source, out):
-        def rename(name):
-            for ours, theirs in (
-                ("mlp", "block_sparse_moe"),
-                ("gate_proj", "w1"),
-                ("up_proj", "w3"),
-                ("down_proj", "w2"),
-            ):
-                name = name.replace(ours, theirs)
-            return name
-
-        write(source, *family("minimax_m2", rename=rename, experts=2))
+    def test_numbered_experts_are_listed_as_engines_ask_for_them(self, tiny, out):
+        source = tiny("MiniMaxM2ForCausalLM")
         convert(source, out, "w8a8", keep=["*.experts.*"])
-        assert {f"{L}.{block}.experts.0.up_proj" for block in ("mlp", "block_sparse_moe")} <= set(
-            settings(out)["ignore"]
-        )
+        assert {f"{L}.mlp.experts.0.up_proj", f"{L}.block_sparse_moe.experts.0.w3"} <= set(settings(out)["ignore"])
         convert(source, out, "fp8-block", keep=["*.experts.*"], overwrite=True)
         assert f"{L}.mlp.experts" in settings(out)["ignored_layers"]
         convert(source, out, "w8a8", rules=["*.experts.*=fp8-channel"], overwrite=True)
@@ -174,14 +169,31 @@ class TestNames:
         convert(write(source, tensors, quantization=FP8), out, "fp8-channel")
         assert not matches(settings(out)["ignore"], expert)
 
-    def test_qwen3_vl_has_names_that_sglang_does_not_rewrite(self, source, out):
-        write(source, *family("qwen3_vl", rename=lambda name: name.replace("model.", "model.language_model.")))
-        convert(source, out, "w8a8", keep=["*.o_proj"], rules=["*.mlp.*=fp8-channel"])
-        assert "language_model.layers.0.self_attn.o_proj" in settings(out)["ignore"]
-        for group in settings(out)["config_groups"].values():
-            regexes = [target for target in group["targets"] if target.startswith("re:")]
-            is_matched = matches(regexes, "model.language_model.layers.0.mlp.gate_up_proj")
-            assert is_matched == (group["weights"]["type"] == "float")
+    @pytest.mark.parametrize(
+        ("architecture", "name"),
+        [
+            ("Gemma3ForConditionalGeneration", "encoder.layers.0.self_attn.proj"),
+            ("Glm4vForConditionalGeneration", "visual.blocks.0.attn.qkv_proj"),
+        ],
+    )
+    def test_a_float_tower_is_listed_by_sglangs_names_too(self, tiny, out, architecture, name):
+        convert(tiny(architecture), out, "fp8-block", dialect="fp8")
+        assert any(entry.endswith(name) for entry in settings(out)["ignored_layers"])
+        assert verify(out, engine="sglang").ok
+
+    def test_a_bare_matrix_that_an_engine_builds_as_a_linear_is_listed(self, tiny, out):
+        convert(tiny("ErgoForCausalLM"), out, "fp8-channel", keep=["*.experts.*"])
+        assert "model.layers.1.feed_forward.shared_expert.up_proj" in settings(out)["ignore"]
+
+    @pytest.mark.parametrize(
+        ("entries", "loads_in"),
+        [([f"{L}.mlp.down_proj"], {"vllm", "sglang"}), (["down_proj"], {"sglang"}), ([f"{L}.mlp.down*"], set())],
+    )
+    def test_each_engine_matches_a_skip_list_in_its_own_way(self, source, out, entries, loads_in):
+        convert(write(source, *qwen2(layers=1)), out, "fp8-block", keep=["*.down_proj"])
+        lists = {key: ["lm_head", *entries] for key in ("ignored_layers", "modules_to_not_convert")}
+        build.edit_json(out, "config.json", lambda config: config["quantization_config"].update(lists))
+        assert {engine for engine in ("vllm", "sglang") if not codes(out, engine)} == loads_in
 
 
 @pytest.mark.parametrize(("name", "size"), [("fp8-block", 1), ("fp8-tensor", 2), ("fp8-channel", 2), ("w8a8", 2)])
@@ -213,13 +225,9 @@ def test_an_indexers_keys_are_quantized_only_in_blocks(source, out, name, size):
 def test_verdicts_on_a_mixture_of_experts(source, out, options, engine, gpu, expected):
     tensors, config = build.model(experts=2, layers=1)
     shared = {name.replace("experts.0", "shared_experts"): t for name, t in tensors.items() if "experts.0" in name}
-    convert(write(source, tensors | shared, config), out, **options)
+    write(source, tensors | shared, {key: value for key, value in config.items() if key != "architectures"})
+    convert(source, out, **options)
     assert codes(out, engine, gpu=gpu) == expected
-
-
-def test_vllm_ascend_needs_to_know_the_model_type(source, out):
-    convert(write(source, *family("olmoe", experts=2)), out, "ascend-w8a8-dynamic")
-    assert codes(out, "vllm-ascend") == ["engine-caveat"]
 
 
 def test_static_int8_loads_in_vllm_alone(source, out, tmp_path):

@@ -47,7 +47,7 @@ def test_transformers_runs_it(source, out, case):
     [
         {"to": "fp8-block"},
         {"to": "w8a8", "rules": ["*.experts.*=fp8-channel"]},
-        {"to": "bf16", "experts": "stacked"},
+        {"to": "bf16", "experts": "stacked", "engine": "transformers"},
     ],
     ids=str,
 )
@@ -69,7 +69,8 @@ def test_transformers_runs_smoothed_static_layers(source, out, tmp_path, name):
 
 @pytest.mark.parametrize("case", list(CASES)[2:])
 def test_compressed_tensors_decompresses_to_the_same_values(source, out, tmp_path, case):
-    convert(write(source, *build.model(hidden=192, size=320)), out, **CASES[case])
+    tensors, config = build.model(hidden=192, size=320)
+    convert(write(source, tensors, config | {"architectures": None}), out, **CASES[case])
     convert_checkpoint(
         out, tmp_path / "theirs", converter=CompressedTensorsDequantizer(out, ignore=["re:.*(norm|embed_tokens)"])
     )
@@ -111,7 +112,9 @@ RENAMING = {
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        *((kind, {}) for kind in RENAMING),
+        ("llava", {}),
+        ("vit", {}),
+        ("albert", {"keep": ["*.embedding_hidden_mapping_in", "*.ffn", "*.ffn_output"]}),
         ("llava", {"keep": ["*.o_proj"], "rules": ["language_model.*.down_proj=fp8-channel"]}),
     ],
     ids=str,
@@ -133,12 +136,18 @@ def test_float_layers_stay_float_under_the_names_that_transformers_gives_them(so
 def test_a_model_that_transformers_would_misread_is_refused_until_the_dialect_is_named(source, out):
     tensors, config = build.model(layers=1)
     build.refused(
-        write(source, tensors, config | {"model_type": "exaone"}), out, "renames this model's linears", to="w8a8"
+        write(source, tensors, config | {"model_type": "swin", "architectures": ["SwinModel"]}),
+        out,
+        "renames this model's linears",
+        to="w8a8",
     )
-    assert "renames this model's linears" in convert(source, out, "w8a8", dialect="compressed-tensors").notes[0]
+    assert (
+        "renames this model's linears"
+        in convert(source, out, "w8a8", dialect="compressed-tensors").engines[-1].remarks[0]
+    )
 
 
 def test_mxfp8_needs_a_bf16_model(source, out):
     result = convert(write(source, *build.model(layers=1, dtype=torch.float32)), out, "mxfp8")
-    assert "only in a BF16 model" in result.notes[0]
+    assert "only in a BF16 model" in result.engines[-1].remarks[0]
     assert not verify(out, engine="transformers").ok

@@ -255,7 +255,7 @@ def test_the_bytes_depend_on_neither_threads_nor_device_nor_resuming(tuned_moe, 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "qwen3_vl_moe"])  # the second stacks its experts transposed
 def test_an_expert_is_rounded_alike_in_every_layout(tuned_moe, tmp_path, out, kind):
     source = tuned_moe[0]
-    edit_json(source, "config.json", lambda config: config.update(model_type=kind))
+    edit_json(source, "config.json", lambda config: config.update(model_type=kind, architectures=None))
     convert(source, tmp_path / "split", "fp8-block", experts="split")
     convert(source, tmp_path / "floats", "bf16", experts="stacked")
     convert(tmp_path / "floats", tmp_path / "stacked", "fp8-block", experts="stacked")

@@ -100,9 +100,9 @@ def test_the_summary_has_each_formats_error_and_its_worst_layer(source, out):
 
 
 def test_ragged_blocks_are_noted_only_where_transformers_misreads_them(source, out):
-    write(source, {W: random(192, 256)})
-    assert "wrong for ragged blocks" in convert(source, out, "fp8-block", dry_run=True).notes[0]
-    assert not convert(source, out, "fp8-block", dialect="compressed-tensors").notes
+    write(source, {W: random(576, 256)}, {"architectures": ["UnseenForCausalLM"]})
+    assert "wrong for ragged blocks" in convert(source, out, "fp8-block", dry_run=True).engines[-1].remarks[0]
+    assert convert(source, out, "fp8-block", dialect="compressed-tensors").engines[-1].loads is not False
 
 
 MIMO = {
@@ -128,9 +128,9 @@ def test_chunked_qkv_restarts_its_grid(source, tmp_path):
 class TestLike:
     @pytest.mark.parametrize("name", ["fp8-block", "fp8-block-ue8m0", "fp8-channel", "fp8-tensor", "mxfp8", "w8a8"])
     def test_to_bf16_and_back_is_bit_for_bit(self, source, tmp_path, small_bands, name):
-        convert(
-            write(source, *build.model(experts=2, size=96, layers=1)), tmp_path / "release", name, keep=["*.o_proj"]
-        )
+        tensors, config = build.model(experts=2, size=96, layers=1)
+        write(source, tensors, config | {"architectures": None})  # no engine loads experts that end inside a block
+        convert(source, tmp_path / "release", name, keep=["*.o_proj"])
         convert(tmp_path / "release", tmp_path / "tuned", "bf16")
         convert(tmp_path / "tuned", tmp_path / "again", like=tmp_path / "release")
         assert_same_tensors(read(tmp_path / "again"), read(tmp_path / "release"))

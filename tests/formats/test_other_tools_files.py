@@ -47,7 +47,7 @@ def test_bf16_matches_the_expected_hashes(fixtures, out, name):
 @pytest.mark.parametrize("name", ROUNDED)
 def test_each_is_within_its_bound_and_converts_onward(fixtures, out, name):
     assert verify(fixtures / name, against=source_of(fixtures / name)).ok
-    for target in ("fp8-block", "ascend-w8a8-dynamic"):
+    for target in ("fp8-channel" if name.endswith("moe") else "fp8-block", "ascend-w8a8-dynamic"):
         convert(fixtures / name, out, target, overwrite=True)
         assert verify(out, against=fixtures / name).findings == []
 

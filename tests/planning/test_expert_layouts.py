@@ -188,7 +188,8 @@ def test_a_stack_under_an_unknown_name_is_left_whole(source, out):
     stacks = {f"{E}.fc1.weight": random(2, 64, 96), f"{E}.fc2.weight": random(2, 48, 64)}
     write(source, stacks | {f"{build.P}.weight": random(64, 64)}, {"hidden_size": 64})
     for target in ("w8a8", "ascend-w8a8-dynamic"):
-        assert "fc1" in convert(source, out, target, overwrite=True).notes[0]
+        build.refused(source, out.with_name("refused"), "would stay unquantized", "--keep", to=target)
+        convert(source, out, target, keep=["*.experts.fc1", "*.experts.fc2"], overwrite=True)
         assert_same_tensors({name: read(out)[name] for name in stacks}, stacks)
 
 

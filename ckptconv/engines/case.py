@@ -1,0 +1,231 @@
+"""One layer of a deployment in one engine, with all that the rules ask about it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from ckptconv.engines.architectures import (
+    EVERY_LINEAR,
+    FLOAT,
+    UNDER_EP,
+    UNDER_TP,
+    ExpertLayout,
+    Failure,
+)
+from ckptconv.engines.catalog import TRANSFORMERS, Engine
+from ckptconv.engines.deployment import Deployment
+from ckptconv.engines.matching import Built
+from ckptconv.engines.misplaced import divides_evenly, is_ragged, shifts_its_neighbour
+from ckptconv.formats.catalog import FORMATS, format_of
+from ckptconv.formats.compressed_tensors import describes
+from ckptconv.formats.fp8 import Fp8
+from ckptconv.formats.layer import Layer
+from ckptconv.model.config import ModelConfig
+from ckptconv.model.groups import expert_of
+from ckptconv.model.parallel import Parallel, Split, split_by, usual_cut
+from ckptconv.model.projections import Cut, projection_of
+from ckptconv.model.roles import Kind, role_of
+from ckptconv.schemes import E4M3, INT8, PER_TENSOR, WHOLE, Scheme
+
+MARLIN_ROWS = 64
+_UNSEEN = "unseen"
+
+
+class Case(NamedTuple):
+    deployment: Deployment
+    layer: Layer
+    engine: Engine
+
+    @property
+    def scheme(self) -> Scheme:
+        assert self.layer.scheme, "only a rule for `Scope.MODEL` is shown float layers"
+        return self.layer.scheme
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.deployment.config
+
+    @property
+    def format(self) -> str:
+        return format_of(self.layer, self.deployment.dialect)
+
+    @property
+    def role(self) -> Kind:
+        return role_of(self.layer.name, self.config.family).kind
+
+    @property
+    def is_expert(self) -> bool:
+        return expert_of(self.layer.name) is not None
+
+    @property
+    def is_stack(self) -> bool:
+        return len(self.layer.shape) == 3
+
+    @property
+    def has_stacked_biases(self) -> bool:
+        return f"{self.layer.name}_bias" in self.deployment.origin.tensors
+
+    @property
+    def is_8_bit(self) -> bool:
+        return self.scheme.element.bits == 8
+
+    @property
+    def is_int8(self) -> bool:
+        return self.scheme.element == INT8
+
+    @property
+    def has_tall_blocks(self) -> bool:
+        return 1 < self.scheme.block.rows < WHOLE
+
+    @property
+    def is_reordered(self) -> bool:
+        """Whether engines reorder the rows of each of its heads, and it has more than one scale."""
+        return (
+            self.config.family.reorders_qk and self.is_named(".q_proj", ".k_proj") and self.scheme.block != PER_TENSOR
+        )
+
+    @property
+    def splits_a_head(self) -> bool:
+        """Whether some head's rows have different scales."""
+        return not self.config.head_dim or self.scheme.block.rows % self.config.head_dim != 0
+
+    @property
+    def has_blocks_across_heads(self) -> bool:
+        """Whether it takes turns with Q, K and V head by head, and a block of scales covers more than one turn."""
+        is_interleaved = self.config.family.interleaves_qkv and self.is_named("query_key_value")
+        return is_interleaved and self.has_tall_blocks and (self.config.head_dim or 1) % self.scheme.block.rows != 0
+
+    @property
+    def is_shifting(self) -> bool:
+        members = self.deployment.members(self.layer, self.engine)
+        return shifts_its_neighbour(self.layer, members) and not self.deployment.has_one_scale(self.layer)
+
+    @property
+    def is_misread_by_shape(self) -> bool:
+        layer = self.layer
+        return is_ragged(layer) and not (divides_evenly(layer) and self.deployment.has_one_scale(layer))
+
+    @property
+    def differs_from_its_routed_experts(self) -> bool:
+        block, is_shared, _ = self.layer.name.partition(".shared_expert")
+        routed = self.deployment.routed_formats.get(f"{block}.experts")
+        return bool(is_shared and routed) and self.role == "linear" and routed != self.format
+
+    @property
+    def overruns_its_fused_grid(self) -> bool:
+        """Whether some part's rows of scales, set down where vLLM sets them, end past those of the fused matrix."""
+        sizes, side = self.fused_rows, self.scheme.block.rows
+        ends = (math.ceil(sum(sizes[:at]) / side) + math.ceil(size / side) for at, size in enumerate(sizes))
+        return max(ends) > math.ceil(sum(sizes) / side)
+
+    @property
+    def fused_rows(self) -> list[int]:
+        """The rows of each part of the engine's matrix, whether those are stored apart or together."""
+        members = self.deployment.members(self.layer, self.engine)
+        split = self.split(Parallel()) if len(members) == 1 else None
+        return [size for size, _ in split.parts] if split and split.axis == "rows" else [it.rows for it in members]
+
+    def misses_marlins_tiles(self, parallel: Parallel) -> bool:
+        """A GPU with no FP8 instructions runs FP8 linears in the Marlin kernel, which SGLang does not pad for."""
+        if self.scheme.element != E4M3 or self.is_expert or not (self.deployment.card and self.deployment.lacks_fp8):
+            return False
+        members = (self._replace(layer=member) for member in self.deployment.members(self.layer, self.engine))
+        splits = ((member.split(parallel), member.layer.rows) for member in members)
+        return sum(split.size if split and split.axis == "rows" else rows for split, rows in splits) % MARLIN_ROWS != 0
+
+    @property
+    def seen_cut(self) -> str | int | None:
+        """As in `Architecture.cuts`."""
+        architecture = self.deployment.architecture(self.engine)
+        row = self.deployment.place(self.layer, self.engine).row
+        return architecture.cuts.get(row or "", _UNSEEN) if architecture else _UNSEEN
+
+    @property
+    def has_several_parts(self) -> bool:
+        return self.seen_cut == "uneven" or len(self.fused_rows) > 1
+
+    @property
+    def is_copied_to_each_rank(self) -> bool:
+        return usual_cut(self.layer.name, self.config) is Cut.NONE if self.seen_cut == _UNSEEN else not self.seen_cut
+
+    def split(self, parallel: Parallel) -> Split | None:
+        """As the engine was seen to cut it, or else as its name suggests. None if that is not known."""
+        layer, seen, usual = self.layer, self.seen_cut, projection_of(self.layer.name).cut
+        if seen == _UNSEEN or self.role == "head":
+            cut = usual_cut(layer.name, self.config) if self.role == "linear" else None
+        elif self.role == "tower" and layer.scheme is None:
+            cut = None
+        elif isinstance(seen, int):
+            return Split("rows", ((layer.rows // seen, parallel.tp),) * seen)
+        else:
+            by_rows = Cut.ROWS if usual in (Cut.NONE, Cut.COLUMNS) else usual
+            cut = {None: Cut.NONE, "cols": Cut.COLUMNS, "qkv": Cut.QKV}.get(seen, by_rows)
+        if cut is Cut.QKV and self.role == "tower":  # the config's heads are the language model's
+            return Split("rows", ((layer.rows // 3, parallel.tp),) * 3)
+        return cut and split_by(cut, layer.name, layer.shape[-2], layer.cols, self.config, parallel)
+
+    @property
+    def was_traced(self) -> bool:
+        """Whether the engine was seen to load this module of this architecture."""
+        return self.deployment.place(self.layer, self.engine).row is not None
+
+    @property
+    def is_always_float(self) -> bool:
+        return self.deployment.place(self.layer, self.engine).asked is None
+
+    @property
+    def failure(self) -> Failure | None:
+        """What the engine did with this module in this format."""
+        row = self.deployment.place(self.layer, self.engine).row
+        return None if self.is_expert else self._failure_of(row)
+
+    @property
+    def failure_of_every_linear(self) -> Failure | None:
+        """It was tried beside unquantized experts, and in INT8 it is those that transformers fails on."""
+        is_past_that = self.deployment.routed_formats and not self.deployment.has_float_experts
+        if self.is_expert or (is_past_that and self.is_int8 and self.engine is TRANSFORMERS):
+            return None
+        return self._failure_of(EVERY_LINEAR)
+
+    @property
+    def has_an_untried_layout(self) -> bool:
+        architecture = self.deployment.architecture(self.engine)
+        tried = architecture.expert_layouts if architecture and self.is_expert and self.was_traced else []
+        return bool(tried) and ExpertLayout.of(self.layer) not in tried
+
+    @property
+    def failure_of_layout(self) -> Failure | None:
+        return self._failure_of(ExpertLayout.of(self.layer)) if self.is_expert and self.was_traced else None
+
+    def fails_under(self, parallel: Parallel) -> bool:
+        """Whether the engine was seen to fail on it only once it was split."""
+        architecture = self.deployment.architecture(self.engine)
+        if self.is_expert:
+            return bool(
+                parallel.ep > 1 and architecture and architecture.failure(ExpertLayout.of(self.layer), UNDER_EP)
+            )
+        return bool(parallel.tp > 1 and self._failure_of(self.deployment.place(self.layer, self.engine).row, UNDER_TP))
+
+    def _failure_of(self, subject: str | None, *conditions: str) -> Failure | None:
+        architecture = self.deployment.architecture(self.engine)
+        if not (architecture and subject in architecture.fails):
+            return None
+        name = self.format.removesuffix("-ue8m0")  # formats that loaders treat alike were probed once
+        if name in FORMATS and (self.deployment.dialect.is_for_npu or self.is_expert or self.role == "head"):
+            name = FORMATS[name].dynamic or name
+        # It was tried on a CPU, where transformers expands this dialect with other code than it runs on an FP8 GPU.
+        is_untried = self.engine is TRANSFORMERS and self.deployment.dialect is Fp8 and not self.deployment.lacks_fp8
+        probe = f"{self.deployment.dialect.name} {name}" if self.layer.scheme and not is_untried else FLOAT
+        return architecture.failure(subject, " ".join((probe, *conditions)))
+
+    @property
+    def listing(self) -> Built | None:
+        """What the engine builds it as, going by the config, if that is not what is stored."""
+        built, scheme = self.deployment.built(self.layer, self.engine), self.layer.scheme
+        if isinstance(built, dict):
+            return None if scheme and describes(built, scheme, self.layer.weight) else Built.QUANTIZED
+        return None if built is (Built.QUANTIZED if scheme else Built.FLOAT) else built
+
+    def is_named(self, *endings: str) -> bool:
+        return self.layer.name.endswith(endings)

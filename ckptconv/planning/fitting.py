@@ -1,0 +1,169 @@
+"""Fitting an output to the engines: its dialect and its layout of experts, or else a refusal and a command that works.
+
+Each choice is drafted in full and put to the rules that `verify` runs, so the two cannot disagree.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.engines.architectures import ExpertLayout
+from ckptconv.engines.catalog import Engine
+from ckptconv.engines.deployment import Deployment, built_as_linears, conversion_command, stands_for_its_kind
+from ckptconv.engines.misplaced import have_one_scale
+from ckptconv.engines.rules import Harm
+from ckptconv.engines.serving import Serving
+from ckptconv.engines.verdicts import Verdict
+from ckptconv.errors import CkptconvError, Code, refusal
+from ckptconv.formats.layer import FrozenParts, Layer
+from ckptconv.model.groups import expert_of
+from ckptconv.planning.decisions import able_writers
+from ckptconv.planning.draft import Draft
+from ckptconv.planning.layouts import other_layouts
+from ckptconv.planning.plan import EngineOutcome, LayerJob, ScalesFrom
+from ckptconv.planning.recipe import Recipe
+from ckptconv.planning.static import Calibrated
+from ckptconv.planning.to_format import draft_to_format
+
+
+class Judged(NamedTuple):
+    draft: Draft
+    verdicts: dict[Engine, list[Verdict]]
+    deciding: list[Engine]  # the one that was named, or else the servers that implement the model
+
+    def fatal(self, engine: Engine) -> list[Verdict]:
+        return [verdict for verdict in self.verdicts[engine] if verdict.is_fatal]
+
+    def misreads(self, engine: Engine) -> bool:
+        """An engine that raises on one layer never gets to serve another."""
+        fatal = self.fatal(engine)
+        return bool(fatal) and all(verdict.is_silent for verdict in fatal)
+
+    @property
+    def shortfall(self) -> tuple[int, list[bool]]:
+        return sum(map(self.misreads, self.deciding)), [bool(self.fatal(engine)) for engine in self.deciding]
+
+    @property
+    def misread_experts(self) -> int:
+        """By the engines that do not decide."""
+        others = (verdict for engine in self.verdicts if engine not in self.deciding for verdict in self.fatal(engine))
+        return sum(verdict.is_silent and expert_of(verdict.subject) is not None for verdict in others)
+
+    @property
+    def outcomes(self) -> tuple[EngineOutcome, ...]:
+        return tuple(_outcome(engine, self.fatal(engine) or found) for engine, found in self.verdicts.items())
+
+
+def _outcome(engine: Engine, verdicts: list[Verdict]) -> EngineOutcome:
+    is_unknown = any(verdict.code is Code.ENGINE_UNKNOWN for verdict in verdicts)
+    loads = False if any(verdict.is_fatal for verdict in verdicts) else None if is_unknown else True
+    remarks = (verdict.message + (f"; {verdict.hint}" if verdict.hint else "") for verdict in verdicts)
+    return EngineOutcome(engine.name, str(engine), loads, tuple(remarks)[: 1 if loads is False else None])
+
+
+def judged(source: Checkpoint, draft: Draft, serving: Serving) -> Judged:
+    if not (serving.engine or source.config.architectures):  # without which nothing loads it
+        return Judged(draft, {}, [])
+    deployment = _deployment_of(source, draft, serving)
+    verdicts = {engine: serving.verdicts(deployment, engine) for engine in serving.engines_for(draft.dialect)}
+    servers = [engine for engine in verdicts if engine.is_server and deployment.architecture(engine)]
+    return Judged(draft, verdicts, [serving.engine] if serving.engine else servers)
+
+
+def best_draft(
+    source: Checkpoint, recipe: Recipe, calibrated: Calibrated | None = None, expert_grid: str | None = None
+) -> Judged:
+    """The usual dialect and layout, unless the engines do better with others that the recipe allows."""
+    found: list[Judged] = []
+    for writer in able_writers(recipe):
+        own: list[Judged] = []
+        layouts: list[ExpertLayout | None] = [None, *other_layouts(source, recipe.experts)]
+        for layout in layouts:
+            try:
+                draft = draft_to_format(source, recipe, writer, layout, calibrated, expert_grid)
+            except CkptconvError:
+                if not (found or own):
+                    raise
+                continue
+            own.append(latest := judged(source, draft, recipe.serving))
+            is_about_experts = any(expert_of(v.subject) for e in latest.deciding for v in _mendable(latest.fatal(e)))
+            if not (is_about_experts or latest.misread_experts):
+                break
+        found += sorted(own, key=lambda each: (each.shortfall, each.misread_experts))[:1]
+        if not any(found[-1].shortfall[1]):
+            break
+    return min(found, key=lambda each: each.shortfall)
+
+
+def _mendable(verdicts: list[Verdict]) -> list[Verdict]:
+    return [verdict for verdict in verdicts if verdict.harm is not Harm.LACKS_FORMAT]
+
+
+def require_loading(source: Checkpoint, found: Judged, recipe: Recipe) -> None:
+    verdict = _obstacle(found, recipe)
+    if verdict is None:
+        return
+    ways_out = [verdict.hint] if verdict.hint and verdict.code is Code.ENGINE_PARALLEL else []
+    if command := working_command(source, recipe.serving, recipe.to):
+        ways_out.append(f"run `{command}`")
+    if not recipe.engine and (able := [f"`--engine {it.name}`" for it in found.verdicts if not found.fatal(it)]):
+        ways_out.append(f"add {' or '.join(able)} if that is where it will run")
+    hint = "; or ".join(ways_out) or verdict.hint or "choose another engine"
+    raise refusal(verdict.code, verdict.subject, verdict.message, hint)
+
+
+def _obstacle(found: Judged, recipe: Recipe) -> Verdict | None:
+    """With no engine named, a format that one of them simply lacks is written, and the summary says so."""
+    if serving := recipe.serving.engine:
+        return next(iter(found.fatal(serving)), None)
+    if not found.deciding:
+        return None
+    first, *others = found.deciding
+    others = [] if recipe.dialect else others  # whoever names a dialect knows what is to read it
+    misread = (found.fatal(engine)[0] for engine in others if found.misreads(engine))
+    return next(itertools.chain(_mendable(found.fatal(first)), misread), None)
+
+
+def working_command(
+    source: Checkpoint, serving: Serving, wanted: str | None, avoiding: Code | None = None
+) -> str | None:
+    """A conversion that loads there, in the format that was wanted if that can be."""
+    serving = serving.implied_by(wanted)
+    for format in dict.fromkeys(filter(None, (wanted, *serving.formats_like(wanted)))):
+        with suppress(CkptconvError):
+            found = best_draft(source, Recipe(format).for_serving(serving))
+            verdicts = [verdict for engine in found.deciding for verdict in found.verdicts[engine]]
+            if not any(verdict.is_fatal or verdict.code is avoiding for verdict in verdicts):
+                return conversion_command(source.folder.location, " ".join([f"--to {format}", *serving.options]))
+    return None
+
+
+def _deployment_of(source: Checkpoint, draft: Draft, serving: Serving) -> Deployment:
+    """The output, as `Deployment.of` will find it once it is written."""
+    stored = {layer.weight.name: layer for layer in source.layers.values() if layer.scheme is None}
+    layers, jobs = built_as_linears(source), {}
+    for job in draft.jobs:
+        if isinstance(job, LayerJob):
+            if stands_for_its_kind(job.target.name):
+                layers.append(job.target)
+                jobs[job.target.name] = job
+        elif (layer := stored.get(job.source.name)) and stands_for_its_kind(layer.name):
+            layers.append(layer._replace(parts=FrozenParts({"weight": job.target})))
+
+    def will_have_one_scale(members: Iterable[Layer]) -> bool:
+        return _will_have_one_scale([jobs[layer.name] for layer in members if layer.scheme])
+
+    return Deployment(
+        source, draft.dialect, draft.dtype, draft.settings, tuple(layers), will_have_one_scale, serving.card
+    )
+
+
+def _will_have_one_scale(jobs: list[LayerJob]) -> bool:
+    policies = [job.scales for job in jobs if job.scales]
+    if all(policy.origin is ScalesFrom.SOURCE for policy in policies):
+        return have_one_scale(piece.layer for job in jobs for piece in job.pieces)
+    return all(policy.shared_by for policy in policies)

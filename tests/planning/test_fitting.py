@@ -1,0 +1,67 @@
+"""`convert --engine`, `--gpu`, `--tp` and `--ep`, and what is written when none of them is given."""
+
+import build
+import pytest
+from build import read, read_json, refused
+
+from ckptconv import convert, verify
+
+
+def method(folder):
+    return read_json(folder)["quantization_config"]["quant_method"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "engine", "expected"),
+    [
+        ("Qwen3ForCausalLM", None, "fp8"),
+        ("LlamaForCausalLM", "vllm", "fp8"),
+        ("LlamaForCausalLM", None, "compressed-tensors"),  # SGLang drops its weight_scale_inv
+        ("Mistral3ForConditionalGeneration", "vllm", "compressed-tensors"),  # its loader renames weight_scale_inv
+    ],
+)
+def test_the_dialect_is_one_that_the_engines_read_right(tiny, out, architecture, engine, expected):
+    convert(tiny(architecture), out, "fp8-block", engine=engine)
+    assert method(out) == expected
+
+
+def test_experts_are_laid_out_as_the_engine_loads_them(tiny, out, tmp_path):
+    stacked = tmp_path / "stacked"
+    refused(tiny("MixtralForCausalLM"), stacked, "misreads", "--engine transformers", experts="stacked")
+    convert(tiny("MixtralForCausalLM"), stacked, "bf16", experts="stacked", engine="transformers")
+    assert not verify(stacked, engine="vllm").ok
+    convert(stacked, out, "bf16")
+    assert read(out).keys() == read(tiny("MixtralForCausalLM")).keys()
+
+
+@pytest.mark.parametrize(
+    ("sizes", "options", "cause"),
+    [
+        ("aligned", {"to": "w8a8", "gpu": "b200"}, "before Blackwell"),
+        ("cut by ranks", {"to": "fp8-block", "tp": 2}, "not a multiple of its 128-wide blocks"),
+        ("aligned", {"to": "ascend-mxfp8", "gpu": "910b"}, "needs an Ascend 950"),
+        ("aligned", {"to": "fp8-block", "block": "64x64", "engine": "vllm"}, "128x128"),
+    ],
+)
+def test_a_plan_that_would_not_load_there_is_refused_with_one_that_does(tiny, out, sizes, options, cause):
+    source = tiny("Qwen3ForCausalLM", sizes)
+    hint = refused(source, out, cause, **options).faults[0].hint
+    build.cli("convert", source, out, *hint.partition(" out/ ")[2].partition("`")[0].split())
+    assert verify(out, **{key: options[key] for key in options.keys() - {"to", "block"}}).ok
+
+
+def test_the_summary_says_which_engines_load_it(tiny, out):
+    printed = " ".join(build.cli("convert", tiny("Qwen3MoeForCausalLM"), out, "--to", "w8a8").output.split())
+    assert "vLLM 0.36.0" in printed and "--quantization w8a8_int8" in printed
+    result = convert(tiny("Qwen3MoeForCausalLM"), out, "w8a8", overwrite=True)
+    assert [(it.engine, it.loads) for it in result.engines] == [
+        ("vllm", True),
+        ("sglang", True),
+        ("transformers", False),
+    ]
+
+
+def test_a_recipe_can_name_where_it_is_served(tiny, out, tmp_path):
+    (recipe := tmp_path / "recipe.toml").write_text('to = "fp8-block"\nengine = "vllm"\ngpu = "h100"\ntp = 2\n')
+    assert [outcome.engine for outcome in convert(tiny("LlamaForCausalLM"), out, recipe=recipe).engines] == ["vllm"]
+    assert method(out) == "fp8"
