@@ -24,7 +24,8 @@ from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.model.roles import INDEX, role_of
 
 DATA = Path(__file__).with_name("data")
-EVERY_LINEAR, FLOAT, UNDER_TP, UNDER_EP = "every linear", "float", "under tp", "under ep"
+EVERY_LINEAR, TIED_HEAD = "every linear", "a stored copy of its tied head"  # what a probe may be about
+FLOAT, UNDER_TP, UNDER_EP = "float", "under tp", "under ep"
 
 
 class ExpertLayout(StrEnum):

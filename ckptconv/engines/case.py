@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ckptconv.engines.architectures import (
     EVERY_LINEAR,
     FLOAT,
+    TIED_HEAD,
     UNDER_EP,
     UNDER_TP,
     ExpertLayout,
@@ -120,6 +121,12 @@ class Case(NamedTuple):
         return max(ends) > math.ceil(sum(sizes) / side)
 
     @property
+    def has_a_ragged_seam(self) -> bool:
+        """Whether one part of a fused linear ends, and the next begins, inside a block."""
+        is_in_blocks = self.has_tall_blocks and not self.is_expert
+        return is_in_blocks and any(rows % self.scheme.block.rows for rows in self.fused_rows[:-1])
+
+    @property
     def fused_rows(self) -> list[int]:
         """The rows of each part of the engine's matrix, whether those are stored apart or together."""
         members = self.deployment.members(self.layer, self.engine)
@@ -182,11 +189,17 @@ class Case(NamedTuple):
 
     @property
     def failure_of_every_linear(self) -> Failure | None:
-        """It was tried beside unquantized experts, and in INT8 it is those that transformers fails on."""
+        """It was tried beside unquantized experts, and in INT8 it is those that transformers raises on."""
+        failure = None if self.is_expert else self._failure_of(EVERY_LINEAR)
         is_past_that = self.deployment.routed_formats and not self.deployment.has_float_experts
-        if self.is_expert or (is_past_that and self.is_int8 and self.engine is TRANSFORMERS):
-            return None
-        return self._failure_of(EVERY_LINEAR)
+        is_excused = is_past_that and self.is_int8 and self.engine is TRANSFORMERS and failure is Failure.REFUSES
+        return None if is_excused else failure
+
+    @property
+    def is_an_unwanted_head(self) -> bool:
+        architecture = self.deployment.architecture(self.engine)
+        is_copy = self.layer.name == "lm_head" and self.config.ties_head
+        return bool(is_copy and architecture and architecture.failure(TIED_HEAD, FLOAT))
 
     @property
     def has_an_untried_layout(self) -> bool:

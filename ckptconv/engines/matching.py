@@ -18,7 +18,7 @@ from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.fp8 import SKIP_KEYS, Fp8
 from ckptconv.model.config import names, section, word
 from ckptconv.model.groups import expert_of
-from ckptconv.model.roles import is_lookup_table
+from ckptconv.model.roles import HEAD_LEAVES, is_lookup_table
 from ckptconv.storage.jsonfile import Json
 
 _USUAL_LEAVES = ["gate_proj", "up_proj", "down_proj"]
@@ -291,7 +291,5 @@ class EngineView:
             return None
         if not self._reading or asked is None or (row is None and (role != "linear" or self._model.is_mtp(layer))):
             return None
-        kind = (
-            Kind.EXPERTS if expert_of(layer) else Kind.HEAD if layer.endswith(("lm_head", "embed_out")) else Kind.LINEAR
-        )
+        kind = Kind.EXPERTS if expert_of(layer) else Kind.HEAD if layer.endswith(HEAD_LEAVES) else Kind.LINEAR
         return self._reading.built(asked, module_of(layer), kind)

@@ -157,7 +157,7 @@ _WRITTEN = (
     Rule(
         (VLLM,),
         "under compressed-tensors, fused linears must be whole blocks",
-        lambda c: c.has_tall_blocks and not c.is_expert and any(n % c.scheme.block.rows for n in c.fused_rows[:-1]),
+        lambda c: c.has_a_ragged_seam,
         _CT,
     ),
     Rule(
@@ -350,6 +350,7 @@ _WRITTEN = (
         _FP8,
         harm=Harm.LACKS_FORMAT,
     ),
+    Rule((VLLM_ASCEND,), "its fused linears must be whole blocks", lambda c: c.has_a_ragged_seam, _FP8),
     Rule(
         (VLLM_ASCEND,),
         "a 310P runs only W8A8 and W8A8_DYNAMIC",
@@ -440,7 +441,7 @@ _WRITTEN = (
         lambda c: (
             c.is_8_bit
             and c.scheme.activations != "float"
-            and c.scheme.block.cols < c.layer.cols
+            and c.scheme.block.cols < WHOLE
             and c.layer.cols % c.scheme.block.cols
         ),
         _CT,
@@ -540,6 +541,13 @@ DERIVED_RULES = (
         "its loader for this model was never tried on experts in this layout",
         lambda c: c.has_an_untried_layout,
         code=Code.ENGINE_CAVEAT,
+        scope=Scope.MODEL,
+    ),
+    Rule(
+        _RUN,
+        "this model's head is tied to its embedding, and it has no place for a stored copy",
+        lambda c: c.is_an_unwanted_head,
+        hint="remove that tensor",
         scope=Scope.MODEL,
     ),
     # How each engine reads the config's lists

@@ -98,8 +98,8 @@ def _misfit(case: Case, engine: Engine, parallel: Parallel) -> tuple[Code, str] 
     if engine is SGLANG and layer.scheme and parallel.tp > 1 and case.misses_marlins_tiles(parallel):
         return Code.ENGINE_PARALLEL, f"has rows on each rank that are no multiple of {MARLIN_ROWS}, as FP8 needs here"
     side = WHOLE if layer.scheme is None else getattr(layer.scheme.block, split.axis)
-    is_fused = split.axis == "rows" and not case.is_copied_to_each_rank and case.has_several_parts
-    checks_whole = is_fused and engine in ((VLLM, SGLANG) if case.is_expert else (SGLANG, TOKENSPEED))
+    is_fused = split.axis == "rows" and not case.is_copied_to_each_rank and (case.has_several_parts or case.is_expert)
+    checks_whole = is_fused and engine in ((VLLM, SGLANG, VLLM_ASCEND) if case.is_expert else (SGLANG, TOKENSPEED))
     part = next(
         ((size, ways) for size, ways in split.parts if size // ways % side and (ways > 1 or checks_whole)), None
     )

@@ -294,7 +294,8 @@ def _targets(modules: list[str], aliases: Aliases) -> list[str]:
     if parents:  # a loader that stacks the experts finds their group by a regex that mentions them
         targets.append(f"re:{any_of(parents)}[.]")
     if others := aliases.of(list(dict.fromkeys(dense + fused + parents))):
-        targets.append(f"re:(?:.*[.])?{any_of(others)}(?:[.]|$)")
+        pattern = any_of(others) if parents else any_of(others).replace("experts", "expert[s]")  # as shared ones would
+        targets.append(f"re:(?:.*[.])?{pattern}(?:[.]|$)")
     return targets
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import ClassVar
 
 import numpy as np
@@ -163,7 +163,7 @@ class ModelSlim(Dialect):
                 message = f"{name} is listed as {self._type(name)}, but its weight as {kind}"
                 faults.append(Fault(Code.DESCRIPTION_MISMATCH, name, message, "give a linear's tensors one type"))
         for name in self.settings:
-            if name.endswith(".weight") and name not in tensors and name != "lm_head.weight":
+            if name.endswith(".weight") and name not in tensors and not self._is_only_looked_up(name, tensors):
                 message = f"{self._file} lists {name}, which no shard holds"
                 faults.append(Fault(Code.MISSING_TENSOR, name, message, CONVERT_AGAIN))
         problems = self._loader_problems(tensors, has_mx="W8A8_MXFP8" in expected.values())
@@ -179,6 +179,13 @@ class ModelSlim(Dialect):
             name = layer.parts["scale"].name
             message = f"{name} is F16, which the NPU's matmul can reject"
             yield Fault(Code.F16_SCALE, name, message, "convert it to its own format again, which writes F32")
+
+    def _is_only_looked_up(self, name: str, tensors: Collection[str]) -> bool:
+        """The loader asks about a tied head, and about stacked experts one by one."""
+        module = name.removesuffix(".weight")
+        if expert := expert_of(module):
+            return self._type(name) == "FLOAT" and f"{expert.parent}.0.{expert.leaf}.weight" not in tensors
+        return module in ("lm_head", *self.config.family.tied_heads)
 
     def _loader_problems(self, tensors: dict[str, Tensor], *, has_mx: bool) -> Iterator[str]:
         declared = self.config.quantization

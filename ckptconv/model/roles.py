@@ -26,6 +26,7 @@ HEAD_WORDS = (
     r"(\w*lm_heads?|head|embed_out|proj_out|output_(?:layer|projection)|score|classifier|pooler|cls|qa_outputs|^output$"
     r"|\w*predictions|ctc_head)"
 )
+HEAD_LEAVES = ("lm_head", "embed_out")  # the heads that engines build as their `lm_head`
 # Each pattern matches whole components of a name; the first that matches decides.
 _PATTERNS: dict[Kind, str] = {
     "embedding": r"(\w*embed(?:dings?)?(?:_tokens\w*|_positions|_in)?|wte|wpe|shared|relative_attention_bias)$",

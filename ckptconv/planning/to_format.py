@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.engines.architectures import ExpertLayout, module_of
+from ckptconv.engines.architectures import FLOAT, TIED_HEAD, ExpertLayout, architectures_of, module_of
 from ckptconv.engines.deployment import built_as_linears
 from ckptconv.engines.misplaced import misplaced_groups, requantized_groups
 from ckptconv.engines.names import LoaderNames
@@ -16,7 +16,7 @@ from ckptconv.formats.fp8 import Undeclared
 from ckptconv.formats.layer import NO_PARTS, FrozenParts, Layer
 from ckptconv.model.config import CONFIG_NAME
 from ckptconv.model.groups import expert_of
-from ckptconv.model.roles import is_lookup_table, pattern_of
+from ckptconv.model.roles import HEAD_LEAVES, is_lookup_table, pattern_of
 from ckptconv.planning import layouts
 from ckptconv.planning.decisions import decide
 from ckptconv.planning.draft import Decision, Draft
@@ -109,7 +109,10 @@ class _Drafter:
 
     def _describe(self, writer: Writer, quantized: list[Layer], unquantized: list[str]) -> Description:
         config, names = self._source.config, [layer.name for layer in quantized]
-        skipped = sorted({*unquantized, _HEAD, *config.family.tied_heads}.difference(names))
+        # Engines map the head's usual name to the model's own, so it must not be listed if that one is quantized.
+        is_head_quantized = any(name.endswith(HEAD_LEAVES) for name in names)
+        heads = [] if is_head_quantized else [_HEAD]
+        skipped = sorted({*unquantized, *heads, *config.family.tied_heads}.difference(names))
         tensors = [tensor for job in self._draft.jobs for tensor in job.outputs]
         aliases = LoaderNames(config, writer.dialect, names, skipped)
         return writer.describe(Output(self._source.dialect, quantized, skipped, tensors, aliases))
@@ -212,6 +215,7 @@ class _Drafter:
     def _tied_head(self) -> list[Job]:
         source = self._source
         is_wanted = self._writer and self._writer.stores_tied_head and source.config.ties_head
+        is_wanted = is_wanted and not any(it.failure(TIED_HEAD, FLOAT) for it in architectures_of(source.config))
         if not is_wanted or any(name.endswith(_HEAD) for name in source.layers):
             return []
         embedding = next((layer for name, layer in source.layers.items() if name.endswith("embed_tokens")), None)

@@ -66,9 +66,9 @@ def _attention(config: ModelConfig, hidden: set[int]) -> dict[str, Allowed]:
 
 
 def _feed_forward(config: ModelConfig, hidden: set[int], projection: Projection) -> Allowed:
-    varies = isinstance(config.text.get("intermediate_size"), list)
-    keys = [] if varies else [key for key in config.text if "intermediate_size" in key or "ffn" in key]
-    sizes = set(filter(None, map(config.number, keys)))
+    keys = [key for key in config.text if "intermediate_size" in key or "ffn" in key]
+    varies = any(isinstance(config.text[key], list) for key in keys)
+    sizes = set() if varies else set(filter(None, map(config.number, keys)))
     if projection.cut is Cut.HALVES:
         return {2 * size for size in sizes}, hidden
     if projection.part == "down":

@@ -240,3 +240,16 @@ def test_static_int8_loads_in_vllm_alone(source, out, tmp_path):
         ["engine-format"],
         ["engine-format"],
     ]
+
+
+@pytest.mark.parametrize(("architecture", "is_stored"), [("Gemma2ForCausalLM", False), ("GemmaForCausalLM", True)])
+def test_a_tied_head_is_stored_for_ascend_only_where_the_loader_has_a_place_for_it(tiny, out, architecture, is_stored):
+    convert(tiny(architecture), out, "ascend-w8a8-dynamic")
+    assert ("lm_head.weight" in read(out)) == is_stored
+    assert verify(out, engine="vllm-ascend").findings == []
+
+
+@pytest.mark.parametrize("architecture", ["GptOssForCausalLM", "ModernBertDecoderForCausalLM"])
+def test_a_description_may_list_what_the_loader_only_looks_up(tiny, out, architecture):
+    convert(tiny(architecture), out, "ascend-w8a8-dynamic")
+    assert verify(out).ok

@@ -13,6 +13,7 @@ from oracle import assert_same_tensors
 from ckptconv import calibrate, convert, iter_tensors, verify
 
 TOKENS = torch.arange(64).view(2, 32)
+DEQUANTIZED = transformers.CompressedTensorsConfig(dequantize=True)
 CASES = {
     "fp8-block": {"to": "fp8-block"},
     "ue8m0": {"to": "fp8-block-ue8m0"},
@@ -54,10 +55,13 @@ def test_transformers_runs_it(source, out, case):
 def test_transformers_runs_a_moe(source, out, options):
     convert(write(source, *build.model(experts=2, size=128)), out, **options)
     # It runs nobody's compressed-tensors experts without this.
-    loading = (
-        {"quantization_config": transformers.CompressedTensorsConfig(dequantize=True)} if "rules" in options else {}
-    )
+    loading = {"quantization_config": DEQUANTIZED} if "rules" in options else {}
     assert_runs_like(out, source, 0.12, **loading)
+
+
+def test_shared_experts_are_not_taken_for_the_routed_ones(tiny, out):
+    convert(tiny("HYV3ForCausalLM"), out, "w8a8", rules=["*.experts.*=fp8-channel"])
+    assert_runs_like(out, tiny("HYV3ForCausalLM"), 0.12, quantization_config=DEQUANTIZED)
 
 
 @pytest.mark.parametrize("name", ["w8a8-static", "fp8-static"])

@@ -48,3 +48,8 @@ def test_w4a8_needs_its_scale_bias(fixtures, source, damage):
     assert errors(source, engine="vllm-ascend") == []
     rewrite(source, lambda tensors: damage(tensors, min(name for name in tensors if name.endswith("scale_bias"))))
     assert any("scale_bias" in found.message for found in errors(source, engine="vllm-ascend"))
+
+
+def test_experts_may_come_in_several_sizes(source):
+    tensors, config = build.model(experts=2, layers=1)
+    assert errors(write(source, tensors, config | {"intermediate_size": 64, "moe_intermediate_size": [384, 128]})) == []

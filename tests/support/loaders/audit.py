@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
@@ -136,7 +137,8 @@ def trial(judge, source, folder, setting, *, is_default):
         answer = judge.check(folder, source, setting.tp, setting.ep, flags)
     outcome, errors = answer["outcome"], [found.message for found in result.findings if found.severity == "error"]
     said = [*errors[:1], answer.get("error") or str(list(answer["wrong"].items())[:1])]
-    if outcome == "no verdict" or (outcome == "loads" and errors and all(map(_is_about_kernels, errors))):
+    is_unseen = partial(_is_unseen, is_finished=answer.get("is_finished", True))
+    if outcome == "no verdict" or (outcome == "loads" and errors and all(map(is_unseen, errors))):
         return "not judged", said
     if outcome == "misreads" and is_default and engine != "transformers":
         return "default misread", said
@@ -145,9 +147,10 @@ def trial(judge, source, folder, setting, *, is_default):
     return "both pass" if result.ok else "both fail", said
 
 
-def _is_about_kernels(error):
-    """No kernel runs here, so the loader cannot show that one is missing."""
-    return "that needs" in error or "need sm_" in error
+def _is_unseen(error, is_finished):
+    """No kernel runs here, nor vllm-ascend's own attention, nor the forward pass of a model that takes no text."""
+    unseen = ("that needs", "need sm_", "requires kv_b_proj", *(() if is_finished else ("cannot quantize inputs",)))
+    return any(words in error for words in unseen)
 
 
 def audit(engine, work, only=(), *, exhaustive=False):

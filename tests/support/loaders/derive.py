@@ -10,7 +10,7 @@ import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
-from ckptconv.engines.architectures import DATA, EVERY_LINEAR, FLOAT, UNDER_EP, UNDER_TP, layer_pattern
+from ckptconv.engines.architectures import DATA, EVERY_LINEAR, FLOAT, TIED_HEAD, UNDER_EP, UNDER_TP, layer_pattern
 from loaders import tiny_models
 from loaders.judge import Judge
 from loaders.probes import Model
@@ -77,8 +77,9 @@ class Study:
             for module in found:
                 known = places.get(module)
                 if known is None or (known["kind"] != "table" and not known["asked"]):
-                    places[module] = place | {"parameters": []}
+                    places[module] = place | {"parameters": [], "every name": []}
                 places[module]["parameters"].append(parameter)
+                places[module]["every name"].append(place["asked"])  # it may be cut into several linears
         return trace | {"places": places, "groups": groups, "all": list(trace["places"].values())}
 
     def _names(self, trace):
@@ -90,7 +91,7 @@ class Study:
         return {module: place["asked"] for module, place in trace["places"].items() if is_of_interest(module, place)}
 
     def _cuts(self):
-        trace = self._engine in ("vllm", "sglang") and (self._trace(_CT, tp=2) or self._trace(None, tp=2))
+        trace = self._engine != "transformers" and (self._trace(_CT, tp=2) or self._trace(None, tp=2))
         places = trace["places"] if trace else {}
         cuts = {name: place["cut"] for name, place in places.items() if place["kind"] == "linear"}
         cuts = {name: cut for name, cut in cuts.items() if name not in self._model.bare}
@@ -99,6 +100,9 @@ class Study:
 
     def _fails(self):
         fails = {}
+        tied = self._engine in ("vllm", "vllm-ascend") and self._model.with_its_tied_head()
+        if tied and self._judges[None].check(tied, self._model.folder)["outcome"] == "refuses":
+            fails[TIED_HEAD] = {FLOAT: "refuses"}
         for layout in self._model.layouts[1:]:
             if (outcome := self._probe((), None, FLOAT, layout)) != "loads":
                 fails.setdefault(layout, {})[FLOAT] = outcome
@@ -156,7 +160,9 @@ class Study:
         asked = [module for module, place in places.items() if place["asked"] is not None and place["kind"] == "linear"]
         asked = [module for module in asked if module not in self._model.bare]
         heads = [module for module in places if self._model.checkpoint.role(module).kind == "head"]
-        heads = [module for module in heads if places[module]["asked"] and places[module]["kind"] != "table"]
+        heads = [
+            module for module in heads if places[module]["asked"] is not None and places[module]["kind"] != "table"
+        ]
         groups = []
         for module in (module for module in asked if module not in heads):
             keys = {layer_pattern(module), ("asked", places[module]["asked"]), *places[module]["parameters"]}
@@ -166,7 +172,8 @@ class Study:
 
         def is_large(module):  # what an engine does with small or ragged matrices is a matter of sizes, not of names
             *_, rows, cols = modules[module][0].shape
-            return rows >= _WHOLE_BLOCK and rows % 64 == cols % _WHOLE_BLOCK == 0
+            step = _WHOLE_BLOCK if self._engine == "transformers" else 64  # servers fuse DeepSeek's 576 rows last
+            return rows >= _WHOLE_BLOCK and rows % step == cols % _WHOLE_BLOCK == 0
 
         return [group for _, group in groups if all(map(is_large, group))], list(filter(is_large, heads))
 
@@ -175,7 +182,7 @@ class Study:
         if dialect and dialect != "modelslim":  # whose description names every tensor
             trace = self._traces[dialect]
             floats = {"lm_head", *(place["asked"] for place in trace["all"])} - {None}
-            floats -= {trace["places"][module]["asked"] for module in modules}
+            floats -= {name for module in modules for name in trace["places"][module]["every name"]}
         if self._engine == "sglang" and format == "w8a8" and model.experts & set(modules):
             flags = {"quantization": "w8a8_int8"}
         skipped = sorted(floats) if self._engine == "transformers" else []

@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from ckptconv.checkpoint.opening import open_checkpoint
 from ckptconv.engines.architectures import ExpertLayout
 from ckptconv.model.groups import expert_of
+from ckptconv.model.roles import HEAD_LEAVES
 from loaders.tiny_models import config_of
 
 _NUMBERS = itertools.count()
@@ -104,6 +105,13 @@ class Model:
         description = {"lm_head.weight": "FLOAT", **kinds, "version": "1.0.0", "group_size": 32 * ("mx" in format)}
         (folder / "quant_model_description.json").write_text(json.dumps(description))
         return folder
+
+    def with_its_tied_head(self):
+        """None if it has a head of its own."""
+        names = [name for name in self._tensors if name.endswith("embed_tokens.weight")]
+        if not names or any(name.endswith(HEAD_LEAVES) for name in self.modules):
+            return None
+        return self._write(self._tensors | {"lm_head.weight": self._tensors[names[0]].clone()}, None)
 
     def _write(self, tensors, settings):
         shutil.rmtree(self._work, ignore_errors=True)

@@ -69,7 +69,7 @@ class Rank:
             if is_comparing or pretence.is_about_a_stand_in(error):
                 raise
             return {"outcome": "refuses", "error": describe(error), "wrong": wrong}
-        return {"outcome": "misreads" if wrong else "loads", "wrong": wrong}
+        return {"outcome": "misreads" if wrong else "loads", "wrong": wrong, "is_finished": can_finish}
 
     def _load_source(self, folder, flags):
         """Its weights, and whether the steps after loading run here at all."""
