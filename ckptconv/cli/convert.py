@@ -126,7 +126,7 @@ def _show(result: "Conversion") -> None:
             kept = "the update on average" if found.update_kept is None else f"{found.update_kept:.0%} of the update"
             layers = count(found.tuned_layers, "layer")
             say(f"    {layers} with a light fine-tune: rounded without bias, which keeps {kept}")
-    if loading := [found.release for found in result.engines if found.loads]:
+    if loading := [found.release for found in result.engines if found.loads and not found.remarks]:
         say(f"  Loads in {', '.join(loading)}.")
     for remark in (remark for found in result.engines for remark in found.remarks):
         say(f"  {remark}.")

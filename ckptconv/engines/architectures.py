@@ -173,8 +173,9 @@ def architecture_in(engine: Engine, config: ModelConfig) -> Architecture | None:
     return _first(engine.name, "model_type", config.model_type)
 
 
-def architectures_of(config: ModelConfig) -> list[Architecture]:
-    return list(filter(None, (architecture_in(engine, config) for engine in ENGINES.values())))
+def architectures_of(config: ModelConfig, *, servers_only: bool = False) -> list[Architecture]:
+    engines = (engine for engine in ENGINES.values() if engine.is_server or not servers_only)
+    return list(filter(None, (architecture_in(engine, config) for engine in engines)))
 
 
 @functools.lru_cache(maxsize=256)

@@ -9,6 +9,7 @@ from ckptconv.errors import unknown_name
 
 FIRST_BF16_GPU, FIRST_FP8_GPU, FIRST_BLACKWELL = 80, 89, 100
 FIRST_INT4_NPU, FIRST_FP8_NPU = 910, 950
+_AMD_LEVELS = {"gfx90a": 80, "gfx942": 90, "gfx950": 100, "gfx1250": 100}
 
 
 class Card(NamedTuple):
@@ -20,9 +21,11 @@ class Card(NamedTuple):
     @property
     def level(self) -> int:
         """AMD's generations, beside NVIDIA's with the same number formats."""
-        return self.sm or self.npu or {"gfx1250": 100, "gfx950": 100, "gfx942": 90, "gfx90a": 80}[self.gfx or ""]
+        return self.sm or self.npu or _AMD_LEVELS[self.gfx or ""]
 
     def generation(self, level: int) -> str:
+        if self.gfx:
+            return next(gfx for gfx, own in _AMD_LEVELS.items() if own >= level)
         return f"an Ascend {level}" if self.npu else f"sm_{level}"
 
 

@@ -6,9 +6,10 @@ A float linear that is built as a quantized one gets scales that are never fille
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
 from functools import cache, cached_property
+from types import MappingProxyType
 
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.engines.architectures import Architecture, Place, architecture_in, module_of
@@ -91,6 +92,8 @@ def _skipped(is_listed: bool) -> Built:
 class Reading:
     """One engine's reading of one config."""
 
+    _always_packed: Mapping[str, list[str]] = MappingProxyType({})  # in any model
+
     def __init__(self, settings: Json, architecture: Architecture) -> None:
         self._settings, self._architecture = settings, architecture
 
@@ -98,9 +101,9 @@ class Reading:
         """Under compressed-tensors, a quantized module has its entry of `config_groups`."""
         raise NotImplementedError
 
-    def _members(self, asked: str, fallback: dict[str, list[str]] | None = None) -> list[str]:
+    def _members(self, asked: str) -> list[str]:
         leaf = asked.rpartition(".")[2]
-        members = self._architecture.members_of(asked) or (fallback or {}).get(leaf, [])
+        members = self._architecture.members_of(asked) or self._always_packed.get(leaf, [])
         return [asked.replace(leaf, member) for member in members]
 
 
@@ -142,8 +145,7 @@ class _SglangFp8(_VllmFp8):
         entries = (self._architecture.renamed(each) for entry in bare for each in (entry, f"model.{entry}"))
         return _Entries((entry.rstrip(".") for entry in entries), runs_of, regexes=False)
 
-    def _members(self, asked: str, fallback: dict[str, list[str]] | None = None) -> list[str]:
-        return super()._members(asked, _SGLANG_PACKED)
+    _always_packed = _SGLANG_PACKED
 
 
 class _TokenSpeedFp8(Reading):
@@ -238,13 +240,14 @@ class _SglangCompressedTensors(_CompressedTensors):
     """The end of a name will do in the skip list. The class comes before a fused linear's members."""
 
     _ignored_forms = staticmethod(_ends_of)
+    _always_packed = _SGLANG_PACKED
 
     def built(self, asked: str, stored: str, kind: Kind) -> Built | Json:
         if kind is Kind.EXPERTS:
             return _agreed(self.built(name, stored, Kind.LINEAR) for name in self._first_expert(asked))
         if asked in self._ignored:
             return Built.FLOAT
-        members = self._members(asked, _SGLANG_PACKED)
+        members = self._members(asked)
         listed = {member in self._ignored or f"{member}.linear" in self._ignored for member in members}
         if True in listed:
             return Built.FLOAT if len(listed) == 1 else Built.MIXED

@@ -134,7 +134,7 @@ _WRITTEN = (
         harm=Harm.SILENT,
     ),
     Rule(
-        (VLLM,),
+        (VLLM, VLLM_ASCEND),
         "its scales would end past those of its fused matrix",
         lambda c: c.has_tall_blocks and not c.is_expert and c.overruns_its_fused_grid,
         _FP8,
@@ -148,7 +148,7 @@ _WRITTEN = (
     ),
     Rule((VLLM,), "it expands only FP8 there", lambda c: c.is_int8 and c.is_named("indexer.wk"), hint=_KEEP),
     Rule(
-        (VLLM,),
+        (VLLM, VLLM_ASCEND),
         "it ends inside a block, so the fused scales are misplaced",
         lambda c: not c.is_expert and c.is_shifting,
         _FP8,
@@ -350,7 +350,6 @@ _WRITTEN = (
         _FP8,
         harm=Harm.LACKS_FORMAT,
     ),
-    Rule((VLLM_ASCEND,), "its fused linears must be whole blocks", lambda c: c.has_a_ragged_seam, _FP8),
     Rule(
         (VLLM_ASCEND,),
         "a 310P runs only W8A8 and W8A8_DYNAMIC",
@@ -560,7 +559,7 @@ DERIVED_RULES = (
     ),
     Rule(
         _RUN,
-        "by its own names, the config lists only some of what it fuses here, or none",
+        "under its own names for the parts of this matrix, the config gives them no one format",
         lambda c: c.was_traced and c.listing in (Built.MIXED, Built.UNLISTED),
         scope=Scope.MODEL,
     ),

@@ -6,7 +6,7 @@ import shlex
 from typing import NamedTuple
 
 from ckptconv.engines.cards import FIRST_BF16_GPU, FIRST_FP8_GPU, Card, card_named
-from ckptconv.engines.catalog import VLLM_ASCEND, Engine, engine_named, usual_engines
+from ckptconv.engines.catalog import VLLM, VLLM_ASCEND, Engine, engine_named, usual_engines
 from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.splits import check_splits
 from ckptconv.engines.verdicts import Verdict, check_formats
@@ -22,23 +22,33 @@ class Serving(NamedTuple):
 
     @classmethod
     def named(cls, engine: str | None, gpu: str | None, tp: int = 1, ep: int = 1) -> Serving:
-        """A card or a split implies the usual engine for it."""
         parallel, card = Parallel.checked(tp, ep), card_named(gpu) if gpu else None
-        return cls(engine_named(engine, card) if engine or card or parallel != Parallel() else None, card, parallel)
+        return cls(engine_named(engine, card) if engine else None, card, parallel)
+
+    @property
+    def is_named(self) -> bool:
+        return self != Serving()
 
     def engines_for(self, dialect: type[Dialect]) -> list[Engine]:
-        return [self.engine] if self.engine else usual_engines(dialect)
+        """The first is the one that a card or a split is taken to be about."""
+        if self.engine:
+            return [self.engine]
+        if self.card and (self.card.npu or dialect.is_for_npu):
+            return [engine_named(None, self.card)]
+        usual = usual_engines(dialect)
+        return ([engine for engine in usual if engine.is_server] or [VLLM]) if self.is_named else usual
 
     def implied_by(self, format: str | None) -> Serving:
-        """Whoever asks for an NPU's format has an NPU."""
+        """Whoever asks for an NPU's format has an NPU, unless they name another card."""
         is_for_npu = format in FORMATS and FORMATS[format].dialects[0].is_for_npu
-        return self._replace(engine=VLLM_ASCEND) if is_for_npu and not self.engine else self
+        return self._replace(engine=VLLM_ASCEND) if is_for_npu and not (self.engine or self.card) else self
 
     def formats_like(self, wanted: str | None) -> list[str]:
-        """What to try there in place of a format, the best first."""
-        level, is_npu = self.card.level if self.card else FIRST_FP8_GPU, self.engine is VLLM_ASCEND
+        """What to try there in place of a format, the best first. The last is a float format."""
+        level = self.card.level if self.card else FIRST_FP8_GPU
         quantized = ["fp8-channel", "fp8-block", "w8a8"] if level >= FIRST_FP8_GPU else ["w8a8", "fp8-channel"]
-        quantized = ["ascend-w8a8-dynamic", "w8a8"] if is_npu else quantized
+        if self.engine is VLLM_ASCEND or (self.card and self.card.npu):
+            quantized = ["ascend-w8a8-dynamic", "w8a8"]
         return [*([] if wanted in FLOAT_FORMATS else quantized), "bf16" if level >= FIRST_BF16_GPU else "fp16"]
 
     def verdicts(self, deployment: Deployment, engine: Engine) -> list[Verdict]:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from ckptconv.engines.cards import FIRST_FP8_GPU
 from ckptconv.engines.case import MARLIN_ROWS, Case
 from ckptconv.engines.catalog import SGLANG, TOKENSPEED, VLLM, VLLM_ASCEND, Engine
-from ckptconv.engines.deployment import Deployment, conversion_command
+from ckptconv.engines.deployment import Deployment
 from ckptconv.errors import Code, Fault
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.model.config import ModelConfig
@@ -18,19 +18,13 @@ from ckptconv.storage.headers import Tensor
 
 _FINEST_REFINEMENT = 32
 _W4A8_SLICES = 16
-_FORMAT_WITHOUT_BLOCKS = {TOKENSPEED: "bf16", VLLM_ASCEND: "ascend-w8a8-dynamic"}
 
 
 def check_splits(deployment: Deployment, engine: Engine, parallel: Parallel) -> list[Fault]:
     faults = list(_faults(deployment, engine, parallel))
     if not faults:
         return []
-    ways_out = [_nearest_layout(deployment, engine, parallel)]
-    if all(fault.code in (Code.SPLIT_CUTS_BLOCK, Code.SPLIT_REFINES_BLOCK) for fault in faults):
-        target = _FORMAT_WITHOUT_BLOCKS.get(engine, "fp8-channel")
-        command = conversion_command(deployment.origin.folder.location, f"--to {target} --engine {engine.name}")
-        ways_out.append(f"`{command}` has no blocks to cut")
-    hint = "; or ".join(filter(None, ways_out)) or "choose a number of ranks that divides it"
+    hint = _nearest_layout(deployment, engine, parallel) or "no number of ranks fits it"
     return [fault._replace(hint=hint) for fault in faults]
 
 
@@ -56,15 +50,16 @@ def _nearest_layout(deployment: Deployment, engine: Engine, parallel: Parallel) 
 
 def _faults(deployment: Deployment, engine: Engine, parallel: Parallel) -> Iterator[Fault]:
     for text in _uneven_counts(deployment.config, engine, parallel):
-        yield Fault(Code.ENGINE_PARALLEL, "config.json", f"{engine}: {text}", "")
+        yield Fault(Code.ENGINE_PARALLEL, "config.json", f"{engine} cannot split it: {text}", "")
     groups = deployment.config.mamba_groups
     if engine is SGLANG and groups and groups % parallel.tp and any(layer.scheme for layer in deployment.layers):
-        message = f"{engine}: in a quantized model, {parallel.tp} ranks must divide its {groups} Mamba groups"
+        message = f"{engine} cannot split it quantized: {groups} Mamba groups do not divide among {parallel.tp} ranks"
         yield Fault(Code.ENGINE_PARALLEL, "config.json", message, "")
     for layer in deployment.layers:
         if found := _misfit(Case(deployment, layer, engine), engine, parallel):
             code, text = found
-            yield Fault(code, layer.name, f"{engine}: {layer.name} {text}", "")
+            outcome = "is slow on" if code is Code.SPLIT_REFINES_BLOCK else "does not load"
+            yield Fault(code, layer.name, f"{engine} {outcome} {layer.stored_name}: it {text}", "")
 
 
 def _uneven_counts(config: ModelConfig, engine: Engine, parallel: Parallel) -> Iterator[str]:
@@ -106,7 +101,8 @@ def _misfit(case: Case, engine: Engine, parallel: Parallel) -> tuple[Code, str] 
     if side == WHOLE or part is None:
         return None
     size, ways = part
-    found = f"has {size // ways} {split.axis} on each rank, not a multiple of its {side}-wide blocks"
+    where = " on each rank" if ways > 1 else ""
+    found = f"has {size // ways} {split.axis}{where}, not a multiple of its {side}-wide blocks"
     if case.is_expert and case.deployment.dialect is Fp8 and engine in (VLLM, SGLANG):
         hidden = layer.cols if split.axis == "rows" else layer.shape[-2]
         finer, card = math.gcd(side, size // ways, hidden), case.deployment.card

@@ -59,7 +59,7 @@ def _unknown_architecture(deployment: Deployment, engine: Engine) -> Iterator[Ve
     if architecture is None and config.architectures and engine is not TRANSFORMERS:
         message = f"{engine} has no code of its own for {name}, so whether it loads this model is not known"
         yield Verdict(Code.ENGINE_UNKNOWN, "architectures", message, TRY_IT)
-    elif not (architecture and architecture.is_traced) and any(layer.scheme for layer in deployment.layers):
+    elif not (architecture and architecture.is_traced):
         message = f"{name} was never run in {engine}, so how it names, fuses and loads these layers is not known"
         yield Verdict(Code.ENGINE_UNKNOWN, "architectures", message, TRY_IT)
 
@@ -106,7 +106,7 @@ def _first_broken(case: Case, rules: list[Rule]) -> Rule | None:
     if support is None or case.scheme.element.carrier not in (E4M3, INT8):
         return lacking(f"it has no such format in the {dialect.name} dialect")
     if card and card.level < support.lowest_for(card):
-        return lacking(f"that needs {card.generation(support.lowest)} or later, which {card.name} is not")
+        return lacking(f"that needs {card.generation(support.lowest_for(card))} or later, which {card.name} is not")
     if card and (card.sm or 0) > support.highest_nvidia:
         return lacking(f"that needs a GPU before Blackwell, which {card.name} is not")
     if rule := next((rule for rule in rules if rule.applies(case)), None):

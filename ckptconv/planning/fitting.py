@@ -19,8 +19,10 @@ from ckptconv.engines.rules import Harm
 from ckptconv.engines.serving import Serving
 from ckptconv.engines.verdicts import Verdict
 from ckptconv.errors import CkptconvError, Code, refusal
+from ckptconv.formats.catalog import FLOAT_FORMATS
 from ckptconv.formats.layer import FrozenParts, Layer
 from ckptconv.model.groups import expert_of
+from ckptconv.model.parallel import Parallel
 from ckptconv.planning.decisions import able_writers
 from ckptconv.planning.draft import Draft
 from ckptconv.planning.layouts import other_layouts
@@ -49,29 +51,36 @@ class Judged(NamedTuple):
 
     @property
     def misread_experts(self) -> int:
-        """By the engines that do not decide."""
+        """By the engines that do not decide. They have no say if it is not known what the others would load."""
+        if any(verdict.code is Code.ENGINE_UNKNOWN for engine in self.deciding for verdict in self.verdicts[engine]):
+            return 0
         others = (verdict for engine in self.verdicts if engine not in self.deciding for verdict in self.fatal(engine))
         return sum(verdict.is_silent and expert_of(verdict.subject) is not None for verdict in others)
 
     @property
     def outcomes(self) -> tuple[EngineOutcome, ...]:
-        return tuple(_outcome(engine, self.fatal(engine) or found) for engine, found in self.verdicts.items())
+        return tuple(_outcome(engine, found) for engine, found in self.verdicts.items())
 
 
 def _outcome(engine: Engine, verdicts: list[Verdict]) -> EngineOutcome:
+    if fatal := next((verdict for verdict in verdicts if verdict.is_fatal), None):
+        mending = None if fatal.harm is Harm.LACKS_FORMAT else f"for it, convert with --engine {engine.name}"
+        hint = mending if fatal.code is Code.ENGINE_FORMAT else None
+        return EngineOutcome(engine.name, str(engine), False, (fatal.message + (f"; {hint}" if hint else ""),))
+    first_of_each = {(verdict.code, verdict.hint): verdict for verdict in reversed(verdicts)}
+    remarks = (it.message + (f"; {it.hint}" if it.hint else "") for it in reversed(first_of_each.values()))
     is_unknown = any(verdict.code is Code.ENGINE_UNKNOWN for verdict in verdicts)
-    loads = False if any(verdict.is_fatal for verdict in verdicts) else None if is_unknown else True
-    remarks = (verdict.message + (f"; {verdict.hint}" if verdict.hint else "") for verdict in verdicts)
-    return EngineOutcome(engine.name, str(engine), loads, tuple(remarks)[: 1 if loads is False else None])
+    return EngineOutcome(engine.name, str(engine), None if is_unknown else True, tuple(remarks))
 
 
 def judged(source: Checkpoint, draft: Draft, serving: Serving) -> Judged:
-    if not (serving.engine or source.config.architectures):  # without which nothing loads it
+    if not (serving.is_named or source.config.architectures):  # without which nothing loads it
         return Judged(draft, {}, [])
     deployment = _deployment_of(source, draft, serving)
     verdicts = {engine: serving.verdicts(deployment, engine) for engine in serving.engines_for(draft.dialect)}
     servers = [engine for engine in verdicts if engine.is_server and deployment.architecture(engine)]
-    return Judged(draft, verdicts, [serving.engine] if serving.engine else servers)
+    named = list(verdicts)[:1] if serving.is_named else []
+    return Judged(draft, verdicts, named if serving.engine else servers or named)
 
 
 def best_draft(
@@ -79,6 +88,7 @@ def best_draft(
 ) -> Judged:
     """The usual dialect and layout, unless the engines do better with others that the recipe allows."""
     found: list[Judged] = []
+    usual = None
     for writer in able_writers(recipe):
         own: list[Judged] = []
         layouts: list[ExpertLayout | None] = [None, *other_layouts(source, recipe.experts)]
@@ -90,13 +100,25 @@ def best_draft(
                     raise
                 continue
             own.append(latest := judged(source, draft, recipe.serving))
+            usual = usual or latest
             is_about_experts = any(expert_of(v.subject) for e in latest.deciding for v in _mendable(latest.fatal(e)))
             if not (is_about_experts or latest.misread_experts):
                 break
         found += sorted(own, key=lambda each: (each.shortfall, each.misread_experts))[:1]
         if not any(found[-1].shortfall[1]):
             break
-    return min(found, key=lambda each: each.shortfall)
+    best = min(found, key=lambda each: each.shortfall)
+    if usual and best is not usual:
+        best.draft.notes.append(_why_not(usual, best))
+    return best
+
+
+def _why_not(usual: Judged, best: Judged) -> str:
+    dialect = best.draft.dialect
+    change = "The experts are in another layout" if dialect is usual.draft.dialect else f"The dialect is {dialect.name}"
+    mended = (engine for engine in usual.verdicts if engine in best.verdicts and not best.misreads(engine))
+    ranked = sorted((engine for engine in mended if usual.fatal(engine)), key=lambda it: bool(best.fatal(it)))
+    return f"{change}, because otherwise {usual.fatal(ranked[0])[0].message}." if ranked else f"{change}."
 
 
 def _mendable(verdicts: list[Verdict]) -> list[Verdict]:
@@ -107,38 +129,41 @@ def require_loading(source: Checkpoint, found: Judged, recipe: Recipe) -> None:
     verdict = _obstacle(found, recipe)
     if verdict is None:
         return
-    ways_out = [verdict.hint] if verdict.hint and verdict.code is Code.ENGINE_PARALLEL else []
-    if command := working_command(source, recipe.serving, recipe.to):
-        ways_out.append(f"run `{command}`")
+    ways_out = []
     if not recipe.engine and (able := [f"`--engine {it.name}`" for it in found.verdicts if not found.fatal(it)]):
         ways_out.append(f"add {' or '.join(able)} if that is where it will run")
-    hint = "; or ".join(ways_out) or verdict.hint or "choose another engine"
+    if verdict.hint and verdict.code is not Code.ENGINE_FORMAT and recipe.serving.parallel != Parallel():
+        ways_out.append(verdict.hint)
+    if command := working_command(source, recipe):
+        ways_out.append(f"run `{command}`")
+    hint = "; or ".join(ways_out) or verdict.hint or "name another engine or card, or serve it unquantized"
     raise refusal(verdict.code, verdict.subject, verdict.message, hint)
 
 
 def _obstacle(found: Judged, recipe: Recipe) -> Verdict | None:
-    """With no engine named, a format that one of them simply lacks is written, and the summary says so."""
-    if serving := recipe.serving.engine:
-        return next(iter(found.fatal(serving)), None)
+    """If nothing says where it is served, a format that an engine simply lacks is written, and the summary says so."""
     if not found.deciding:
         return None
     first, *others = found.deciding
     others = [] if recipe.dialect else others  # whoever names a dialect knows what is to read it
+    failing = found.fatal(first) if recipe.serving.is_named else _mendable(found.fatal(first))
     misread = (found.fatal(engine)[0] for engine in others if found.misreads(engine))
-    return next(itertools.chain(_mendable(found.fatal(first)), misread), None)
+    return next(itertools.chain(failing, misread), None)
 
 
-def working_command(
-    source: Checkpoint, serving: Serving, wanted: str | None, avoiding: Code | None = None
-) -> str | None:
-    """A conversion that loads there, in the format that was wanted if that can be."""
-    serving = serving.implied_by(wanted)
-    for format in dict.fromkeys(filter(None, (wanted, *serving.formats_like(wanted)))):
+def working_command(source: Checkpoint, wanted: Recipe, avoiding: Code | None = None) -> str | None:
+    """A conversion that loads there, with the same overrides, and in the format that was wanted if that can be."""
+    serving = wanted.serving.implied_by(wanted.to)
+    *quantized, in_float = serving.formats_like(wanted.to)
+    is_a_change = source.is_quantized or wanted.to in FLOAT_FORMATS
+    for format in dict.fromkeys(filter(None, (wanted.to, *quantized, in_float if is_a_change else None))):
+        rules = tuple(rule._replace(format=format) if rule.format == wanted.to else rule for rule in wanted.rules)
         with suppress(CkptconvError):
-            found = best_draft(source, Recipe(format).for_serving(serving))
+            found = best_draft(source, Recipe(format, rules).for_serving(serving))
             verdicts = [verdict for engine in found.deciding for verdict in found.verdicts[engine]]
             if not any(verdict.is_fatal or verdict.code is avoiding for verdict in verdicts):
-                return conversion_command(source.folder.location, " ".join([f"--to {format}", *serving.options]))
+                options = (f"--to {format}", *map(str, rules), *serving.options)
+                return conversion_command(source.folder.location, " ".join(options))
     return None
 
 

@@ -40,10 +40,10 @@ def other_layouts(source: Checkpoint, asked: str | None) -> list[ExpertLayout]:
 
 
 def proven_split(source: Checkpoint) -> ExpertLayout | None:
-    """A layout in which an engine found, in this family's split experts, the weights that it finds in its stacks."""
+    """A layout in which a server found, in this family's split experts, the weights that it finds in its stacks."""
     found = (
         layout
-        for each in architectures_of(source.config)
+        for each in architectures_of(source.config, servers_only=True)
         for layout in (ExpertLayout.SPLIT, ExpertLayout.NUMBERED)
         if layout in each.expert_layouts and not each.failure(layout, FLOAT)
     )

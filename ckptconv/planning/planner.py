@@ -78,7 +78,7 @@ def _draft(source: Checkpoint, request: Request) -> Judged:
         fitted = judged(source, draft_like(source, request.like), recipe.serving)
     else:
         fitted = best_draft(source, recipe, calibrated, request.expert_grid)
-    if recipe.engine or not request.like:  # whoever serves the reference can serve its like
+    if recipe.serving.is_named or not request.like:  # whoever serves the reference can serve its like
         require_loading(source, fitted, recipe)
     return fitted
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import tomllib
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -25,13 +26,17 @@ _KEYS: dict[str, tuple[type, ...]] = {
     "block": (str, int, list),
     "experts": (str,),
     "engine": (str,),
-    "gpu": (str,),
+    "gpu": (str, int),
     "tp": (int,),
     "ep": (int,),
     "keep": (list, str),
     "rules": (dict,),
 }
 TypedRules = Mapping[str, str] | Iterable[str]
+
+
+def _quoted(text: str) -> str:
+    return shlex.quote(text) if "'" in text else f"'{text}'"
 
 
 class Override(NamedTuple):
@@ -41,7 +46,7 @@ class Override(NamedTuple):
     format: str | None  # None leaves the layer unquantized
 
     def __str__(self) -> str:
-        return f"--keep '{self.glob}'" if self.format is None else f"--rule '{self.glob}={self.format}'"
+        return f"--rule {_quoted(f'{self.glob}={self.format}')}" if self.format else f"--keep {_quoted(self.glob)}"
 
 
 class Recipe(NamedTuple):
@@ -141,4 +146,5 @@ def parse_recipe(raw: bytes, label: str) -> Recipe:
             hint = 'write `keep = ["GLOB"]`, and last, under `[rules]`, lines of "GLOB" = "FORMAT" with the quotes'
             raise _bad_recipe(label, f"`{key}` has a value of the wrong type", hint)
     table.pop("version", None)
+    table |= {"gpu": str(table["gpu"])} if "gpu" in table else {}  # an Ascend 950 may be typed as a number
     return Recipe().extended(**table)

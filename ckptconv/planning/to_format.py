@@ -180,9 +180,8 @@ class _Drafter:
         )
         if self._experts == "split" or not fits:
             message = f"{layer.stored_name} would have to be split, and which of its rows are the gate's is not known"
-            hint = (
-                f"use --to w8a8 or fp8-channel with no --experts, or add --keep '{pattern_of(module_of(layer.name))}.*'"
-            )
+            hint = f"use --to w8a8 or fp8-channel, or add --keep '{pattern_of(module_of(layer.name))}.*'"
+            hint = "leave --experts out" if fits else hint
             raise refusal(Code.BAD_LAYOUT, layer.name, message, hint)
 
     def _quantized_job(self, arranged: Arranged, decision: Decision) -> LayerJob:

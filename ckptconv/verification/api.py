@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ckptconv.checkpoint.opening import Checkpoint, examine, open_checkpoint, without_collection
 from ckptconv.checkpoint.workers import thread_count
-from ckptconv.engines.catalog import VLLM, Engine
+from ckptconv.engines.catalog import Engine, engine_named
 from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.kv_cache import check_cache, kv_dtype_name
 from ckptconv.engines.serving import Serving
@@ -18,6 +18,7 @@ from ckptconv.engines.verdicts import check_formats
 from ckptconv.errors import CkptconvError, Code, Fault
 from ckptconv.formats.catalog import FLOAT_NAMES, FORMATS
 from ckptconv.planning.fitting import working_command
+from ckptconv.planning.recipe import Recipe
 from ckptconv.storage.files import Location, open_folder
 from ckptconv.verification.against import comparison
 from ckptconv.verification.companions import check_companions, compare_companions, compare_settings
@@ -61,7 +62,6 @@ def verify(
     """
     kv_dtype = kv_dtype_name(kv_dtype)
     serving = Serving.named(engine, gpu, tp, ep)
-    server = serving.engine or (VLLM if kv_dtype != "bf16" else None)
     thread_count(threads)
     folder = open_folder(checkpoint)
     source = None if against is None else open_checkpoint(against, expert_grid)
@@ -88,7 +88,8 @@ def verify(
             faults += [("against", fault) for fault in (*differences, *compare_settings(found, source))]
             for name, more in comparisons.items():  # side by side, so that the second read finds the page cache warm
                 units[name] = _alternating(more, units.get(name, []))
-        if server:
+        if serving.is_named or kv_dtype != "bf16":
+            server = next(iter(serving.engines_for(type(found.dialect))), engine_named(None))
             checks.append("engine")
             faults += [
                 ("engine", fault) for fault in _check_engine(found, server, serving._replace(engine=server), kv_dtype)
@@ -136,7 +137,8 @@ def _check_engine(checkpoint: Checkpoint, engine: Engine, serving: Serving, kv_d
     def advice(code: Code) -> str:
         formats = Counter(checkpoint.format_of(layer) for layer in deployment.layers if layer.scheme)
         own = formats.most_common(1)[0][0] if formats else FLOAT_NAMES[checkpoint.dtype]
-        command = working_command(checkpoint, serving, own if own in FORMATS or not formats else None, code)
+        wanted = Recipe(own if own in FORMATS or not formats else None)
+        command = working_command(checkpoint, wanted.for_serving(serving), code)
         return f"run `{command}`" if command else f"convert its source with `{' '.join(serving.options)}`"
 
     if checkpoint.config.exists and (checkpoint.dialect.settings or not checkpoint.is_quantized):
@@ -146,7 +148,11 @@ def _check_engine(checkpoint: Checkpoint, engine: Engine, serving: Serving, kv_d
     else:
         message = f"{engine} needs a config.json that describes the tensors"
         yield Fault(Code.ENGINE_FORMAT, "config.json", message, "restore the one that came with them")
-    yield from check_splits(deployment, engine, serving.parallel)
+    splits = check_splits(deployment, engine, serving.parallel)
+    only_blocks_are_cut = all(fault.code in (Code.SPLIT_CUTS_BLOCK, Code.SPLIT_REFINES_BLOCK) for fault in splits)
+    for fault in splits:
+        is_helped = only_blocks_are_cut and fault.code is Code.SPLIT_CUTS_BLOCK
+        yield fault._replace(hint=f"{fault.hint}; or {advice(fault.code)}") if is_helped else fault
     yield from replicated_heads(checkpoint.config, checkpoint.others, serving.parallel.tp)
 
 

@@ -37,8 +37,13 @@ def test_the_summary_is_what_verify_finds_and_the_advice_of_both_works(tiny, out
         outcomes = convert(tiny(*model), out, **options).engines
     except CkptconvError as error:
         assert not out.exists()
-        follow(error.faults[0].hint, out)
-        assert verify(out, engine="vllm", headers_only=True).ok
+        hint = error.faults[0].hint
+        for engine in re.findall("`--engine (.*?)`", hint):
+            convert(tiny(*model), out, engine=engine, overwrite=True, **options)
+        if "run `" in hint:
+            follow(hint, out)
+            assert verify(out, engine="vllm", headers_only=True).ok
+        assert out.exists()
         return
     assert outcomes
     for outcome in outcomes:

@@ -76,8 +76,8 @@ def test_splits(source, model, tp, ep, verdicts):
 
 def test_a_failure_suggests_what_works(source):
     findings = verify(MODELS["Qwen3-30B-A3B"](source), headers_only=True, tp=16).findings
-    command = f"ckptconv convert {source} out/ --to fp8-channel --engine vllm"
-    assert findings[0].hint.startswith(f"--tp 16 --ep 16 fits; or `{command}`")
+    command = f"ckptconv convert {source} out/ --to fp8-channel --engine vllm --tp 16"
+    assert findings[0].hint == f"--tp 16 --ep 16 fits; or run `{command}`"
 
 
 def test_replicated_kv_heads_shard_a_norm_that_spans_them(source):

@@ -121,7 +121,6 @@ ROWS = [
     row("experts must be dynamic", ascend(ModelSlim, "ascend-w8a8", EXPERT), format=DYNAMIC),
     row("an input offset", ascend(CT, "w8a8-static"), format="w8a8"),
     row("only in blocks", ascend(Fp8, "fp8-tensor"), format=BLOCK),
-    row("its fused linears must be whole", ascend(Fp8, BLOCK, GATE_UP, (480, 256)), shape=(512, 256)),
     row("a 310P", ascend(ModelSlim, "ascend-w8a16", gpu="310p"), gpu="910b"),
     row("positive `group_size`", ascend(ModelSlim, "w4a8", settings={"group_size": 128}), settings={"group_size": 0}),
     row("no `version`", ascend(ModelSlim, "w4a8"), settings={"version": "1.0.0"}),

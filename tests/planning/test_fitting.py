@@ -25,6 +25,30 @@ def test_the_dialect_is_one_that_the_engines_read_right(tiny, out, architecture,
     assert method(out) == expected
 
 
+def test_a_card_alone_does_not_give_up_an_engine(tiny, out):
+    result = convert(tiny("LlamaForCausalLM"), out, "fp8-block", gpu="h100", tp=2)
+    assert method(out) == "compressed-tensors"
+    assert "The dialect is compressed-tensors, because otherwise SGLang" in " ".join(result.notes)
+
+
+def test_a_split_of_an_npus_format_is_one_for_its_engine(tiny, out):
+    result = convert(tiny("LlamaForCausalLM"), out, "ascend-w8a8-dynamic", tp=2)
+    assert [outcome.engine for outcome in result.engines] == ["vllm-ascend"]
+    assert verify(out, tp=2).ok
+
+
+def test_the_suggested_command_keeps_the_overrides(tiny, out):
+    options = {"to": "w8a8", "gpu": "b200", "keep": ["*.o_proj"], "rules": ["lm_head=w8a8"]}
+    refused(tiny("Qwen3ForCausalLM"), out, "fp8-channel --rule 'lm_head=fp8-channel' --keep '*.o_proj'", **options)
+
+
+def test_stacks_keep_their_names_if_no_server_was_seen_to_load_others(tiny, out, tmp_path):
+    source = tiny("AriaForConditionalGeneration")
+    convert(source, tmp_path / "fp8", "fp8-channel")
+    assert convert(tmp_path / "fp8", out, "bf16").engines[0].loads is None
+    assert {name: it.shape for name, it in read(out).items()} == {name: it.shape for name, it in read(source).items()}
+
+
 def test_experts_are_laid_out_as_the_engine_loads_them(tiny, out, tmp_path):
     stacked = tmp_path / "stacked"
     refused(tiny("MixtralForCausalLM"), stacked, "misreads", "--engine transformers", experts="stacked")
@@ -65,3 +89,8 @@ def test_a_recipe_can_name_where_it_is_served(tiny, out, tmp_path):
     (recipe := tmp_path / "recipe.toml").write_text('to = "fp8-block"\nengine = "vllm"\ngpu = "h100"\ntp = 2\n')
     assert [outcome.engine for outcome in convert(tiny("LlamaForCausalLM"), out, recipe=recipe).engines] == ["vllm"]
     assert method(out) == "fp8"
+    recipe.write_text('to = "w8a8"\ngpu = 950\n')
+    for gpu, engine in ((None, "vllm-ascend"), ("a100", "vllm")):
+        assert (
+            convert(tiny("LlamaForCausalLM"), out, recipe=recipe, gpu=gpu, overwrite=True).engines[0].engine == engine
+        )
