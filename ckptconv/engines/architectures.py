@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple
@@ -75,11 +75,13 @@ class Architecture:
     architecture: str
     model_type: str | None = None
     renames: list[list[str]] = field(default_factory=list)  # regexes that it applies to the entries of a config's lists
+    later_renames: list[list[str]] = field(default_factory=list)  # and those that it applies once its towers are built
     packed: dict[str, list[str]] = field(default_factory=dict)  # a fused linear's last word, and its members'
     packed_otherwise: dict[str, list[str]] = field(default_factory=dict)  # by the engine's name, where that is not so
     modules: dict[str, str | None] = field(default_factory=dict)  # as in `Place`
     modules_under_fp8: dict[str, str | None] = field(default_factory=dict)  # where that dialect makes a difference
     fused: list[list[str]] = field(default_factory=list)  # the modules that it loads into one matrix
+    cut_up: list[str] = field(default_factory=list)  # the modules that it loads into several linears
     # Under tensor parallelism: by "rows" or "cols"; or by rows within "qkv", "uneven" or so many equal parts.
     cuts: dict[str, str | int | None] = field(default_factory=dict)
     expert_leaves: list[str] = field(default_factory=list)  # by which it asks about an expert
@@ -94,6 +96,9 @@ class Architecture:
         for pattern, replacement in self._renames:
             entry = pattern.sub(replacement, entry, count=1)
         return entry
+
+    def past_its_towers(self) -> Architecture:
+        return replace(self, renames=self.renames + self.later_renames) if self.later_renames else self
 
     def members_of(self, asked: str) -> list[str]:
         """The last words that it also looks a fused linear up by."""

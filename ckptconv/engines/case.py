@@ -189,11 +189,16 @@ class Case(NamedTuple):
 
     @property
     def failure_of_every_linear(self) -> Failure | None:
-        """It was tried beside unquantized experts, and in INT8 it is those that transformers raises on."""
-        failure = None if self.is_expert else self._failure_of(EVERY_LINEAR)
-        is_past_that = self.deployment.routed_formats and not self.deployment.has_float_experts
-        is_excused = is_past_that and self.is_int8 and self.engine is TRANSFORMERS and failure is Failure.REFUSES
-        return None if is_excused else failure
+        """transformers decodes all that it merges, such as float experts, by the first scheme, and fails on INT8."""
+        deployment = self.deployment
+        has_own_scheme = deployment.routed_formats and not deployment.has_float_experts
+        is_spared = self.engine is TRANSFORMERS and self.is_int8 and (has_own_scheme or not deployment.starts_with_int8)
+        return None if self.is_expert or is_spared else self._failure_of(EVERY_LINEAR)
+
+    @property
+    def is_cut_up(self) -> bool:
+        architecture = self.deployment.architecture(self.engine)
+        return bool(architecture and self.deployment.place(self.layer, self.engine).row in architecture.cut_up)
 
     @property
     def is_an_unwanted_head(self) -> bool:

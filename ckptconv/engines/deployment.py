@@ -20,7 +20,7 @@ from ckptconv.engines.misplaced import fused_groups, have_one_scale
 from ckptconv.formats.catalog import FORMATS, format_of
 from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.layer import Layer
-from ckptconv.model.config import ModelConfig
+from ckptconv.model.config import ModelConfig, section, word
 from ckptconv.model.groups import expert_of, fused_name, place_in_fused
 from ckptconv.schemes import Block, Element
 from ckptconv.storage.jsonfile import Json
@@ -91,6 +91,12 @@ class Deployment:
     @cached_property
     def has_float_experts(self) -> bool:
         return any(layer.scheme is None and expert_of(layer.name) for layer in self.layers)
+
+    @cached_property
+    def starts_with_int8(self) -> bool:
+        """Whether the first of a compressed-tensors config's schemes is."""
+        groups = section(self.settings, "config_groups")
+        return all(word(section(section(groups, name), "weights").get("type")) == "int" for name in list(groups)[:1])
 
     @cached_property
     def is_all_dynamic_int8(self) -> bool:

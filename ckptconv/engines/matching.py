@@ -279,7 +279,8 @@ class EngineView:
         # Other methods that share the fp8 dialect's tensors have readers of their own.
         is_usual = dialect is not Fp8 or word(settings.get("quant_method")) == "fp8"
         reading = READINGS.get((engine, dialect)) if is_usual and settings else None
-        self._reading = reading(settings, self._known) if reading else None
+        self._reading = reading(settings, self._known.past_its_towers()) if reading else None
+        self._reading_for_towers = reading(settings, self._known) if reading else None
         self.place, self.built = cache(self._place), cache(self._built)
 
     def _place(self, layer: str) -> Place:
@@ -292,7 +293,8 @@ class EngineView:
         (asked, row), role = self.place(layer), self._model.role(layer).kind
         if is_lookup_table(layer):  # a tied head may hold the same weights, and is asked about by its own name
             return None
-        if not self._reading or asked is None or (row is None and (role != "linear" or self._model.is_mtp(layer))):
+        reading = self._reading_for_towers if role == "tower" else self._reading
+        if not reading or asked is None or (row is None and (role != "linear" or self._model.is_mtp(layer))):
             return None
         kind = Kind.EXPERTS if expert_of(layer) else Kind.HEAD if layer.endswith(HEAD_LEAVES) else Kind.LINEAR
-        return self._reading.built(asked, module_of(layer), kind)
+        return reading.built(asked, module_of(layer), kind)

@@ -549,6 +549,13 @@ DERIVED_RULES = (
         hint="remove that tensor",
         scope=Scope.MODEL,
     ),
+    Rule(
+        (TRANSFORMERS,),
+        "it cuts this matrix into several linears, which it can only if they have the model's one scheme",
+        lambda c: c.is_cut_up and (c.layer.scheme is None or c.deployment.has_named_groups),
+        _CT,
+        scope=Scope.MODEL,
+    ),
     # How each engine reads the config's lists
     Rule(
         _RUN,

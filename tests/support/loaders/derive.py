@@ -54,11 +54,13 @@ class Study:
         return {
             "model_type": model.config["model_type"],
             "renames": usual["renames"],
+            "later_renames": usual.get("later_renames"),
             "packed": usual["packed"],
             "packed_otherwise": _packed_otherwise(usual),
             "modules": names[_CT],
             "modules_under_fp8": {key: name for key, name in names["fp8"].items() if names[_CT].get(key, "") != name},
             "fused": sorted({tuple(map(layer_pattern, group)) for group in usual["groups"] if len(group) > 1}),
+            "cut_up": sorted({layer_pattern(name) for name, place in usual["places"].items() if _is_cut_up(place)}),
             "expert_leaves": experts[0]["leaves"] if experts else [],
             "expert_layouts": model.layouts if experts else [],
             "cuts": cuts,
@@ -194,6 +196,10 @@ class Study:
             what = f"{len(modules)} from {min(modules, default='')}"
             print(self._engine, model.folder.parent.name, dialect, format, layout, what, answer["outcome"], repr(said))
         return "loads" if answer["outcome"] == "no verdict" else answer["outcome"]
+
+
+def _is_cut_up(place):
+    return place["kind"] == "linear" and len(set(place["every name"]) - {None}) > 1
 
 
 def _packed_otherwise(trace):

@@ -34,7 +34,8 @@ class Spy:
     def __init__(self, config_class, maps_names, unquantized_method, expert_leaves):
         self._config_class, self._maps_names = config_class, maps_names
         self._unquantized_method, self._expert_leaves = unquantized_method, expert_leaves
-        self._asked, self._members, self._renames, self._packed = {}, {}, [], {}
+        self._asked, self._members, self._packed = {}, {}, {}
+        self._renames, self._later_renames = [], []
 
     @contextmanager
     def watching(self, floats=None):
@@ -54,8 +55,7 @@ class Spy:
 
         def renaming(own):
             def rename(config, mapper):
-                if not self._asked:
-                    self._renames += renames_of(mapper)
+                (self._later_renames if self._asked else self._renames).extend(renames_of(mapper))
                 return own(config, mapper)
 
             return rename
@@ -73,7 +73,12 @@ class Spy:
             if parameter.ndim > 1 and parameter.is_floating_point():
                 module = model.get_submodule(name.rpartition(".")[0])
                 places[name] = {"marks": marks_in(parameter), **self._describe(module)}
-        return {"places": places, "renames": self._renames, "packed": self._packed}
+        return {
+            "places": places,
+            "renames": self._renames,
+            "later_renames": self._later_renames,
+            "packed": self._packed,
+        }
 
     def _describe(self, module):
         classes = [cls.__name__ for cls in type(module).__mro__]
