@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.engines.architectures import Architecture
 from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.rules import Planned
 from ckptconv.engines.verdicts import Objections
@@ -94,8 +95,13 @@ class _Decider:
             self._objections = Objections(self._output, self._engines, Planned.KEPT_FLOAT)
             for engine in self._engines:
                 self._float_modules |= engine.float_modules
-            traced = [found for e in self._engines if (found := self._output.architecture(e)) and found.is_traced]
-            self._parts = PartsOfModel(source, traced, writer.dialect)
+            self._servers = [engine for engine in self._engines if engine.is_server or engine.name == recipe.engine]
+            self._parts = PartsOfModel(source, self._traced(), writer.dialect)
+
+    def _traced(self) -> list[Architecture]:
+        """Empty unless a server's is among them, since only that shows what servers fuse."""
+        found = {it: own for it in self._engines if (own := self._output.architecture(it)) and own.is_traced}
+        return list(found.values()) if found.keys() & self._servers else []
 
     def _scheme(self, format: str) -> Scheme:
         scheme, block = FORMATS[format].scheme_for(self._dtype), self._recipe.block
@@ -172,11 +178,10 @@ class _Decider:
 
     def _keep_what_engines_fail(self, choices: dict[str, _Choice]) -> None:
         """If an engine fails on most linears, it is the dialect or the format that must give way."""
-        servers = [engine for engine in self._engines if engine.is_server or engine.name == self._recipe.engine]
         layers = self._source.layers
         quantized = {name: choice.format for name, choice in choices.items() if choice.format in FORMATS}
         dense = tuple(self._as_quantized(layers[name], to) for name, to in quantized.items() if not expert_of(name))
-        objections = Objections(dataclasses.replace(self._output, layers=dense), servers, Planned.KEPT_IF_FEW)
+        objections = Objections(dataclasses.replace(self._output, layers=dense), self._servers, Planned.KEPT_IF_FEW)
         by_default = (layer for layer in dense if not choices[layer.name].override)
         failing = {layer.name: found for layer in by_default if (found := objections.to(layer))}
         if failing and self._weights(failing) <= _FEW * self._weights(quantized):

@@ -42,6 +42,15 @@ def test_what_may_be_fused_with_an_unknown_matrix_stays_float(source, out):
     assert {name.rpartition(".")[2] for name in quantized(out)} == {"o_proj", "gate_proj", "up_proj", "down_proj"}
 
 
+def test_what_transformers_builds_does_not_show_what_servers_fuse(source, out):
+    tensors, config = build.model(layers=1)
+    more = {f"{L}.self_attn.b_proj.weight": random(2, 256), f"{L}.self_attn.f_a_proj.weight": random(256, 256)}
+    for kind, name in (("glm5_next", "Glm5NextForCausalLM"), ("kimi_linear", "KimiLinearForCausalLM")):
+        write(source, tensors | more, config | {"model_type": kind, "architectures": [name]})
+        convert(source, out, "fp8-block", overwrite=True)
+        assert len({read(out)[f"{L}.self_attn.{leaf}_proj.weight"].dtype for leaf in ("q", "v", "b", "f_a")}) == 1
+
+
 def test_mostly_unknown_linears_are_refused_until_rules_name_them(source, out):
     tensors, config = unseen()
     write(
