@@ -150,7 +150,8 @@ class Case(NamedTuple):
 
     @property
     def has_several_parts(self) -> bool:
-        return self.seen_cut == "uneven" or len(self.fused_rows) > 1
+        """Uneven ones have a loader of their own, and only the fp8 dialect checks their sizes first."""
+        return (self.seen_cut == "uneven" and self.deployment.dialect is Fp8) or len(self.fused_rows) > 1
 
     @property
     def is_copied_to_each_rank(self) -> bool:

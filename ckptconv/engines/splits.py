@@ -52,7 +52,7 @@ def _faults(deployment: Deployment, engine: Engine, parallel: Parallel) -> Itera
     for text in _uneven_counts(deployment.config, engine, parallel):
         yield Fault(Code.ENGINE_PARALLEL, "config.json", f"{engine} cannot split it: {text}", "")
     groups = deployment.config.mamba_groups
-    if engine is SGLANG and groups and groups % parallel.tp and any(layer.scheme for layer in deployment.layers):
+    if engine is SGLANG and groups and groups % parallel.tp and _may_quantize_mamba(deployment, engine):
         message = f"{engine} cannot split it quantized: {groups} Mamba groups do not divide among {parallel.tp} ranks"
         yield Fault(Code.ENGINE_PARALLEL, "config.json", message, "")
     for layer in deployment.layers:
@@ -60,6 +60,11 @@ def _faults(deployment: Deployment, engine: Engine, parallel: Parallel) -> Itera
             code, text = found
             outcome = "is slow on" if code is Code.SPLIT_REFINES_BLOCK else "does not load"
             yield Fault(code, layer.name, f"{engine} {outcome} {layer.stored_name}: it {text}", "")
+
+
+def _may_quantize_mamba(deployment: Deployment, engine: Engine) -> bool:
+    inputs = (Case(deployment, layer, engine) for layer in deployment.layers if layer.name.endswith(".in_proj"))
+    return any(layer.scheme for layer in deployment.layers) and not all(case.is_always_float for case in inputs)
 
 
 def _uneven_counts(config: ModelConfig, engine: Engine, parallel: Parallel) -> Iterator[str]:
