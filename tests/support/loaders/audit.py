@@ -18,10 +18,14 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
+from safetensors.torch import save_file
+
 from ckptconv import CkptconvError, convert, verify
+from ckptconv.checkpoint.fingerprint import fingerprint
 from ckptconv.checkpoint.opening import open_checkpoint
 from ckptconv.engines.architectures import DATA
-from ckptconv.model.groups import expert_of
+from ckptconv.formats.calibration_file import CALIBRATION, metadata_for
+from ckptconv.model.groups import expert_of, input_group
 from ckptconv.model.roles import pattern_of
 from ckptconv.planning import planner
 from loaders import tiny_models
@@ -36,6 +40,7 @@ CARDS = {
 }
 _FOR_GPUS = ("fp8-block", "fp8-channel", "fp8-tensor", "w8a8", "mxfp8")
 _FOR_NPUS = ("ascend-w8a8-dynamic", "ascend-mxfp8", "ascend-w8a16", "w8a8", "fp8-block")
+_STATIC, _STATIC_FOR_NPUS = ("w8a8-static", "fp8-static"), ("ascend-w8a8", "ascend-w8a8-mix", "w8a8-static")
 _NUMBERS = itertools.count()  # engines remember a config by its path
 FAULTS = ("false pass", "false alarm", "default misread")
 
@@ -65,6 +70,7 @@ def conversions(engine, source, *, with_rules):
     found += [] if is_for_npu else [{"to": "fp8-block", "dialect": dialect} for dialect in ("fp8", _CT)]
     if not with_rules:
         return found
+    found += [{"to": name} for name in (_STATIC_FOR_NPUS if is_for_npu else (*_STATIC, "fp8-block-ue8m0"))]
     roles = {name: checkpoint.role(name).kind for name in checkpoint.layers}
     linears = [name for name, kind in roles.items() if kind == "linear" and not expert_of(name)]
     experts = next((f"{pattern_of(expert.parent)}.*" for name in roles if (expert := expert_of(name))), None)
@@ -96,6 +102,17 @@ def _is_large(checkpoint, name):
     return all(side % 128 == 0 for side in checkpoint.layers[name].shape)
 
 
+def _made_up_calibration(source, path):
+    """Every input has one range. Nothing is smoothed, so the weights stay comparable."""
+    checkpoint = open_checkpoint(source)
+    ranges = {"smoothed": dict.fromkeys(("int8", "int8-asymmetric", "fp8"), (-3, 4, 0))}
+    inputs = {input_group(name): ranges for name in checkpoint.layers}
+    content = {"fingerprint": fingerprint(checkpoint), "factors": {}, "inputs": inputs}
+    path.parent.mkdir(exist_ok=True)
+    save_file({}, path, metadata_for(CALIBRATION, content))
+    return path
+
+
 def written(source, folder, options):
     """The output even if `convert` would refuse it for an engine's sake, and whether it would; None if it has none."""
     refusals, require = [], planner.require_loading
@@ -108,6 +125,8 @@ def written(source, folder, options):
 
     options = dict(options)
     is_bare = options.pop("bare", False)
+    if options["to"] in (*_STATIC, *_STATIC_FOR_NPUS):
+        options["calibration"] = _made_up_calibration(source, folder.with_name("calibration"))
     try:
         with mock.patch.object(planner, "require_loading", noting):
             convert(source, folder, threads=1, **options)

@@ -45,6 +45,8 @@ def _scale_of_each_element(module, leaf):
     """Scales laid over the weight as kernels lay them: one grid from its first row, whatever was fused into it."""
     weight = getattr(module, leaf)
     stored = (getattr(module, leaf + end, None) for end in ("_scale_inv", "_scale"))
+    if hasattr(module, "deq_scale"):  # a static Ascend layer multiplies by the product of its two scales
+        return (module.deq_scale.data / module.input_scale.data.float().max()).view(-1, 1)
     if (scale := next((found for found in stored if found is not None), None)) is None:
         return torch.ones(())
     is_mx, scale = scale.dtype == torch.uint8, _floats(scale)
@@ -87,6 +89,8 @@ def differences(model, source):
         raise LookupError(f"the engine built another model than for the source, with no {min(absent)}")
     for name, parameter in parameters.items():
         if name.endswith("input_scale") and parameter.data.float().isnan().any():
+            yield name, "it was never loaded"
+        if name.endswith("input_offset") and (parameter.data.float().nan_to_num(-128) == -128).all():
             yield name, "it was never loaded"
     for name, expected in source.items():
         if parameters[name].shape != expected.shape:
