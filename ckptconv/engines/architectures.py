@@ -81,7 +81,7 @@ class Architecture:
     modules: dict[str, str | None] = field(default_factory=dict)  # as in `Place`
     modules_under_fp8: dict[str, str | None] = field(default_factory=dict)  # where that dialect makes a difference
     fused: list[list[str]] = field(default_factory=list)  # the modules that it loads into one matrix
-    cut_up: list[str] = field(default_factory=list)  # the modules that it loads into several linears
+    cut_up: list[str] = field(default_factory=list)  # modules that it loads into several linears, if not in float
     # Under tensor parallelism: by "rows" or "cols"; or by rows within "qkv", "uneven" or so many equal parts.
     cuts: dict[str, str | int | None] = field(default_factory=dict)
     expert_leaves: list[str] = field(default_factory=list)  # by which it asks about an expert

@@ -108,6 +108,12 @@ _WRITTEN = (
     ),
     Rule(
         (VLLM_ASCEND,),
+        "it sorts all of this layer's tensors head by head, and fails on its one input scale",
+        lambda c: c.config.model_type == "bloom" and c.is_named("query_key_value") and c.scheme.is_static,
+        planned=Planned.KEPT_FLOAT,
+    ),
+    Rule(
+        (VLLM_ASCEND,),
         "it reorders these rows, and not all that is stored for each",
         lambda c: c.is_reordered,
         (ModelSlim,),

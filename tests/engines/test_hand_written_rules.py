@@ -83,6 +83,11 @@ ROWS = [
         vllm(Fp8, BLOCK, "query_key_value", config={"model_type": "bloom", "head_dim": 64}),
         config={"model_type": "bloom", "head_dim": 128},
     ),
+    row(
+        "fails on its one input scale",
+        ascend(ModelSlim, "ascend-w8a8", "query_key_value", config={"model_type": "bloom"}),
+        format=DYNAMIC,
+    ),
     row("not all that is stored for each", ascend(ModelSlim, DYNAMIC, QUERY, config=LLAMA4), names=DOWN),
     row("no INT8 scale", vllm(CT, "w8a8", "attn.wo_a", config=V4), format=BLOCK),
     row("chunks of Q, K and V", vllm(CT, "w8a8", "self_attn.qkv_proj", config=MIMO), dialect=Fp8, format=BLOCK),

@@ -60,7 +60,7 @@ class Study:
             "modules": names[_CT],
             "modules_under_fp8": {key: name for key, name in names["fp8"].items() if names[_CT].get(key, "") != name},
             "fused": sorted({tuple(map(layer_pattern, group)) for group in usual["groups"] if len(group) > 1}),
-            "cut_up": sorted({layer_pattern(name) for name, place in usual["places"].items() if _is_cut_up(place)}),
+            "cut_up": self._cut_up(usual),
             "expert_leaves": experts[0]["leaves"] if experts else [],
             "expert_layouts": model.layouts if experts else [],
             "cuts": cuts,
@@ -91,6 +91,11 @@ class Study:
             return place["kind"] != "table"
 
         return {module: place["asked"] for module, place in trace["places"].items() if is_of_interest(module, place)}
+
+    def _cut_up(self, trace):
+        """Unless it cuts them as well when they are not quantized."""
+        rows = sorted({layer_pattern(name) for name, place in trace["places"].items() if _is_cut_up(place)})
+        return rows if rows and self._probe((), _CT, "fp8-channel") != "loads" else []
 
     def _cuts(self):
         trace = self._engine != "transformers" and (self._trace(_CT, tp=2) or self._trace(None, tp=2))
