@@ -61,7 +61,8 @@ def test_another_numba_compiles_anew_and_old_kernels_are_pruned(source, out, tmp
     [
         "from llvmlite import binding; del binding.JITLibraryBuilder",
         "import numba; del numba.cfunc",
-        "from numba.core.cpu import CPUTargetOptions as known; del known._nrt",
+        "from numba.core.cpu import CPUTargetOptions as known\n"
+        "for each in known.__mro__: '_nrt' in vars(each) and delattr(each, '_nrt')",
         "import platform; platform.machine = lambda: 'riscv64'",
     ],
 )
