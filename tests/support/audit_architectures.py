@@ -1,7 +1,8 @@
 """`make audit`: for every architecture in transformers, does our config quantize just the linears that we did?
 
 It builds each model without weights, plans a conversion of its stored names, and matches the planned config against
-the model's own module names. The model types where they differ must be those of `RENAMED_ON_LOAD`.
+the model's own module names. The model types where they differ must be in `RENAMED_ON_LOAD`. That also has
+some that are refused by default, and so not seen here, but that a `--rule` can still quantize.
 """
 
 import json
@@ -55,7 +56,7 @@ def matcher(entries):
 
 
 def mismatches(model, folder):
-    """None if no conversion is planned, because nothing in it is known to be a linear layer."""
+    """None if every conversion is refused."""
     state = {name: tensor for name, tensor in model.state_dict().items() if name not in model.all_tied_weights_keys}
     stored = revert_weight_conversion(model, dict(state))
     stored_as = {id(tensor): name.removesuffix(".weight") for name, tensor in stored.items()}
@@ -92,10 +93,10 @@ def main():
             results[kind] = mismatches(model, Path(work, "model"))
     wrong = {kind for kind, found in results.items() if found}
     refused = sum(found is None for found in results.values())
-    print(f"{len(results)} architectures: {len(wrong)} differ, and {refused} have nothing that would be quantized")
-    for kind in sorted(wrong ^ RENAMED_ON_LOAD):
-        print(f"add {kind}, for {results[kind][0]}" if kind in wrong else f"remove {kind}")
-    sys.exit(wrong != RENAMED_ON_LOAD)
+    print(f"{len(results)} architectures: {len(wrong)} differ, and {refused} are refused")
+    for kind in sorted(wrong - RENAMED_ON_LOAD):
+        print(f"add {kind}, for {results[kind][0]}")
+    sys.exit(not wrong <= RENAMED_ON_LOAD)
 
 
 if __name__ == "__main__":
