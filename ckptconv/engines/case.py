@@ -167,7 +167,7 @@ class Case(NamedTuple):
         elif isinstance(seen, int):
             return Split("rows", ((layer.rows // seen, parallel.tp),) * seen)
         else:
-            by_rows = Cut.ROWS if usual in (Cut.NONE, Cut.COLUMNS) else usual
+            by_rows = Cut.KV_HEADS if usual is Cut.KV_HEADS else Cut.ROWS
             cut = {None: Cut.NONE, "cols": Cut.COLUMNS, "qkv": Cut.QKV}.get(seen, by_rows)
         if cut is Cut.QKV and self.role == "tower":  # the config's heads are the language model's
             return Split("rows", ((layer.rows // 3, parallel.tp),) * 3)

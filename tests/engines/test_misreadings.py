@@ -91,12 +91,16 @@ class TestRaggedBlocks:
         refused(source, out, "fused scales are misplaced", "--to fp8-channel", to="fp8-block", dialect="fp8")
         refused(source, out, "must be whole blocks", to="fp8-block", dialect=CT)
 
-    @pytest.mark.parametrize("architecture", ["Glm4MoeForCausalLM", "Phi3ForCausalLM", "Lfm2ForCausalLM"])
+    @pytest.mark.parametrize("architecture", ["Glm4MoeForCausalLM", "Glm4ForCausalLM", "Lfm2ForCausalLM"])
     def test_halves_that_overrun_the_fused_grid_are_reported_however_they_are_stored(self, tiny, out, architecture):
         """448 rows have 4 rows of scales, and twice 448 have only 7."""
         source = tiny(architecture, "ragged")
         convert(source, out, "fp8-block", dialect="fp8", engine="transformers", gpu="h100", keep=self.kept(source))
         assert any("would end past" in message for _, message in engine_findings(out, "vllm"))
+
+    def test_halves_that_the_engine_holds_as_one_linear_have_no_seam(self, tiny, out):
+        convert(tiny("Phi3ForCausalLM", "ragged"), out, "fp8-block", engine="vllm")
+        assert read(out)[f"{L}.mlp.gate_up_proj.weight"].itemsize == 1
 
     @staticmethod
     def kept(source):

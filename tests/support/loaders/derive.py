@@ -148,13 +148,13 @@ class Study:
     def _failures_when_split(self, fails, cuts):
         """Models bring their own code for two cases: matrices of uneven parts, and experts of other ranks."""
         model, judge = self._model, self._judges[None]
-        uneven = [module for module in model.modules if cuts.get(layer_pattern(module)) == "uneven"]
-        rows = {layer_pattern(module) for module in uneven}
-        for dialect, format in self._formats if uneven else ():
-            probe = f"{dialect} {format}"
-            is_sound = not any(probe in fails.get(subject, {}) for subject in (EVERY_LINEAR, *rows))
-            if is_sound and (outcome := self._probe(uneven, dialect, format, tp=2)) != "loads":
-                yield from ((row, f"{probe} {UNDER_TP}", outcome) for row in sorted(rows))
+        for row in sorted(row for row, cut in cuts.items() if cut == "uneven"):
+            modules = [module for module in model.modules if layer_pattern(module) == row]
+            for dialect, format in self._formats:
+                probe = f"{dialect} {format}"
+                is_sound = not any(probe in fails.get(subject, {}) for subject in (EVERY_LINEAR, row))
+                if is_sound and (outcome := self._probe(modules, dialect, format, tp=2)) != "loads":
+                    yield row, f"{probe} {UNDER_TP}", outcome
         if model.experts and judge.check(model.folder, model.folder, 2, ep=True)["outcome"] == "loads":
             for layout in model.layouts[1:]:
                 is_sound = FLOAT not in fails.get(layout, {})
