@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ckptconv.model.config import ModelConfig
-from ckptconv.model.groups import expert_of
+from ckptconv.model.groups import expert_leaves, expert_of
 from ckptconv.model.projections import DOWN, GATE_UP, projection_of
 from ckptconv.schemes import ELEMENTS
 from ckptconv.storage.headers import Tensor
 
-_LEAVES = {"gate": "gate_proj", "up": "up_proj", "down": DOWN}
+_LEAVES = expert_leaves("experts", numbered=False)
 
 
 class OwnStack(NamedTuple):
@@ -74,4 +74,4 @@ def _readings(stacks: list[Tensor], hidden: int) -> Iterator[_Reading]:
         if len(parts) == len(stacks) and parts.keys() in (_LEAVES.keys(), {"up", "down"}):
             down = shapes[parts["down"].name]
             if down[0] == hidden and all(shapes[parts[part].name] == down[::-1] for part in parts.keys() - {"down"}):
-                yield _Reading({stack.name: _LEAVES[part or ""] for part, stack in parts.items()}, transposed)
+                yield _Reading({stack.name: _LEAVES[part] for part, stack in parts.items()}, transposed)

@@ -11,8 +11,10 @@ from ckptconv.engines.architectures import (
     TIED_HEAD,
     UNDER_EP,
     UNDER_TP,
+    Architecture,
     ExpertLayout,
     Failure,
+    Place,
 )
 from ckptconv.engines.catalog import TRANSFORMERS, Engine
 from ckptconv.engines.deployment import Deployment
@@ -46,6 +48,18 @@ class Case(NamedTuple):
     @property
     def config(self) -> ModelConfig:
         return self.deployment.config
+
+    @property
+    def _architecture(self) -> Architecture | None:
+        return self.deployment.architecture(self.engine)
+
+    @property
+    def _place(self) -> Place:
+        return self.deployment.place(self.layer, self.engine)
+
+    @property
+    def _members(self) -> list[Layer]:
+        return self.deployment.members(self.layer, self.engine)
 
     @property
     def format(self) -> str:
@@ -99,8 +113,7 @@ class Case(NamedTuple):
 
     @property
     def is_shifting(self) -> bool:
-        members = self.deployment.members(self.layer, self.engine)
-        return shifts_its_neighbour(self.layer, members) and not self.deployment.has_one_scale(self.layer)
+        return shifts_its_neighbour(self.layer, self._members) and not self.deployment.has_one_scale(self.layer)
 
     @property
     def is_misread_by_shape(self) -> bool:
@@ -129,7 +142,7 @@ class Case(NamedTuple):
     @property
     def fused_rows(self) -> list[int]:
         """The rows of each part of the engine's matrix, whether those are stored apart or together."""
-        members = self.deployment.members(self.layer, self.engine)
+        members = self._members
         split = self.split(Parallel()) if len(members) == 1 else None
         return [size for size, _ in split.parts] if split and split.axis == "rows" else [it.rows for it in members]
 
@@ -137,16 +150,14 @@ class Case(NamedTuple):
         """A GPU with no FP8 instructions runs FP8 linears in the Marlin kernel, which SGLang does not pad for."""
         if self.scheme.element != E4M3 or self.is_expert or not (self.deployment.card and self.deployment.lacks_fp8):
             return False
-        members = (self._replace(layer=member) for member in self.deployment.members(self.layer, self.engine))
+        members = (self._replace(layer=member) for member in self._members)
         splits = ((member.split(parallel), member.layer.rows) for member in members)
         return sum(split.size if split and split.axis == "rows" else rows for split, rows in splits) % MARLIN_ROWS != 0
 
     @property
     def seen_cut(self) -> str | int | None:
         """As in `Architecture.cuts`."""
-        architecture = self.deployment.architecture(self.engine)
-        row = self.deployment.place(self.layer, self.engine).row
-        return architecture.cuts.get(row or "", _UNSEEN) if architecture else _UNSEEN
+        return self._architecture.cuts.get(self._place.row or "", _UNSEEN) if self._architecture else _UNSEEN
 
     @property
     def has_several_parts(self) -> bool:
@@ -176,17 +187,16 @@ class Case(NamedTuple):
     @property
     def was_traced(self) -> bool:
         """Whether the engine was seen to load this module of this architecture."""
-        return self.deployment.place(self.layer, self.engine).row is not None
+        return self._place.row is not None
 
     @property
     def is_always_float(self) -> bool:
-        return self.deployment.place(self.layer, self.engine).asked is None
+        return self._place.asked is None
 
     @property
     def failure(self) -> Failure | None:
         """What the engine did with this module in this format."""
-        row = self.deployment.place(self.layer, self.engine).row
-        return None if self.is_expert else self._failure_of(row)
+        return None if self.is_expert else self._failure_of(self._place.row)
 
     @property
     def failure_of_every_linear(self) -> Failure | None:
@@ -198,19 +208,16 @@ class Case(NamedTuple):
 
     @property
     def is_cut_up(self) -> bool:
-        architecture = self.deployment.architecture(self.engine)
-        return bool(architecture and self.deployment.place(self.layer, self.engine).row in architecture.cut_up)
+        return bool(self._architecture and self._place.row in self._architecture.cut_up)
 
     @property
     def is_an_unwanted_head(self) -> bool:
-        architecture = self.deployment.architecture(self.engine)
         is_copy = self.layer.name == "lm_head" and self.config.ties_head
-        return bool(is_copy and architecture and architecture.failure(TIED_HEAD, FLOAT))
+        return bool(is_copy and self._architecture and self._architecture.failure(TIED_HEAD, FLOAT))
 
     @property
     def has_an_untried_layout(self) -> bool:
-        architecture = self.deployment.architecture(self.engine)
-        tried = architecture.expert_layouts if architecture and self.is_expert and self.was_traced else []
+        tried = self._architecture.expert_layouts if self._architecture and self.is_expert and self.was_traced else []
         return bool(tried) and ExpertLayout.of(self.layer) not in tried
 
     @property
@@ -219,16 +226,16 @@ class Case(NamedTuple):
 
     def fails_under(self, parallel: Parallel) -> bool:
         """Whether the engine was seen to fail on it only once it was split."""
-        architecture = self.deployment.architecture(self.engine)
         if self.is_expert:
             return bool(
-                parallel.ep > 1 and architecture and architecture.failure(ExpertLayout.of(self.layer), UNDER_EP)
+                parallel.ep > 1
+                and self._architecture
+                and self._architecture.failure(ExpertLayout.of(self.layer), UNDER_EP)
             )
-        return bool(parallel.tp > 1 and self._failure_of(self.deployment.place(self.layer, self.engine).row, UNDER_TP))
+        return bool(parallel.tp > 1 and self._failure_of(self._place.row, UNDER_TP))
 
     def _failure_of(self, subject: str | None, *conditions: str) -> Failure | None:
-        architecture = self.deployment.architecture(self.engine)
-        if not (architecture and subject in architecture.fails):
+        if not (self._architecture and subject in self._architecture.fails):
             return None
         name = self.format.removesuffix("-ue8m0")  # formats that loaders treat alike were probed once
         if name in FORMATS and (self.deployment.dialect.is_for_npu or self.is_expert or self.role == "head"):
@@ -236,7 +243,7 @@ class Case(NamedTuple):
         # It was tried on a CPU, where transformers expands this dialect with other code than it runs on an FP8 GPU.
         is_untried = self.engine is TRANSFORMERS and self.deployment.dialect is Fp8 and not self.deployment.lacks_fp8
         probe = f"{self.deployment.dialect.name} {name}" if self.layer.scheme and not is_untried else FLOAT
-        return architecture.failure(subject, " ".join((probe, *conditions)))
+        return self._architecture.failure(subject, " ".join((probe, *conditions)))
 
     @property
     def listing(self) -> Built | None:

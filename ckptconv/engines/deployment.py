@@ -34,7 +34,8 @@ def stands_for_its_kind(module: str) -> bool:
 
 def built_as_linears(model: Checkpoint) -> list[Layer]:
     """Its bare matrices that some engine asks the quantization config about."""
-    return [it for it in model.bare_matrices if any(each.row_of(it.name) for each in architectures_of(model.config))]
+    architectures = architectures_of(model.config) if model.bare_matrices else []
+    return [it for it in model.bare_matrices if any(each.row_of(it.name) for each in architectures)]
 
 
 def conversion_command(location: str, options: str) -> str:

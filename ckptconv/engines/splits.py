@@ -56,7 +56,7 @@ def _faults(deployment: Deployment, engine: Engine, parallel: Parallel) -> Itera
         message = f"{engine} cannot split it quantized: {groups} Mamba groups do not divide among {parallel.tp} ranks"
         yield Fault(Code.ENGINE_PARALLEL, "config.json", message, "")
     for layer in deployment.layers:
-        if found := _misfit(Case(deployment, layer, engine), engine, parallel):
+        if found := _misfit(Case(deployment, layer, engine), parallel):
             code, text = found
             outcome = "is slow on" if code is Code.SPLIT_REFINES_BLOCK else "does not load"
             yield Fault(code, layer.name, f"{engine} {outcome} {layer.stored_name}: it {text}", "")
@@ -82,8 +82,8 @@ def _uneven_counts(config: ModelConfig, engine: Engine, parallel: Parallel) -> I
         yield f"experts cannot be both split {parallel.expert_tp} ways and grouped"
 
 
-def _misfit(case: Case, engine: Engine, parallel: Parallel) -> tuple[Code, str] | None:
-    layer, split = case.layer, case.split(parallel)
+def _misfit(case: Case, parallel: Parallel) -> tuple[Code, str] | None:
+    layer, engine, split = case.layer, case.engine, case.split(parallel)
     if case.fails_under(parallel):
         return Code.ENGINE_PARALLEL, f"is stored in a way ({case.format}) that this model's loader cannot split"
     if split is None or (len(layer.shape) == 2 and layer.chunks > 1 and layer.chunks % parallel.tp == 0):

@@ -201,6 +201,8 @@ class _Decider:
 
     def _check_mostly_known(self, choices: dict[str, _Choice]) -> None:
         source = self._source
+        if source.is_quantized or self._recipe.to not in FORMATS:
+            return
         own = {name: choice for name, choice in choices.items() if choice.why.reason not in _NO_LINEARS}
         sizes = {name: self._weights([name]) for name, choice in own.items() if choice.why.reason in _UNKNOWN}
         # A matrix that is a bare parameter is no layer, so no rule can reach it.
@@ -212,9 +214,10 @@ class _Decider:
             and source.role(t.name).kind in ("unknown", "linear")
             and not self._parts.other_part(t.name)
         }
-        unknown, total = sum((sizes | loose).values()), self._weights(own) + sum(loose.values())
-        if 2 * unknown > total and not source.is_quantized and self._recipe.to in FORMATS:
-            largest = max(sizes | loose, key=(sizes | loose).__getitem__)
+        left = sizes | loose
+        unknown, total = sum(left.values()), self._weights(own) + sum(loose.values())
+        if 2 * unknown > total:
+            largest = max(left, key=left.__getitem__)
             message = (
                 f"{unknown / total:.0%} of the language model's matrices would stay unquantized, "
                 f"because they are not known to be linear layers: {examples([largest, *sizes, *loose])}"
