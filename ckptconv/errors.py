@@ -69,6 +69,7 @@ class Code(StrEnum):
     SCALE_BIAS = "scale-bias"
     IGNORED_OFFSET = "ignored-offset"
     ASYMMETRIC_W8A16 = "asymmetric-w8a16"
+    UNEQUAL_GLOBAL_SCALES = "unequal-global-scales"
     UNEQUAL_INPUT_SCALES = "unequal-input-scales"
     UNEQUAL_SCALES = "unequal-scales"
     VALUE_MISMATCH = "value-mismatch"

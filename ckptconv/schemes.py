@@ -20,12 +20,12 @@ class Element(NamedTuple):
 
     @property
     def itemsize(self) -> int:
-        return self.bits // 8
+        """As kernels hold it. A 4-bit code takes a byte there, with its sign extended."""
+        return max(self.bits // 8, 1)
 
     @property
-    def carrier(self) -> Element:
-        """The element that kernels hold it in. Each 4-bit code widens exactly to an 8-bit one."""
-        return self if self.bits >= 8 else INT8 if self.is_integer else E4M3
+    def is_code(self) -> bool:
+        return self.bits <= 8
 
     @property
     def is_integer(self) -> bool:
@@ -74,11 +74,12 @@ class Packing(NamedTuple):
     """How 4-bit codes lie in bytes: two to each, the even one in the low half."""
 
     along_rows: bool  # a byte holds two rows of one column, not two columns of one row
-    twos_complement: bool  # else an integer is stored plus 8
+    offset: bool = False  # each is stored plus 8, and not as its own four bits
 
 
-COLUMN_PAIRS = Packing(along_rows=False, twos_complement=False)
-ROW_PAIRS = Packing(along_rows=True, twos_complement=True)
+COLUMN_PAIRS = Packing(along_rows=False)
+OFFSET_COLUMN_PAIRS = Packing(along_rows=False, offset=True)
+ROW_PAIRS = Packing(along_rows=True)
 
 WHOLE = 1 << 62  # a block side longer than any tensor's
 
@@ -134,6 +135,7 @@ class Scheme(NamedTuple):
     activations: Activations = "dynamic"
     packing: Packing | None = None
     second_scale: SecondScale | None = None
+    input_element: Element | None = None  # what inputs are quantized to, if that is not `element`
 
     def checked(self) -> Scheme:
         """Itself, unless its fields contradict each other, which is a bug in the dialect that made it."""
@@ -144,8 +146,19 @@ class Scheme(NamedTuple):
     @property
     def can_be_encoded(self) -> bool:
         """Whether the kernels write it. They read every scheme."""
-        is_plain = not (self.packing or self.zero_point or self.second_scale)
-        return is_plain and self.scale_dtype != E4M3.dtype
+        is_two_level = self.scale_dtype == E4M3.dtype
+        if self.packing:
+            return not self.zero_point and self.block.rows == 1 and is_two_level == bool(self.second_scale)
+        return not (self.zero_point or self.second_scale or is_two_level)
+
+    @property
+    def unit(self) -> Block:
+        """The weights that must be written together: a block, or the two rows that share their bytes."""
+        return Block(2, self.block.cols) if self.packing and self.packing.along_rows else self.block
+
+    @property
+    def inputs_as(self) -> Element:
+        return self.input_element or self.element
 
     @property
     def is_static(self) -> bool:
@@ -153,10 +166,7 @@ class Scheme(NamedTuple):
 
     @property
     def scale_rounding(self) -> tuple[int, float]:
-        """How many low float32 bits a stored scale lacks, and the step that it moves in near zero, if that matters.
-
-        A new scale is `peak / max_value` rounded *up* to what can be stored, so no weight is clipped.
-        """
-        stored = FLOATS.get(self.scale_dtype, F32)
+        """How many low float32 bits a stored scale lacks, and the step that it moves in near zero, if that matters."""
+        stored = ELEMENTS.get(self.scale_dtype, F32)
         kept = 0 if self.power_of_two or self.scale_dtype in EXPONENT_DTYPES else stored.mantissa_bits
-        return F32.mantissa_bits - kept, F16.min_value if stored == F16 else 0.0
+        return F32.mantissa_bits - kept, stored.min_value if stored in (F16, E4M3) else 0.0

@@ -10,15 +10,15 @@ from ckptconv.calibration.streamed import StreamedModel
 from ckptconv.formats.layer import Layer, Piece
 from ckptconv.model.groups import expert_of
 from ckptconv.planning.plan import TensorJob
-from ckptconv.schemes import E4M3, FP4, INT8, PER_TENSOR, SMALLEST_SCALE, Scheme
+from ckptconv.schemes import E4M3, FP4, INT8, PER_TENSOR, SMALLEST_SCALE, Scheme, SecondScale
 from ckptconv.tensors.torch_types import TORCH_DTYPES
 
 _EXACT_COLUMNS = 1024  # float32 adds this many products of two int8s exactly
 
 
 def quantizes_inputs(scheme: Scheme) -> bool:
-    """FP4 layers are scored on their weights alone, as engines run them on all but the newest GPUs."""
-    return scheme.activations != "float" and scheme.element != FP4
+    """As on the newest hardware. Older GPUs leave the inputs of FP4 layers in float."""
+    return scheme.activations != "float"
 
 
 class Emulation:
@@ -61,6 +61,11 @@ class Emulation:
         is_ascend = self._model.checkpoint.dialect.is_for_npu and scheme.element == INT8
         if not quantizes_inputs(scheme):
             output = inputs @ weight.T
+        elif scheme.inputs_as == FP4:
+            overall = self._stored(layer, "input_scale").get("input_scale")
+            if overall is not None and scheme.second_scale is SecondScale.DIVIDES:
+                overall = 1 / overall
+            output = _to_fp4(inputs, scheme.block.cols, None if overall is None else overall.float().max()) @ weight.T
         elif is_ascend and is_static:
             return self._as_loaded(self._ascend_static(layer, inputs))  # its bias is inside quant_bias
         elif is_ascend:
@@ -101,18 +106,28 @@ def _to_fp8(inputs: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return (inputs / scale).clamp(-E4M3.max_value, E4M3.max_value).to(torch.float8_e4m3fn).float() * scale
 
 
+def _to_fp4(inputs: torch.Tensor, width: int, overall: torch.Tensor | None) -> torch.Tensor:
+    """Each group's scale is an e4m3 times `overall`, or with none, a power of two."""
+    groups = inputs.reshape(*inputs.shape[:-1], -1, width)
+    wanted = groups.abs().amax(-1, keepdim=True) / FP4.max_value
+    scales = (wanted.log2().ceil().exp2() if overall is None else _to_fp8(wanted, overall)).clamp_min(SMALLEST_SCALE)
+    quotients = (groups / scales).clamp(-FP4.max_value, FP4.max_value)
+    steps = quotients.abs().clamp_min(1).log2().floor().exp2() / 2
+    return ((quotients / steps).round() * steps * scales).flatten(-2)
+
+
 def _static(inputs: torch.Tensor, scheme: Scheme, scale: torch.Tensor, zero_point: torch.Tensor | None) -> torch.Tensor:
-    if not scheme.element.is_integer:
+    if not scheme.inputs_as.is_integer:
         return _to_fp8(inputs, scale)
     zero = 0.0 if zero_point is None else float(zero_point.flatten()[0])
     return ((inputs / scale).round().add(zero).clamp(-128, 127) - zero) * scale
 
 
 def _dynamic(inputs: torch.Tensor, scheme: Scheme) -> torch.Tensor:
-    if scheme.element.is_integer:
+    if scheme.inputs_as.is_integer:
         return torch.mul(*_int8_per_token(inputs))
     cols = inputs.shape[-1]
-    width = min(scheme.block.cols, cols)
+    width = cols if scheme.element.is_integer else min(scheme.block.cols, cols)  # INT4 has FP8 inputs by the token
     groups = torch.nn.functional.pad(inputs, (0, -cols % width)).view(*inputs.shape[:-1], -1, width)
     peaks = groups.abs().amax() if scheme.block == PER_TENSOR else groups.abs().amax(-1, keepdim=True)
     scale = (peaks / E4M3.max_value).clamp_min(SMALLEST_SCALE)

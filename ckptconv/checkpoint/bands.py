@@ -14,8 +14,8 @@ from ckptconv.errors import CkptconvError
 from ckptconv.formats.layer import Matrix, Piece, Transform
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import BITS, LARGEST_BAND, Device, DeviceArray, Grid, HostArray
-from ckptconv.kernels.scales import all_finite, widen
-from ckptconv.schemes import F32, INT8, PER_TENSOR, WHOLE, Block, Element, SecondScale
+from ckptconv.kernels.scales import SecondLevel, all_finite, widen
+from ckptconv.schemes import F32, INT8, PER_TENSOR, WHOLE, Block, Element
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Reader, Window
 
@@ -109,14 +109,14 @@ class Bands(ABC):
         """Why a band that the kernels flagged is not finite."""
 
     def codes(self, matrix: Matrix, rows: range, cols: range) -> DeviceArray:
-        """A rectangle's elements on the device, with 4-bit codes widened to 8."""
-        scheme, packing = matrix.scheme, matrix.packing
-        if scheme is None or packing is None:
+        """A rectangle's elements on the device, with a byte for each 4-bit code."""
+        packing = matrix.packing
+        if packing is None:
             return self._bits(matrix, rows, cols, matrix.element)
         byte_rows, byte_cols = (grid_span(rows, 2), cols) if packing.along_rows else (rows, grid_span(cols, 2))
         packed = self._bits(matrix, byte_rows, byte_cols, INT8)
         out = self.device.buffer("unpacked", (2 * len(byte_rows) if packing.along_rows else len(rows), len(cols)), INT8)
-        self.device.unpack(packed, scheme.element, packing, out)
+        self.device.unpack(packed, packing, out)
         return out[rows.start % 2 :][: len(rows)] if packing.along_rows else out
 
     def decode(self, segments: Sequence[Segment], rows: range, cols: range, out: DeviceArray, target: Element) -> None:
@@ -202,13 +202,16 @@ class BandReader(Bands):
             return UNIT_GRID
         span = grid_span(rows, block.rows), grid_span(cols, block.cols)
         scales = self.small(matrix.scale, *span)
-        if matrix.second_scale:
-            tensor, position, effect = matrix.second_scale
-            operation = np.divide if effect is SecondScale.DIVIDES else np.multiply
-            with np.errstate(all="ignore"):  # the kernel reports what is not finite
-                scales = operation(scales, self.floats(tensor, position, 1))
+        if second := self.second_level(matrix):
+            scales = second.applied_to(scales)
         zero_points = matrix.zero_point and self.small(matrix.zero_point, *span)
         return Grid(scales, block, rows.start % block.rows if block.rows < WHOLE else 0, zero_points)
+
+    def second_level(self, matrix: Matrix) -> SecondLevel | None:
+        if matrix.second_scale is None:
+            return None
+        tensor, position, effect = matrix.second_scale
+        return SecondLevel(self.floats(tensor, position, 1)[0], effect)
 
     def sound_grid(self, matrix: Matrix, rows: range, cols: range) -> Grid:
         """`grid`, refusing scales that are zero or negative where that is damage. It may read the codes."""

@@ -44,7 +44,7 @@ def check_scales(name: str, scheme: Scheme, grid: Grid, codes: Callable[[], Host
     if is_zero.any() if scheme.scale_dtype in FLOATS else is_zero.all() and is_zero.size >= _FEWEST_CODES:
         stored = codes()
         lost = np.empty(stored.shape, np.int32)
-        cpu.Cpu().decode(stored, scheme.element.carrier, grid._replace(scales=is_zero.astype(np.float32)), lost, F32)
+        cpu.Cpu().decode(stored, scheme.element, grid._replace(scales=is_zero.astype(np.float32)), lost, F32)
         if lost.view(np.float32).any():
             raise bad_scale(name, 0)
 

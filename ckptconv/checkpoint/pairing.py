@@ -75,7 +75,8 @@ def pair(tensors: dict[str, Tensor], dialect: Dialect, expert_grid: str | None, 
     for tensor in tensors.values():
         if place := bare.get(tensor.name) or part_of(tensor, dialect.suffixes):
             module, part = place
-            modules.setdefault(module, []).append((part, tensor))
+            owner = dialect.owner_of(module, tensors) if part == "input_scale" else module
+            modules.setdefault(owner, []).append((part, tensor))
         elif tensor.name.endswith(_FOREIGN_WEIGHTS):
             found.faults.extend(unsupported(tensor.name, "packed in a way that the config does not describe").faults)
         elif is_quantized and dialect.settings and _is_cache_scale(tensor, tensors, dialect):

@@ -12,6 +12,8 @@ from ckptconv.units import show_size
 if TYPE_CHECKING:
     from ckptconv.execution.summary import Conversion
 
+_ELEMENT_WORDS = {"float8_e4m3fn": "e4m3", "float4_e2m1fn": "e2m1"}
+
 
 def fp8_to_bf16(
     source: options.Source,
@@ -52,13 +54,24 @@ def convert(
         list[str] | None,
         Option("--rule", metavar="GLOB=FORMAT", help="Give these layers a format; the last match wins."),
     ] = None,
-    dialect: Annotated[str | None, Option(metavar="fp8|compressed-tensors", help="How to describe block FP8.")] = None,
-    block: Annotated[str | None, Option(metavar="RxC", help="The block of fp8-block.  [default: 128x128]")] = None,
+    dialect: Annotated[
+        str | None,
+        Option(metavar="NAME", help="compressed-tensors; or fp8 for block FP8, or modelopt for NVFP4."),
+    ] = None,
+    block: Annotated[
+        str | None, Option(metavar="RxC", help="The block of fp8-block (128x128), or the group of int4, as 1x32.")
+    ] = None,
     experts: Annotated[str | None, Option(metavar="split|stacked", help="The layout of routed experts.")] = None,
     engine: options.Engine = None,
     gpu: options.Gpu = None,
     tp: Annotated[int | None, Option(metavar="N", help="Tensor-parallel ranks that it must split among.")] = None,
     ep: Annotated[int | None, Option(metavar="N", help="Groups that the ranks form for routed experts.")] = None,
+    signed_scales: Annotated[
+        bool, Option("--signed-scales", help="Let int4 use negative scales too, for a smaller error.")
+    ] = False,
+    input_scale: Annotated[
+        float | None, Option(metavar="X", help="Fix the input scales of nvfp4 or w4afp8, with no calibration.")
+    ] = None,
     expert_grid: options.ExpertGrid = None,
     calibration: Annotated[str | None, Option(metavar="FILE", help="From `ckptconv calibrate`.")] = None,
     no_smooth: Annotated[bool, Option("--no-smooth", help="Leave out the calibration's smoothing.")] = False,
@@ -82,6 +95,7 @@ def convert(
     Examples:
       ckptconv convert model-fp8/ out/ --to w8a8 --keep '*.o_proj'
       ckptconv convert model/ out/ --to fp8-block --engine sglang --tp 8
+      ckptconv convert model-fp8/ out/ --to int4
       ckptconv convert tuned/ tuned-fp8/ --like model-fp8/
     """
     arguments: dict[str, Any] = locals() | {"keep": keep or (), "rules": rules or (), "smooth": not no_smooth}
@@ -148,7 +162,8 @@ def formats(as_json: options.AsJson = False) -> None:
     for name, found in FORMATS.items():
         scheme = found.scheme
         scale = f"{scheme.block} pow2" if scheme.power_of_two else str(scheme.block)
-        weights = "int8" if scheme.element.is_integer else "e4m3"
+        scale = f"{found.groups[-1]} to {found.groups[0]}" if found.groups else scale
+        weights = _ELEMENT_WORDS.get(scheme.element.name, scheme.element.name)
         rows.append((name, weights, scale, inputs.get(scheme.activations, scheme.activations), found.dialects[0].name))
     headings = ("format", "weights", "scale", "inputs", "dialect")
     if as_json:

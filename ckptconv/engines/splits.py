@@ -11,13 +11,13 @@ from ckptconv.engines.catalog import SGLANG, TOKENSPEED, VLLM, VLLM_ASCEND, Engi
 from ckptconv.engines.deployment import Deployment
 from ckptconv.errors import Code, Fault
 from ckptconv.formats.fp8 import Fp8
+from ckptconv.formats.modelslim import BIAS_SLICES
 from ckptconv.model.config import ModelConfig
 from ckptconv.model.parallel import Parallel, norm_ways
 from ckptconv.schemes import WHOLE
 from ckptconv.storage.headers import Tensor
 
 _FINEST_REFINEMENT = 32
-_W4A8_SLICES = 16
 
 
 def check_splits(deployment: Deployment, engine: Engine, parallel: Parallel) -> list[Fault]:
@@ -93,8 +93,8 @@ def _misfit(case: Case, parallel: Parallel) -> tuple[Code, str] | None:
             return Code.ENGINE_PARALLEL, f"has {size} {split.axis}, which do not divide among {ways} ranks"
     if engine is VLLM_ASCEND and layer.scheme and layer.scheme.packing and split.axis == "cols":
         ways = split.parts[0][1]
-        if "kernel_only" in layer.parts and _W4A8_SLICES % ways:
-            return Code.ENGINE_PARALLEL, f"has a scale_bias in {_W4A8_SLICES} slices, which {ways} ranks cannot share"
+        if "scale_bias" in layer.parts and BIAS_SLICES % ways:
+            return Code.ENGINE_PARALLEL, f"has a scale_bias in {BIAS_SLICES} slices, which {ways} ranks cannot share"
     if engine is SGLANG and layer.scheme and parallel.tp > 1 and case.misses_marlins_tiles(parallel):
         return Code.ENGINE_PARALLEL, f"has rows on each rank that are no multiple of {MARLIN_ROWS}, as FP8 needs here"
     side = WHOLE if layer.scheme is None else getattr(layer.scheme.block, split.axis)

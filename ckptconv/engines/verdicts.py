@@ -11,7 +11,7 @@ from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.rules import RULES, Harm, Planned, Rule, Scope
 from ckptconv.errors import Code
 from ckptconv.formats.layer import Layer
-from ckptconv.schemes import E4M3, INT8
+from ckptconv.schemes import E4M3, FP4, INT4, INT8
 
 _OUTCOMES = {Code.ENGINE_CAVEAT: "may not load", Code.ENGINE_FALLBACK: "is slow on"}
 TRY_IT = "try it before you deploy"
@@ -103,7 +103,7 @@ def _first_broken(case: Case, rules: list[Rule]) -> Rule | None:
     support = engine.loads.get(stored)
     if support is None and (stored in engine.unread or case.config.family.name in engine.unread_families):
         return lacking("its code for this format was not read", Code.ENGINE_CAVEAT, TRY_IT)
-    if support is None or case.scheme.element.carrier not in (E4M3, INT8):
+    if support is None or case.scheme.element not in (E4M3, INT8, FP4, INT4):
         return lacking(f"it has no such format in the {dialect.name} dialect")
     if card and card.level < support.lowest_for(card):
         return lacking(f"that needs {card.generation(support.lowest_for(card))} or later, which {card.name} is not")

@@ -39,6 +39,8 @@ def convert(
     gpu: str | None = None,
     tp: int | None = None,
     ep: int | None = None,
+    signed_scales: bool = False,
+    input_scale: float | None = None,
     expert_grid: str | None = None,
     calibration: Location | None = None,
     smooth: bool = True,
@@ -60,7 +62,7 @@ def convert(
     """
     started = time.perf_counter()
     stored = read_recipe(recipe) if recipe else Recipe()
-    wanted = stored.extended(to, keep, rules, dialect, block, experts, engine, gpu, tp, ep)
+    wanted = stored.extended(to, keep, rules, dialect, block, experts, engine, gpu, tp, ep, signed_scales, input_scale)
     _check_choices(wanted, like, calibration, max_static_error)
     shard_size = parse_size(max_shard_size)
     thread_count(threads)

@@ -13,7 +13,7 @@ from ckptconv.checkpoint.damage import overflow
 from ckptconv.errors import Code, refusal
 from ckptconv.execution.band_loops import BandLoop
 from ckptconv.execution.output import ShardFile, read_bias
-from ckptconv.execution.scale_choice import SharedPeaks, band_peaks, reuse_scales, strip_peaks
+from ckptconv.execution.scale_choice import SharedPeaks, band_peaks, still_fit, strip_peaks
 from ckptconv.formats.dialect import Writer
 from ckptconv.formats.layer import Matrix
 from ckptconv.kernels import cpu
@@ -28,7 +28,7 @@ _BIAS_HEADROOM = 2.0**30  # of the 32 bits of `quant_bias`
 _SAMPLED_ROWS = 16  # of each matrix
 _SMALLEST_STRIDE = 8
 _WIDEST = 16384
-_RUINOUS_ERROR = 0.15  # FP8 has 3% wherever its range reaches
+_RUINOUS_ERROR = {8: 0.15, 4: 0.25}  # by bits: FP8 has 3% wherever its range reaches, and NVFP4 has 9%
 _NEGLIGIBLE = 2.0**-23  # the weights of a dead expert
 
 
@@ -67,9 +67,8 @@ class _ErrorSample:
     @property
     def is_ruined(self) -> bool:
         errors, weights = self._squares
-        return bool(
-            errors > _RUINOUS_ERROR**2 * weights and weights > _NEGLIGIBLE**2 * _SAMPLED_ROWS * self._target.cols
-        )
+        ruinous = _RUINOUS_ERROR[self._target.element.bits]
+        return bool(errors > ruinous**2 * weights and weights > _NEGLIGIBLE**2 * _SAMPLED_ROWS * self._target.cols)
 
     def add_survival(self, survival: Survival) -> None:
         self._survival = added(self._survival, survival)
@@ -97,6 +96,17 @@ class Encoding(BandLoop):
         self._may_hide_an_update = may_hide_an_update(job.pieces[0].layer.scheme)
 
     def run(self, writer: Writer | None) -> ErrorSums:
+        self._encode()
+        if (self._has_one_scale or self._scheme.second_scale) and self._sample.is_ruined:
+            name = self._job.target.name
+            message = f"{name} would be wiped out by the one scale that it shares with a far larger weight"
+            other = "int4" if self._scheme.packing else "fp8-channel"
+            hint = f"use --to {other}, whose rows share no scale, or --keep '{name.rpartition('.')[0]}.*'"
+            raise refusal(Code.WIPED_OUT, name, message, hint)
+        self._output.finish(writer)
+        return self._sample.sums
+
+    def _encode(self) -> None:
         block = self._target.block
         height, width = band_shape(self._matrices, block, self._band_elements)
         if width == len(self._cols) and not self._has_one_scale:
@@ -106,13 +116,6 @@ class Encoding(BandLoop):
             # Reading a row of blocks twice is cheaper than cutting it into columns, each written a row at a time.
             for rows in spans(self._rows, block.rows):
                 self._with_peaks(rows, self._strip_peaks(rows))
-        if self._has_one_scale and self._sample.is_ruined:
-            name = self._job.target.name
-            message = f"{name} would be wiped out by the one scale that it shares with a far larger weight"
-            hint = f"use --to fp8-channel, which has a scale for each row, or --keep '{name.rpartition('.')[0]}.*'"
-            raise refusal(Code.WIPED_OUT, name, message, hint)
-        self._output.finish(writer)
-        return self._sample.sums
 
     def _strip_peaks(self, rows: range) -> HostArray:
         reader, block, signed = self._reader, self._target.block, self._is_signed
@@ -163,7 +166,8 @@ class Encoding(BandLoop):
             if prior.weight.transposed != self._target.weight.transposed:
                 prior = prior.flipped()
             scales = self._reader.grid(prior, rows, self._cols).scales
-            return reuse_scales(peaks, scales, self._scheme, lambda: self._prior_peaks(prior, rows))
+            is_kept = still_fit(peaks, scales, self._target.element, lambda: self._prior_peaks(prior, rows))
+            return scales if is_kept.all() else np.where(is_kept, scales, choose_scales(peaks[0], self._scheme))
         if job.bias and job.inputs:
             # The bias is stored in steps of the row's scale, so a row of zeros still needs a scale that suits it.
             reach = np.float32(INT8.max_value / _BIAS_HEADROOM / job.inputs.scale)
@@ -193,7 +197,7 @@ class Encoding(BandLoop):
         codes = device.download(out, "out")
         if not device.stayed_finite():
             raise self._reader.non_finite(self._segments, rows, cols, F32)
-        if float(scales.max()) * target.max_value > F32.max_value:
+        if float(max(scales.max(), -scales.min())) * target.max_value > F32.max_value:
             raise overflow(self._target.name, F32)
         if update:
             update.round_without_bias(device.download(values, "values"), self._dither(rows, cols), codes)

@@ -13,9 +13,9 @@ from ckptconv.formats.dialect import Writer
 from ckptconv.formats.layer import Matrix, Part
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import HostArray
-from ckptconv.kernels.scales import all_finite, narrow
+from ckptconv.kernels.scales import SecondLevel, all_finite, narrow
 from ckptconv.planning.plan import LayerJob
-from ckptconv.schemes import F16, PER_TENSOR
+from ckptconv.schemes import F16, INT8, PER_TENSOR, SecondScale
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.scatter import ScatterWriter
 from ckptconv.storage.windows import Window
@@ -61,13 +61,24 @@ class MatrixOutput:
         self._file, self._reader, self._job, self._target, self._rows = file, reader, job, target, rows
         # Per-row tensors are written once, at the end: a write for each band would cost more than its math.
         self._row_scales: list[HostArray] = []
-        self._row_sums = np.zeros(len(rows), np.int32)
+        parts = job.target.parts
+        # Ascend derives tensors from the sums of each row's codes, or of equal slices of them.
+        self._slices = parts["scale_bias"].numel // target.rows if "scale_bias" in parts else int("quant_bias" in parts)
+        self._sums = np.zeros(len(rows) * self._slices, np.int32)
+        self.second_level: SecondLevel | None = None
 
     def put_weights(self, rows: range, cols: range, data: HostArray) -> None:
-        window = self._target.weight
-        if "quant_bias" in self._job.target.parts:
-            cpu.add_row_sums(data, self._row_sums[rows.start - self._rows.start :])
-        if window.transposed:
+        window, packing = self._target.weight, self._target.packing
+        if slices := self._slices:
+            cpu.add_row_sums(
+                data.reshape(len(rows) * slices, -1), self._sums[(rows.start - self._rows.start) * slices :]
+            )
+        if packing:
+            down, across = (2, 1) if packing.along_rows else (1, 2)
+            packed = self._reader.device.host_buffer("packed", (len(rows) // down, len(cols) // across), INT8)
+            cpu.pack(data, packing, packed)
+            self._file.write_window(window, rows.start // down, cols.start // across, packed)
+        elif window.transposed:
             as_stored = self._reader.device.host_buffer("transposed", (len(cols), len(rows)), self._target.element)
             cpu.transpose(data, as_stored)
             self._file.write_window(window, cols.start, rows.start, as_stored)
@@ -75,6 +86,8 @@ class MatrixOutput:
             self._file.write_window(window, rows.start, cols.start, data)
 
     def put_scales(self, rows: range, cols: range, scales: HostArray) -> None:
+        if self.second_level:
+            scales = self.second_level.taken_off(scales)
         if self._target.block.cols < self._target.cols:
             self._write_scales(rows, cols, scales)
         elif cols.start == 0:
@@ -88,12 +101,22 @@ class MatrixOutput:
                 self._write_scales(rows, range(self._target.cols), scales)
             if writer and len(layer.parts) > 2:
                 bias = read_bias(self._reader, self._job, rows)
-                for part, values in writer.derive(layer, scales[:, 0], self._row_sums, bias, inputs).items():
+                for part, values in writer.derive(layer, scales[:, 0], self._sums, bias, inputs).items():
                     if part in layer.parts:
-                        self._file.write_tensor(layer.parts[part], rows.start * values.itemsize, values)
-        if inputs and rows.start == 0:
-            self._write_scalar("input_scale", inputs.scale)
+                        self._file.write_tensor(layer.parts[part], rows.start * values.nbytes // len(rows), values)
+        if rows.start == 0:
+            self._write_constants()
+
+    def _write_constants(self) -> None:
+        layer, inputs = self._job.target, self._job.inputs
+        if inputs:
+            is_inverted = layer.scheme and layer.scheme.second_scale is SecondScale.DIVIDES
+            self._write_scalar("input_scale", 1 / inputs.scale if is_inverted else inputs.scale)
             self._write_scalar("input_zero_point", inputs.zero_point)
+        if self.second_level:
+            self._write_scalar("second_scale", float(self.second_level.value))
+        if tensor := layer.parts.get("shape"):
+            self._file.write_tensor(tensor, 0, np.array(layer.shape, np.int64))
 
     def _write_scalar(self, part: Part, value: float) -> None:
         if tensor := self._job.target.parts.get(part):

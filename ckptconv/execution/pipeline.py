@@ -10,6 +10,7 @@ from ckptconv.checkpoint.bands import BandReader, spans
 from ckptconv.checkpoint.plain import CHUNK_BYTES, read_plain
 from ckptconv.execution.band_loops import Decoding, Recoding
 from ckptconv.execution.encoding import Encoding, ErrorSums
+from ckptconv.execution.four_bit import FourBitEncoding
 from ckptconv.execution.output import ShardFile
 from ckptconv.execution.scale_choice import SharedPeaks
 from ckptconv.execution.tasks import Step
@@ -43,7 +44,8 @@ class ShardWriter(NamedTuple):
                     elif job.scales.origin is ScalesFrom.SOURCE:
                         Recoding(reader, file, job, index, span).run(self.writer)
                     else:
-                        sums = Encoding(reader, file, job, index, span, self.peaks).run(self.writer)
+                        encoding = FourBitEncoding if job.target.element.bits == 4 else Encoding
+                        sums = encoding(reader, file, job, index, span, self.peaks).run(self.writer)
                         errors[job.target.name] = added(sums, errors.get(job.target.name, ErrorSums()))
         except OSError as error:
             raise io_failure("write", self.path, error) from error

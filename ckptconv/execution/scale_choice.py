@@ -9,18 +9,18 @@ import numpy as np
 
 from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, grid_span, segments_of, tiles
 from ckptconv.formats.layer import Piece
-from ckptconv.kernels.cpu import choose_scales
 from ckptconv.kernels.interface import DeviceArray, HostArray
-from ckptconv.schemes import F32, PER_TENSOR, Block, Element, Scheme
+from ckptconv.schemes import F32, PER_TENSOR, Block, Element
 
-_FEWEST_STEPS = 32  # from zero to a block's peak; with fewer, rounding costs over 3%, and `verify --against` objects
+# From zero to a block's peak, by a code's bits. With fewer, rounding is so coarse that `verify --against` objects.
+_FEWEST_STEPS = {8: 32, 4: 4}
 
 
 def band_peaks(reader: BandReader, values: DeviceArray, element: Element, block: Block, *, signed: bool) -> HostArray:
     """Each block's largest magnitude and, if `signed`, its largest positive value, stacked."""
     device = reader.device
-    sides = (False, True) if signed else (False,)
-    return np.stack([device.download(device.peaks(values, element, block, positive=side)) for side in sides])
+    sides = (0, 1) if signed else (0,)
+    return np.stack([device.download(device.peaks(values, element, block, side=side)) for side in sides])
 
 
 def strip_peaks(
@@ -59,21 +59,20 @@ class SharedPeaks:
         return self.of(reader, (pieces[0].name, pieces[0].layer.weight), groups, signed=signed)
 
 
-def reuse_scales(peaks: HostArray, prior: HostArray, scheme: Scheme, prior_peaks: Callable[[], HostArray]) -> HostArray:
-    """The prior scale, but for blocks that outgrew it or shrank until it is too coarse for them."""
-    element = scheme.element
+def still_fit(peaks: HostArray, prior: HostArray, element: Element, prior_peaks: Callable[[], HostArray]) -> HostArray:
+    """Which blocks keep their prior scale: all but those that outgrew it, or shrank until it is too coarse."""
     with np.errstate(all="ignore"):
         reach = peaks / prior
-    if element.is_integer:  # int8 reaches one step further below zero than above
+    if element.is_integer:  # it reaches one step further below zero than above
         fits = (reach[0] <= element.overflow_value + 1) & (reach[1] < element.overflow_value)
     elif element.max_code % 2:  # a tie at the edge rounds to the even code, which is past it
         fits = reach[0] < element.overflow_value
     else:
         fits = reach[0] <= element.overflow_value
-    is_coarse = (peaks[0] > 0) & (reach[0] < _FEWEST_STEPS * element.min_value)
+    is_coarse = (peaks[0] > 0) & (reach[0] < _FEWEST_STEPS[element.bits] * element.min_value)
     if is_coarse.any():  # a block that was always that small keeps its scale, so that a round trip changes no bit
         is_coarse &= peaks[0] < prior_peaks()[0] / 2
     survives = (reach[0] > element.min_value / 2) & ~is_coarse
     is_empty = (peaks[0] == 0) & np.isfinite(prior) & (prior >= 0)
-    is_kept = (fits & survives) | is_empty
-    return prior if is_kept.all() else np.where(is_kept, prior, choose_scales(peaks[0], scheme))
+    is_kept: HostArray = (fits & survives) | is_empty
+    return is_kept

@@ -45,11 +45,11 @@ def _steps(job: Job) -> Iterator[Step]:
         return
     layer = job.target
     for index in range(layer.stack * layer.chunks):
-        rows, cols, side = layer.matrix_rows, layer.cols, layer.scheme.block.rows if layer.scheme else WHOLE
+        rows, cols, side = layer.matrix_rows, layer.cols, layer.scheme.unit.rows if layer.scheme else WHOLE
         if layer.transposed:
             target, _ = oriented(job, index)
             rows, cols, side = target.rows, target.cols, target.block.rows
-        side, row_bytes = side if side < WHOLE else 1, cols * layer.element.itemsize
+        side, row_bytes = side if side < WHOLE else 1, cols * layer.element.bits // 8
         for span in spans(range(rows), max(TASK_BYTES // row_bytes // side, 1) * side):
             yield Step(job, index, span, len(span) * row_bytes)
 

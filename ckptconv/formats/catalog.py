@@ -11,11 +11,13 @@ from ckptconv.formats.dialect import SEE_FORMATS, Dialect, Writer
 from ckptconv.formats.fp8 import Fp8, Fp8Writer, Undeclared
 from ckptconv.formats.gpt_oss import GptOss
 from ckptconv.formats.layer import Layer
-from ckptconv.formats.modelopt import ModelOpt
+from ckptconv.formats.modelopt import ModelOpt, ModelOptWriter
 from ckptconv.formats.modelslim import TYPES, ModelSlim, ModelSlimWriter
+from ckptconv.formats.w4afp8 import EXPERTS, W4afp8, W4afp8Writer
 from ckptconv.model.config import ModelConfig
 from ckptconv.schemes import (
     BF16,
+    COLUMN_PAIRS,
     DEFAULT_BLOCK,
     E4M3,
     F16,
@@ -25,17 +27,21 @@ from ckptconv.schemes import (
     INT8,
     MX_BLOCK,
     NV_BLOCK,
+    OFFSET_COLUMN_PAIRS,
     PER_ROW,
     PER_TENSOR,
+    Block,
     Element,
     Scheme,
+    SecondScale,
 )
 from ckptconv.storage.files import Folder
 
 # The first that claims a checkpoint reads it.
-DIALECTS: tuple[type[Dialect], ...] = (ModelSlim, ModelOpt, CompressedTensors, Fp8, GptOss, Undeclared)
+DIALECTS: tuple[type[Dialect], ...] = (ModelSlim, W4afp8, ModelOpt, CompressedTensors, Fp8, GptOss, Undeclared)
 WRITERS: dict[str, Writer] = {
-    writer.dialect.name: writer for writer in (Fp8Writer(), CompressedTensorsWriter(), ModelSlimWriter())
+    writer.dialect.name: writer
+    for writer in (Fp8Writer(), CompressedTensorsWriter(), ModelOptWriter(), W4afp8Writer(), ModelSlimWriter())
 }
 
 FLOAT_FORMATS = {"bf16": BF16, "fp16": F16, "fp32": F32}
@@ -50,23 +56,40 @@ class Format:
 
     scheme: Scheme
     dialects: tuple[type[Dialect], ...]  # the first is the default
-    dynamic: str | None = None  # what a layer gets where it needs its inputs quantized as they come
+    dynamic: str | None = None  # what a layer gets where it can have no static input scale
+    rest: str | None = None  # for a 4-bit one: what a MoE's other linears get, if not their source's own 8 bits
+    groups: tuple[Block, ...] = ()  # those that `--block` can choose from, the largest first
+    may_be_static: bool = False  # it stores input scales if there are any, and loads without them too
 
     def __post_init__(self) -> None:
         if not self.scheme.checked().can_be_encoded:
             raise NotImplementedError(f"no kernel writes {self.scheme}")
 
     def is_that_of(self, scheme: Scheme) -> bool:
-        """Whether a stored scheme is this format, whatever the type of its scales."""
-        return scheme._replace(scale_dtype=self.scheme.scale_dtype, zero_point=False) == self.scheme
+        """Whether a stored scheme is this format, whatever the type of its scales and the form of its second one."""
+        own = self.scheme
+        alike = scheme._replace(
+            scale_dtype=own.scale_dtype,
+            zero_point=False,
+            second_scale=scheme.second_scale and own.second_scale,
+            block=own.block if scheme.block in self.groups else scheme.block,
+            activations=own.activations if self.may_be_static else scheme.activations,
+        )
+        return alike == own
 
     def scheme_for(self, model_dtype: Element) -> Scheme:
         follows_model = self.scheme.scale_dtype == _MODEL
         return self.scheme._replace(scale_dtype=model_dtype.dtype) if follows_model else self.scheme
 
 
-def _ascend(kind: str, dynamic: str | None = None) -> Format:
-    return Format(TYPES[kind]._replace(scale_dtype=_MODEL), _ASCEND, dynamic)
+def _ascend(kind: str, dynamic: str | None = None, rest: str | None = None) -> Format:
+    return Format(TYPES[kind]._replace(scale_dtype=_MODEL), _ASCEND, dynamic, rest)
+
+
+_INT4_GROUPS = tuple(Block(1, size) for size in (128, 64, 32))
+_INT4 = Scheme(INT4, _INT4_GROUPS[0], _MODEL, activations="float", packing=OFFSET_COLUMN_PAIRS)
+_NVFP4 = Scheme(FP4, NV_BLOCK, E4M3.dtype, activations="static", packing=COLUMN_PAIRS, second_scale=SecondScale.DIVIDES)
+_MXFP4 = Scheme(FP4, MX_BLOCK, "U8", power_of_two=True, activations="float", packing=COLUMN_PAIRS)
 
 
 FORMATS = {
@@ -78,19 +101,23 @@ FORMATS = {
     "mxfp8": Format(Scheme(E4M3, MX_BLOCK, "U8", power_of_two=True), _CT),
     "w8a8": Format(Scheme(INT8, PER_ROW, _MODEL), _CT),
     "w8a8-static": Format(Scheme(INT8, PER_ROW, _MODEL, activations="static"), _CT, "w8a8"),
+    "int4": Format(_INT4, _CT, groups=_INT4_GROUPS),
+    "nvfp4": Format(_NVFP4, (CompressedTensors, ModelOpt), "nvfp4a16"),
+    "nvfp4a16": Format(_NVFP4._replace(activations="float"), (CompressedTensors, ModelOpt)),
+    "mxfp4": Format(_MXFP4, _CT),
+    "w4afp8": Format(EXPERTS, (W4afp8,), rest="fp8-block", may_be_static=True),
     "ascend-w8a8-dynamic": _ascend("W8A8_DYNAMIC"),
     "ascend-w8a8": _ascend("W8A8", "ascend-w8a8-dynamic"),
     "ascend-w8a8-mix": _ascend("W8A8_MIX", "ascend-w8a8-dynamic"),
     "ascend-w8a16": _ascend("W8A16", "ascend-w8a8-dynamic"),
     "ascend-mxfp8": Format(TYPES["W8A8_MXFP8"], _ASCEND),
+    "ascend-w4a8": _ascend("W4A8_DYNAMIC", rest="ascend-w8a8-dynamic"),
+    "ascend-mxfp4": Format(TYPES["W4A8_MXFP"], _ASCEND, rest="ascend-mxfp8"),
 }
 READ_ONLY = {
     "other FP8": "e4m3fnuz, e5m2 and e5m2fnuz weights; `quant_method: mxfp8`; ModelOpt FP8",
     "other INT8": "asymmetric, per-tensor or per-group weights; ModelSlim's older layout",
-    "mxfp4": "compressed-tensors, gpt-oss, DeepSeek V4's experts",
-    "nvfp4": "compressed-tensors, ModelOpt",
-    "int4": "compressed-tensors' symmetric packed INT4, as in Kimi",
-    "ascend-w4a8": "ModelSlim's W4A8_DYNAMIC",
+    "other 4-bit": "MXFP4 with quantized inputs; gpt-oss; DeepSeek V4's experts; INT4 per row or with 8-bit inputs",
 }
 
 
@@ -99,11 +126,17 @@ def format_name(typed: str) -> str:
     name = typed.strip().lower().replace("_", "-")
     name = {element.name: short for short, element in FLOAT_FORMATS.items()}.get(name, name)
     if name not in FORMATS and name not in FLOAT_FORMATS:
-        if usual := {"int8": "w8a8", "fp8": "fp8-block"}.get(name):
+        if usual := {"int8": "w8a8", "fp8": "fp8-block", "w4a16": "int4", "fp4": "nvfp4a16", "w4a8": "w4afp8"}.get(
+            name
+        ):
             hint = f"did you mean {usual}? `ckptconv formats` lists all"
             raise refusal(Code.BAD_OPTION, typed, f"{typed!r} is not one format", hint)
         raise unknown_name("format", typed, [*FLOAT_FORMATS, *FORMATS])
     return name
+
+
+def holds(writer: Writer, format: str) -> bool:
+    return writer.dialect in FORMATS[format].dialects or format in writer.also_holds
 
 
 def dialect_of(config: ModelConfig, folder: Folder) -> Dialect:
@@ -125,7 +158,7 @@ def _name_of(scheme: Scheme, dialect: str) -> str:
     for name, found in FORMATS.items():
         if found.is_that_of(scheme) and any(each.name == dialect for each in found.dialects):
             return name
-    return "ascend-w4a8" if dialect == ModelSlim.name else _nearest_name(scheme)
+    return "ascend-mxfp4" if dialect == ModelSlim.name else _nearest_name(scheme)
 
 
 def _nearest_name(scheme: Scheme) -> str:

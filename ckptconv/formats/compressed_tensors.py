@@ -18,6 +18,7 @@ from ckptconv.formats.dialect import (
     Writer,
     code_element,
     config_block,
+    packed_weight,
     unsupported,
     weight_name,
 )
@@ -27,11 +28,14 @@ from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.model.roles import any_of
 from ckptconv.schemes import (
     COLUMN_PAIRS,
+    E4M3,
     EXPONENT_DTYPES,
     FLOATS,
     FP4,
     INT4,
+    INT8,
     MX_BLOCK,
+    OFFSET_COLUMN_PAIRS,
     PER_ROW,
     PER_TENSOR,
     WHOLE,
@@ -50,6 +54,8 @@ _METHOD = "compressed-tensors"
 _HEAD = "re:.*lm_head$"
 _CODES_IN_A_WORD = 8
 _PACKED_ELEMENTS = {("float", "U8"): FP4, ("int", "I32"): INT4}
+_PACKINGS = {FP4: COLUMN_PAIRS, INT4: OFFSET_COLUMN_PAIRS}
+_INPUT_ELEMENTS = {("float", 8): E4M3, ("int", 8): INT8, ("float", 4): FP4, ("int", 4): INT4}
 
 
 class _Targets:
@@ -80,7 +86,7 @@ class CompressedTensors(Dialect):
         "weight_shape": "shape",
         "input_scale": "input_scale",
         "input_zero_point": "input_zero_point",
-        "input_global_scale": "kernel_only",
+        "input_global_scale": "input_scale",  # like the second scale, it divides
     }
     quantizes_heads = True
 
@@ -116,15 +122,18 @@ class CompressedTensors(Dialect):
             raise refusal(Code.CONFIG_MISMATCH, weight.name, message, "add it to the `targets` of its group")
         args = section(group, "weights")
         is_packed = weight.name.endswith("_packed") or args.get("num_bits") == 4
+        element = _packed_element(args, weight) if is_packed else code_element(weight)
+        inputs = _input_element(group) if is_packed else None
         return Scheme(
-            _packed_element(args, weight) if is_packed else code_element(weight),
+            element,
             _block(args, weight),
             scale.dtype,
             power_of_two=scale.dtype in EXPONENT_DTYPES,
             zero_point=args.get("symmetric") is False or "zero_point" in parts,
             activations=_activations(group),
-            packing=COLUMN_PAIRS if is_packed else None,
+            packing=_PACKINGS.get(element),
             second_scale=SecondScale.DIVIDES if "second_scale" in parts else None,
+            input_element=None if inputs == element else inputs,
         )
 
     def unpacked_shape(self, parts: Parts, scheme: Scheme) -> tuple[int, ...]:
@@ -224,7 +233,13 @@ def describes(group: Json, scheme: Scheme, weight: Tensor) -> bool:
 
 def _activations(group: Json) -> Activations:
     inputs = section(group, "input_activations")
-    return "float" if not inputs else "dynamic" if inputs.get("dynamic") else "static"
+    is_dynamic = inputs.get("dynamic") and word(inputs.get("dynamic")) != "local"  # which is under a static scale
+    return "float" if not inputs else "dynamic" if is_dynamic else "static"
+
+
+def _input_element(group: Json) -> Element | None:
+    inputs = section(group, "input_activations")
+    return _INPUT_ELEMENTS.get((word(inputs.get("type")), whole_number(inputs.get("num_bits")) or 8))
 
 
 def _is_mx(scheme: Scheme) -> bool:
@@ -241,7 +256,7 @@ class CompressedTensorsWriter(Writer):
         is_chunked = layer.chunks > 1 and len(layer.shape) == 2
         if is_chunked and scheme.block.rows < WHOLE and layer.matrix_rows % scheme.block.rows:
             return "compressed-tensors cannot describe a grid that restarts in each chunk; --dialect fp8 can"
-        return None
+        return super().objection(layer, scheme)
 
     def scale_dtype(self, scheme: Scheme, source: Scheme) -> str:
         if _is_mx(scheme):
@@ -255,8 +270,18 @@ class CompressedTensorsWriter(Writer):
             "weight": Tensor(weight_name(layer), scheme.element.dtype, layer.oriented(*layer.shape[-2:])),
             "scale": Tensor(weight_name(layer, "weight_scale"), scheme.scale_dtype, grid),
         }
+        if scheme.packing:
+            dtype = "I32" if scheme.element.is_integer else "U8"
+            parts["weight"] = packed_weight(f"{name}.weight_packed", dtype, layer, scheme.packing)
+        if scheme.element == INT4:
+            parts["shape"] = Tensor(f"{name}.weight_shape", "I64", (2,))
+        if scheme.second_scale:
+            parts["second_scale"] = Tensor(f"{name}.weight_global_scale", "F32", (1,))
         if scheme.is_static:
-            parts["input_scale"] = Tensor(f"{name}.input_scale", scheme.scale_dtype, (1,))
+            suffix, dtype = (
+                ("input_global_scale", "F32") if scheme.second_scale else ("input_scale", scheme.scale_dtype)
+            )
+            parts["input_scale"] = Tensor(f"{name}.{suffix}", dtype, (1,))
         return parts
 
     def describe(self, output: Output) -> Description:
@@ -272,7 +297,7 @@ class CompressedTensorsWriter(Writer):
             # A head is no `Linear` to an engine, and lies wherever the engine nests the language model.
             heads = [_HEAD] if any(module.endswith("lm_head") for module in modules) else []
             targets = (_targets(modules, output.aliases) if len(members) > 1 else ["Linear"]) + heads
-            groups[f"group_{number}"] = _describe_group(scheme, targets)
+            groups[f"group_{number}"] = describe_group(scheme, targets)
         formats = {group["format"] for group in groups.values()}
         settings = {
             "quant_method": _METHOD,
@@ -308,23 +333,30 @@ def _ignored(output: Output) -> list[str]:
     return own + output.aliases.of(own) + [f"re:{pattern}" for pattern in patterns]
 
 
-def _describe_group(scheme: Scheme, targets: list[str]) -> Json:
-    kind = "int" if scheme.element.is_integer else "float"
-    common: Json = {"num_bits": 8, "type": kind, "symmetric": True}
-    weights: Json
+def describe_group(scheme: Scheme, targets: list[str]) -> Json:
+    """An entry of `config_groups`."""
+    kind, bits = "int" if scheme.element.is_integer else "float", scheme.element.bits
+    common: Json = {"num_bits": bits, "type": kind, "symmetric": True}
+    name, dynamic = f"{kind}-quantized", "local" if scheme.second_scale else not scheme.is_static
+    weights: Json = {"strategy": "group", "group_size": scheme.block.cols}
     if _is_mx(scheme):
-        weights = inputs = {"strategy": "group", "group_size": scheme.block.cols, "scale_dtype": "torch.uint8"}
+        name = "mxfp4-pack-quantized" if scheme.packing else "mxfp8-quantized"
+        weights = inputs = weights | {"scale_dtype": "torch.uint8"}
+    elif scheme.second_scale:
+        name = "nvfp4-pack-quantized"
+        weights = inputs = weights | {"strategy": "tensor_group", "scale_dtype": "torch.float8_e4m3fn"}
+    elif scheme.packing:
+        name, inputs = "pack-quantized", {}
     elif scheme.block == PER_TENSOR:  # fused experts take per-tensor weights only with per-tensor inputs
         weights = inputs = {"strategy": "tensor"}
     elif scheme.block == PER_ROW:
         weights, inputs = {"strategy": "channel"}, {"strategy": "tensor" if scheme.is_static else "token"}
     else:
-        weights = {"strategy": "block", "block_structure": list(scheme.block)}
-        inputs = {"strategy": "group", "group_size": scheme.block.cols}
+        weights, inputs = {"strategy": "block", "block_structure": list(scheme.block)}, weights
     return {
         "targets": targets,
-        "format": "mxfp8-quantized" if _is_mx(scheme) else f"{kind}-quantized",
+        "format": name,
         "weights": common | weights | {"dynamic": False},
-        "input_activations": common | inputs | {"dynamic": not scheme.is_static},
+        "input_activations": None if scheme.activations == "float" else common | inputs | {"dynamic": dynamic},
         "output_activations": None,
     }

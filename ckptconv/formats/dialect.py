@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
 from ckptconv.errors import CkptconvError, Code, Fault, refusal, show_shape
 from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.kernels.interface import HostArray
 from ckptconv.model.config import ModelConfig, whole_number
-from ckptconv.schemes import CODES, E4M3, FLOATS, PER_ROW, PER_TENSOR, Block, Element, Scheme
+from ckptconv.schemes import CODES, E4M3, FLOATS, PER_ROW, PER_TENSOR, Block, Element, Packing, Scheme
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.jsonfile import Json
 
 _LARGEST_BLOCK_SIDE = 1 << 20
+_CODES_IN_A_WORD = 8
+_LONGEST_SEARCHED_ROW = 1 << 20
 SEE_FORMATS = "`ckptconv formats` lists what can be read"
 CONVERT_AGAIN = "convert it again from its source"
 
@@ -52,6 +54,10 @@ class Dialect:
     def scheme(self, module: str, parts: Parts) -> Scheme:
         """The scheme of a weight that has a scale. Shapes are checked by the caller."""
         raise NotImplementedError
+
+    def owner_of(self, module: str, tensors: Collection[str]) -> str:
+        """The linear that a module's tensors belong to, which is usually that module."""
+        return module
 
     def unpacked_shape(self, parts: Parts, scheme: Scheme) -> tuple[int, ...]:
         """The shape in weights of a layer whose scheme has a packing."""
@@ -137,13 +143,18 @@ class Writer:
     keeps_own_stacks: ClassVar[bool] = False  # those that a family names in its own way, if they cannot be split
     splits_float_experts: ClassVar[bool] = False
     mixes_schemes: ClassVar[bool] = True
+    also_holds: ClassVar[tuple[str, ...]] = ()  # formats that it takes only beside one of its own
     asymmetric_inputs: ClassVar[bool] = False
     stores_tied_head: ClassVar[bool] = False
     bias_dtype: ClassVar[str | None] = None  # of a quantized linear, if not the source's
 
     def objection(self, layer: Layer, scheme: Scheme) -> str | None:
         """Why the dialect cannot describe this layer in the scheme, if it cannot."""
-        return None
+        return packing_objection(layer, scheme)
+
+    def as_stored(self, scheme: Scheme) -> Scheme:
+        """A format's scheme, in this dialect's own form of it."""
+        return scheme
 
     def scale_dtype(self, scheme: Scheme, source: Scheme) -> str:
         """The dtype that keeps a copied layer's scales exact."""
@@ -162,6 +173,24 @@ class Writer:
     def describe(self, output: Output) -> Description:
         """The `quantization_config`, with `output.unquantized` as its skip list, and any files beside the config."""
         raise NotImplementedError
+
+
+def packing_objection(layer: Layer, scheme: Scheme) -> str | None:
+    """4-bit codes are written only in whole groups and whole bytes."""
+    if scheme.packing is None:
+        return None
+    step = scheme.block.cols if scheme.block != PER_ROW else 1 if scheme.packing.along_rows else _CODES_IN_A_WORD
+    if layer.cols % step:
+        return f"its {layer.cols} columns are not a multiple of {step}"
+    if scheme.block == PER_ROW and layer.cols > _LONGEST_SEARCHED_ROW:
+        return f"its rows are over {_LONGEST_SEARCHED_ROW:,} weights long"
+    return "it has an odd number of rows" if layer.linears()[0].rows % scheme.unit.rows else None
+
+
+def packed_weight(name: str, dtype: str, layer: Layer, packing: Packing) -> Tensor:
+    rows, cols = layer.shape
+    in_an_element = 2 * Tensor(name, dtype, ()).itemsize
+    return Tensor(name, dtype, (rows // in_an_element, cols) if packing.along_rows else (rows, cols // in_an_element))
 
 
 def unsupported(subject: str, what: str) -> CkptconvError:

@@ -23,7 +23,17 @@ from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.model.config import ModelConfig, names, word
 from ckptconv.model.groups import expert_of
 from ckptconv.model.roles import role_of
-from ckptconv.schemes import COLUMN_PAIRS, DEFAULT_BLOCK, EXPONENT_DTYPES, FP4, MX_BLOCK, PER_TENSOR, Element, Scheme
+from ckptconv.schemes import (
+    COLUMN_PAIRS,
+    DEFAULT_BLOCK,
+    E4M3,
+    EXPONENT_DTYPES,
+    FP4,
+    MX_BLOCK,
+    PER_TENSOR,
+    Element,
+    Scheme,
+)
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.jsonfile import Json
@@ -76,7 +86,7 @@ class Fp8(Dialect):
         if weight.dtype in ("I8", "U8"):  # DeepSeek V4's experts: two e2m1 codes to a byte
             if not is_exponent:
                 raise unsupported(weight.name, f"{weight.dtype} with no config that says how to read it")
-            return Scheme(FP4, MX_BLOCK, scale.dtype, power_of_two=True, packing=COLUMN_PAIRS)
+            return Scheme(FP4, MX_BLOCK, scale.dtype, power_of_two=True, packing=COLUMN_PAIRS, input_element=E4M3)
         evident = evident_block(weight, scale)
         is_scalar = evident == PER_TENSOR and len(scale.shape) < len(weight.shape)
         block = PER_TENSOR if is_scalar else self.block or evident or DEFAULT_BLOCK
@@ -136,7 +146,7 @@ class Undeclared(Fp8):
 
 
 class Fp8Writer(Writer):
-    dialect = Fp8
+    dialect: ClassVar[type[Dialect]] = Fp8
     stacks_experts = keeps_own_stacks = True
     mixes_schemes = False
 
@@ -152,11 +162,6 @@ class Fp8Writer(Writer):
     def describe(self, output: Output) -> Description:
         scheme = output.layers[0].scheme
         assert scheme
-        # Loaders differ in how they mark a regex, and each takes the others' for names that match nothing.
-        skipped = output.unquantized + output.aliases.of(output.unquantized) + output.aliases.head_patterns()
-        for module in output.unquantized:
-            if module.endswith(".experts"):  # a loader may ask about the block that holds the experts
-                skipped.append(f"re:{re.escape(module.removesuffix('.experts'))}$")
         settings: Json = {
             "quant_method": "fp8",
             "activation_scheme": "dynamic",
@@ -167,4 +172,13 @@ class Fp8Writer(Writer):
             settings["scale_fmt"] = "ue8m0"
         if grid := next(filter(None, (layer.expert_grid for layer in output.layers)), None):
             settings["expert_grid"] = grid
-        return Description(settings | dict.fromkeys(SKIP_KEYS, skipped), {})
+        return Description(settings | skip_lists(output), {})
+
+
+def skip_lists(output: Output) -> Json:
+    # Loaders differ in how they mark a regex, and each takes the others' for names that match nothing.
+    skipped = output.unquantized + output.aliases.of(output.unquantized) + output.aliases.head_patterns()
+    for module in output.unquantized:
+        if module.endswith(".experts"):  # a loader may ask about the block that holds the experts
+            skipped.append(f"re:{re.escape(module.removesuffix('.experts'))}$")
+    return dict.fromkeys(SKIP_KEYS, skipped)

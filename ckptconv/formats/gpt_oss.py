@@ -1,4 +1,4 @@
-"""`quant_method: mxfp4`, as gpt-oss is released. Read only."""
+"""`quant_method: mxfp4`, as gpt-oss is released. It is written only by `--like`."""
 
 from __future__ import annotations
 

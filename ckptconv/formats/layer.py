@@ -23,7 +23,7 @@ Part = Literal[
     "deq_scale",  # Ascend: input_scale * scale
     "quant_bias",  # Ascend: the bias and the input's zero point, in the integer product's units
     "shape",
-    "kernel_only",  # no part of the weight's value
+    "scale_bias",  # Ascend's W4A8: what its kernel adds back after it has shifted the inputs
 ]
 Parts = Mapping[Part, Tensor]
 
@@ -62,7 +62,7 @@ class Matrix(NamedTuple):
     name: str  # of the stored weight, for messages
     rows: int
     cols: int
-    element: Element  # as kernels hold it, so for 4 bits their carrier
+    element: Element
     weight: Window
     block: Block = PER_TENSOR
     scale: Window | None = None
@@ -187,9 +187,8 @@ class Layer(NamedTuple):
         if second and effect:
             second_scale = MatrixScale(second, index * second.numel // (self.stack * self.chunks), effect)
         zero_point = grid(parts.get("zero_point")) if scheme.zero_point else None
-        element = scheme.element.carrier
         return Matrix(
-            weight.name, rows, cols, element, window, scheme.block, grid(scale), zero_point, second_scale, scheme
+            weight.name, rows, cols, scheme.element, window, scheme.block, grid(scale), zero_point, second_scale, scheme
         )
 
     def dither(self, index: int) -> Dither:

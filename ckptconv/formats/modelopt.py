@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt's FP8 and NVFP4. Read only."""
+"""NVIDIA ModelOpt's FP8 and NVFP4. NVFP4 is written too, alone or beside MXFP8."""
 
 from __future__ import annotations
 
@@ -6,10 +6,23 @@ from typing import ClassVar
 
 from ckptconv import limits
 from ckptconv.errors import Code, Fault
-from ckptconv.formats.dialect import SEE_FORMATS, Dialect, code_element, evident_block, unsupported
+from ckptconv.formats.compressed_tensors import describe_group
+from ckptconv.formats.dialect import (
+    SEE_FORMATS,
+    Description,
+    Dialect,
+    Output,
+    Writer,
+    code_element,
+    evident_block,
+    packed_weight,
+    packing_objection,
+    unsupported,
+)
 from ckptconv.formats.fp8 import SkipList
-from ckptconv.formats.layer import Part, Parts
+from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.model.config import ModelConfig, names, section, word
+from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.schemes import (
     COLUMN_PAIRS,
     DEFAULT_BLOCK,
@@ -19,14 +32,18 @@ from ckptconv.schemes import (
     MX_BLOCK,
     NV_BLOCK,
     Activations,
+    Element,
     Scheme,
     SecondScale,
 )
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
-from ckptconv.storage.jsonfile import read_json
+from ckptconv.storage.jsonfile import Json, read_json
 
 _SIDECAR = "hf_quant_config.json"
+_PRODUCER = {"name": "modelopt", "version": "0.49.0"}  # engines know the layout by it
+MIXED = "MIXED_PRECISION"
+_CLAIMS = {"fp8": "fp8", "mxfp8": "fp8", "nvfp4": "fp4", "w4a16_nvfp4": "fp4"}
 
 
 class ModelOpt(Dialect):
@@ -64,7 +81,8 @@ class ModelOpt(Dialect):
         is_exponent = scale.dtype in EXPONENT_DTYPES
         second = SecondScale.MULTIPLIES if "second_scale" in parts else None
         if weight.dtype == "U8" and scale.dtype == E4M3.dtype:
-            return Scheme(FP4, NV_BLOCK, scale.dtype, packing=COLUMN_PAIRS, second_scale=second)
+            activations = "float" if self._algorithm_of(module).startswith("w4a16") else "static"
+            return Scheme(FP4, NV_BLOCK, scale.dtype, False, False, activations, COLUMN_PAIRS, second)
         if weight.dtype in ("U8", "I8"):
             raise unsupported(weight.name, f"ModelOpt {self._algorithm.upper()}")
         block = MX_BLOCK if is_exponent else evident_block(weight, scale) or DEFAULT_BLOCK
@@ -73,7 +91,12 @@ class ModelOpt(Dialect):
         )
 
     def claim(self, module: str) -> str | None:
-        return "float" if module in self._skipped else {"fp8": "fp8", "nvfp4": "fp4"}.get(self._algorithm)
+        return "float" if module in self._skipped else _CLAIMS.get(self._algorithm_of(module))
+
+    def _algorithm_of(self, module: str) -> str:
+        layers, expert = section(self.settings, "quantized_layers"), expert_of(module)
+        entry = section(layers, module) or section(layers, expert.parent if expert else fused_name(module))
+        return word(entry.get("quant_algo")) or self._algorithm
 
     def obstacles(self, tensors: dict[str, Tensor]) -> list[Fault]:
         found = [name for name in tensors if name.endswith("pre_quant_scale")][:1]
@@ -81,3 +104,60 @@ class ModelOpt(Dialect):
             Fault(Code.UNSUPPORTED, name, f"{name} scales inputs at run time, which is not supported", SEE_FORMATS)
             for name in found
         ]
+
+
+def algorithm_of(scheme: Scheme) -> str:
+    """The `quant_algo` of a scheme that is written."""
+    return "MXFP8" if not scheme.packing else "NVFP4" if scheme.is_static else "W4A16_NVFP4"
+
+
+class ModelOptWriter(Writer):
+    dialect = ModelOpt
+    also_holds = ("mxfp8",)  # vLLM and SGLang want the scales of its block FP8 under different names
+
+    def objection(self, layer: Layer, scheme: Scheme) -> str | None:
+        if layer.cols % scheme.block.cols:
+            return f"its {layer.cols} columns are not a multiple of {scheme.block.cols}"
+        return packing_objection(layer, scheme)
+
+    def as_stored(self, scheme: Scheme) -> Scheme:
+        return scheme._replace(second_scale=scheme.second_scale and SecondScale.MULTIPLIES)
+
+    def parts(self, layer: Layer, scheme: Scheme, model_dtype: Element) -> Parts:
+        name = layer.name
+        parts: dict[Part, Tensor] = {
+            "weight": Tensor(f"{name}.weight", scheme.element.dtype, layer.shape),
+            "scale": Tensor(f"{name}.weight_scale", scheme.scale_dtype, layer.grid_shape(scheme.block)),
+        }
+        if scheme.packing:
+            parts["weight"] = packed_weight(f"{name}.weight", "U8", layer, scheme.packing)
+            parts["second_scale"] = Tensor(f"{name}.weight_scale_2", "F32", ())
+        if scheme.is_static:
+            parts["input_scale"] = Tensor(f"{name}.input_scale", "F32", ())
+        return parts
+
+    def describe(self, output: Output) -> Description:
+        members: dict[Scheme, dict[str, None]] = {}
+        for layer in output.layers:
+            assert layer.scheme
+            members.setdefault(layer.scheme, {})[_listed_name(layer.name)] = None
+        own = list(dict.fromkeys(map(_listed_name, output.unquantized)))
+        skipped = own + output.aliases.of(own)
+        (first, *others), groups = members, dict[str, Json]()
+        common: Json = {"quant_algo": MIXED if others else algorithm_of(first), "group_size": NV_BLOCK.cols}
+        for scheme, modules in members.items():
+            targets = [*modules, *output.aliases.of(list(modules))] if others else ["Linear"]
+            groups[f"group_{len(groups)}"] = describe_group(scheme, targets)
+            if others:
+                entry = {"quant_algo": algorithm_of(scheme), "group_size": scheme.block.cols}
+                common.setdefault("quantized_layers", {}).update(dict.fromkeys(targets, entry))
+        settings = {"quant_method": self.dialect.name, **common, "ignore": skipped, "config_groups": groups}
+        sidecar = common | {"kv_cache_quant_algo": None, "exclude_modules": skipped}
+        return Description(
+            settings | {"producer": _PRODUCER}, {_SIDECAR: {"producer": _PRODUCER, "quantization": sidecar}}
+        )
+
+
+def _listed_name(module: str) -> str:
+    expert = expert_of(module)
+    return expert.parent if expert else module

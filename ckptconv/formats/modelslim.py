@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import ClassVar
 
 import numpy as np
@@ -17,13 +17,28 @@ from ckptconv.formats.dialect import (
     Output,
     Writer,
     kind_of,
+    packed_weight,
     unsupported,
 )
 from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.kernels.interface import HostArray
 from ckptconv.model.config import ModelConfig, section
 from ckptconv.model.groups import expert_of
-from ckptconv.schemes import BF16, E4M3, F16, INT4, INT8, MX_BLOCK, PER_ROW, ROW_PAIRS, Element, Scheme
+from ckptconv.model.projections import Cut, projection_of
+from ckptconv.schemes import (
+    BF16,
+    COLUMN_PAIRS,
+    E4M3,
+    F16,
+    FP4,
+    INT4,
+    INT8,
+    MX_BLOCK,
+    PER_ROW,
+    ROW_PAIRS,
+    Element,
+    Scheme,
+)
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.jsonfile import Json, read_json
@@ -32,15 +47,20 @@ DESCRIPTION = "quant_model_description.json"
 ROTATION_FILE = "optional/quarot.safetensors"
 MTP_ROTATION = "rot.weight"
 
+_MXFP4 = Scheme(FP4, MX_BLOCK, "U8", power_of_two=True, packing=COLUMN_PAIRS)
 # In the order of precedence for `model_quant_type`.
 TYPES = {
+    "W4A8_DYNAMIC": Scheme(INT4, PER_ROW, packing=ROW_PAIRS, input_element=INT8),
     "W8A16": Scheme(INT8, PER_ROW, activations="float"),
     "W8A8_DYNAMIC": Scheme(INT8, PER_ROW),
     "W8A8_MIX": Scheme(INT8, PER_ROW, activations="mix"),
     "W8A8": Scheme(INT8, PER_ROW, activations="static"),
     "W8A8_MXFP8": Scheme(E4M3, MX_BLOCK, "U8", power_of_two=True),
-    "W4A8_DYNAMIC": Scheme(INT4, PER_ROW, packing=ROW_PAIRS),
+    "W4A8_MXFP": _MXFP4._replace(input_element=E4M3),
+    "W4A4_MXFP4": _MXFP4,
 }
+_WEIGHT_DTYPES = {INT4: "I8", FP4: "U8"}
+BIAS_SLICES, INPUT_SHIFT = 16, 8  # W4A8's kernel takes that much off its inputs, and `scale_bias` puts it back
 _SUFFIXES: dict[str, Part] = {
     "weight": "weight",
     "weight_scale": "scale",
@@ -49,7 +69,7 @@ _SUFFIXES: dict[str, Part] = {
     "input_offset": "input_zero_point",
     "deq_scale": "deq_scale",
     "quant_bias": "quant_bias",
-    "scale_bias": "kernel_only",
+    "scale_bias": "scale_bias",
 }
 _SUFFIX_OF = {part: suffix for suffix, part in _SUFFIXES.items()}
 _RUN_TIME = re.compile(r"\.(?:div\.mul_scale|heads_rotation|kronecker_rotation_[mn]|weight_(?:scale|offset)_second)$")
@@ -60,11 +80,23 @@ _HARDWARE_DROPS = 0x1FFF  # the bits of an I64 deq_scale that the NPU ignores
 
 
 def type_of(scheme: Scheme) -> str:
+    kind = scheme.element, scheme.activations, scheme.input_element
     return next(
-        name
-        for name, known in TYPES.items()
-        if (known.element, known.activations) == (scheme.element, scheme.activations)
+        name for name, known in TYPES.items() if (known.element, known.activations, known.input_element) == kind
     )
+
+
+def _weight_dtype(scheme: Scheme) -> str:
+    return _WEIGHT_DTYPES.get(scheme.element, scheme.element.dtype)
+
+
+def _has_mx(kinds: Iterable[str]) -> bool:
+    return any(TYPES[kind].block == MX_BLOCK for kind in TYPES.keys() & kinds)
+
+
+def bias_slices(module: str) -> int:
+    """A layer whose columns are split among ranks has a `scale_bias` for each share."""
+    return BIAS_SLICES if projection_of(module).cut is Cut.COLUMNS else 1
 
 
 def _deq_scale_dtype(module: str, model_dtype: Element) -> str:
@@ -76,7 +108,7 @@ def _needed_parts(module: str, scheme: Scheme) -> list[Part]:
         return ["scale"]
     dynamic: list[Part] = [] if scheme.activations == "static" else ["scale", "zero_point"]
     if not scheme.is_static:
-        return [*dynamic, "kernel_only"] if scheme.packing else dynamic
+        return [*dynamic, "scale_bias"] if scheme.packing else dynamic
     # Fused experts have a slot for only these two, and fail on any other.
     static: list[Part] = ["input_zero_point", "deq_scale"]
     return dynamic + static + ([] if dynamic and expert_of(module) else ["input_scale", "quant_bias"])
@@ -115,7 +147,7 @@ class ModelSlim(Dialect):
 
     def scheme(self, module: str, parts: Parts) -> Scheme:
         weight, kind = parts["weight"], self._type(f"{module}.weight")
-        if kind in (None, "FLOAT") or (kind in TYPES and weight.dtype != TYPES[kind].element.carrier.dtype):
+        if kind in (None, "FLOAT") or (kind in TYPES and weight.dtype != _weight_dtype(TYPES[kind])):
             message = f"{weight.name} is {weight.dtype}, but {self._file} lists it as {kind or 'nothing'}"
             raise refusal(Code.DESCRIPTION_MISMATCH, weight.name, message, "give it its type in the description")
         if kind not in TYPES:
@@ -166,7 +198,7 @@ class ModelSlim(Dialect):
             if name.endswith(".weight") and name not in tensors and not self._is_only_looked_up(name, tensors):
                 message = f"{self._file} lists {name}, which no shard holds"
                 faults.append(Fault(Code.MISSING_TENSOR, name, message, CONVERT_AGAIN))
-        problems = self._loader_problems(tensors, has_mx="W8A8_MXFP8" in expected.values())
+        problems = self._loader_problems(tensors, has_mx=_has_mx(expected.values()))
         return faults + [Fault(Code.CONFIG_MISMATCH, self._file, text, "remove or correct it") for text in problems]
 
     def lint_layer(self, layer: Layer, scheme: Scheme, model_dtype: Element) -> Iterator[Fault]:
@@ -197,7 +229,7 @@ class ModelSlim(Dialect):
         if self._file != DESCRIPTION:
             yield f"the description is named {self._file}, and the loader looks only for {DESCRIPTION}"
         if has_mx and self.settings.get("group_size") == 0:
-            yield "`group_size` is 0 beside MXFP8 layers"
+            yield "`group_size` is 0 beside MX layers"
 
 
 class ModelSlimWriter(Writer):
@@ -205,6 +237,11 @@ class ModelSlimWriter(Writer):
     model_dtypes = (BF16, F16)
     splits_float_experts = asymmetric_inputs = stores_tied_head = True
     bias_dtype = "F32"
+
+    def objection(self, layer: Layer, scheme: Scheme) -> str | None:
+        if scheme.element == INT4 and layer.cols % (slices := bias_slices(layer.linears()[0].name)):
+            return f"its {layer.cols} columns are not a multiple of {slices}"
+        return super().objection(layer, scheme)
 
     def scale_dtype(self, scheme: Scheme, source: Scheme) -> str:
         return scheme.scale_dtype if scheme.power_of_two else "F32"
@@ -219,7 +256,11 @@ class ModelSlimWriter(Writer):
             "input_zero_point": ("F32", (1,)),
             "deq_scale": (_deq_scale_dtype(layer.name, model_dtype), (rows,)),
             "quant_bias": ("I32", (rows,)),
+            "scale_bias": ("F32", (rows, bias_slices(layer.name))),
         }
+        if scheme.packing:
+            packed = packed_weight(layer.name, _weight_dtype(scheme), layer, scheme.packing)
+            layouts["weight"] = packed.dtype, packed.shape
         wanted: list[Part] = ["weight", *_needed_parts(layer.name, scheme)]
         return {part: Tensor(f"{layer.name}.{_SUFFIX_OF[part]}", *layouts[part]) for part in wanted}
 
@@ -227,6 +268,8 @@ class ModelSlimWriter(Writer):
         self, layer: Layer, scales: HostArray, row_sums: HostArray, bias: HostArray, inputs: InputScale | None
     ) -> dict[Part, HostArray]:
         derived: dict[Part, HostArray] = {"zero_point": np.zeros_like(scales)}
+        if "scale_bias" in layer.parts:
+            derived["scale_bias"] = INPUT_SHIFT * scales[:, None] * row_sums.reshape(len(scales), -1).astype(np.float32)
         if inputs is None:
             return derived
         derived["deq_scale"] = deq_scale = scales * np.float32(inputs.scale)
@@ -253,7 +296,7 @@ class ModelSlimWriter(Writer):
             "version": "1.0.0",
             "model_quant_type": [kind for kind in TYPES if kind in used][-1],
             "metadata": {},
-            "group_size": MX_BLOCK.cols if "W8A8_MXFP8" in used else 0,
+            "group_size": MX_BLOCK.cols if _has_mx(used) else 0,
             "optional": section(output.source.settings, "optional") if isinstance(output.source, ModelSlim) else {},
         }
         if MTP_ROTATION in entries:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from ckptconv.kernels.cpu_linker import run
-from ckptconv.kernels.interface import BITS, Grid, HostArray, Slots
-from ckptconv.schemes import Block, Element, Packing, Scheme
+from ckptconv.kernels.interface import BITS, SEARCH_LANES, Grid, HostArray, Slots
+from ckptconv.kernels.search import RUN, Search
+from ckptconv.schemes import F32, Block, Element, Packing, Scheme
 
 # Loops for these widths are compiled apart: with a constant trip count they have no set-up cost per block.
-_UNROLLED_WIDTHS = (16, 32, 128)
+_UNROLLED_WIDTHS = (16, 32, 64, 128)
 _CACHE_LINE = 64
 
 
@@ -39,6 +40,12 @@ def choose_scales(peaks: HostArray, scheme: Scheme) -> HostArray:
 def transpose(data: HostArray, out: HostArray, first: int = 0) -> None:
     """`out[i, first + j] = data[j, i]`, for each row of `out`."""
     run(("transpose_loop", data.itemsize), data, out, first)
+
+
+def pack(codes: HostArray, packing: Packing, out: HostArray) -> None:
+    """The reverse of `Device.unpack`."""
+    assert codes.size == 2 * out.size
+    run(("pack_loop", packing), codes, out)
 
 
 def count_misses(found: HostArray, wanted: HostArray, element: Element, slack: Grid, relative: float) -> int:
@@ -82,8 +89,8 @@ class Cpu:
     def runs(self, array: HostArray, places: HostArray, length: int) -> tuple[HostArray, HostArray]:
         return array, places
 
-    def unpack(self, packed: HostArray, element: Element, packing: Packing, out: HostArray) -> None:
-        run(("unpack_loop", element, packing), packed, out)
+    def unpack(self, packed: HostArray, packing: Packing, out: HostArray) -> None:
+        run(("unpack_loop", packing), packed, out)
 
     def multiply(self, values: HostArray, factors: HostArray) -> None:
         floats = values.view(np.float32)
@@ -106,10 +113,17 @@ class Cpu:
             grid.first_row,
         )
 
-    def peaks(self, values: HostArray, source: Element, block: Block, *, positive: bool = False) -> HostArray:
+    def peaks(self, values: HostArray, source: Element, block: Block, *, side: int = 0) -> HostArray:
         peaks = np.empty(block.grid(*values.shape), np.float32)
-        self._finite &= bool(run(("peaks_loop", source, unrolled_width(block), positive), values, peaks, *block))
+        self._finite &= bool(run(("peaks_loop", source, unrolled_width(block), side), values, peaks, *block))
         return peaks
+
+    def search(self, groups: HostArray, source: Element, search: Search, peaks: HostArray, multiplier: float) -> None:
+        assert peaks.size == len(groups)
+        columns = self.buffer("columns", (groups.shape[1], min(len(groups), SEARCH_LANES)), source)
+        work = self.buffer("search", (1, (RUN + 4 + 4 * len(search.trials)) * SEARCH_LANES), F32).view(np.float32)
+        multipliers = np.array([[multiplier]], np.float32)
+        run(("search_loop", source, search), groups, peaks.reshape(1, -1), multipliers, columns, work)
 
     def quantize(self, values: HostArray, source: Element, scheme: Scheme, out: HostArray) -> HostArray:
         scales = np.empty(scheme.block.grid(*values.shape), np.float32)

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from ckptconv.storage.staging import write_whole
 
-_SOURCES = ("cpu_compiler", "cpu_elements", "cpu_loops", "cpu_rounding", "cpu_tiles", "interface", "../schemes")
+_LOOPS = ("cpu_elements", "cpu_loops", "cpu_rounding", "cpu_search", "cpu_tiles")
+_SOURCES = (*_LOOPS, "cpu_compiler", "interface", "search", "../schemes")
 _NAME = re.compile("[0-9a-f]{64}")
 _DIGEST_BYTES = 32
 _UNUSED_SECONDS = 30 * 24 * 3600

@@ -13,7 +13,7 @@ from llvmlite import binding
 from numba.extending import intrinsic
 
 from ckptconv.errors import Code, refusal
-from ckptconv.kernels import cpu_loops, cpu_rounding
+from ckptconv.kernels import cpu_loops, cpu_rounding, cpu_search
 from ckptconv.kernels.cpu_elements import Loop
 
 _FULL_OPTIMIZATION = 3
@@ -24,7 +24,7 @@ def _loop_of(variant: tuple[object, ...]) -> Loop:
         hint = "unset NUMBA_DISABLE_JIT for this run"
         raise refusal(Code.BAD_OPTION, "numba", "the kernels cannot run with Numba's compiler turned off", hint)
     factory, *arguments = variant
-    loop: Loop = (vars(cpu_loops) | vars(cpu_rounding))[str(factory)](*arguments)
+    loop: Loop = (vars(cpu_loops) | vars(cpu_rounding) | vars(cpu_search))[str(factory)](*arguments)
     return loop
 
 

@@ -15,7 +15,6 @@ import numba
 from llvmlite.ir import FloatType, HalfType, IntType
 from numba import boolean
 from numba import float32 as f32
-from numba import int8 as i8
 from numba import int16 as i16
 from numba import int32 as i32
 from numba.extending import intrinsic
@@ -74,6 +73,15 @@ def accumulate(_: Any, total: Any, term: Any) -> Any:
 
 
 @intrinsic
+def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
+    """`a * b + c`, fused and reordered at will: only for results that are exact."""
+    flags = ["reassoc", "contract"]
+    return a(a, a, a), lambda _, builder, __, args: builder.fadd(
+        builder.fmul(*args[:2], flags=flags), args[2], flags=flags
+    )
+
+
+@intrinsic
 def _has_float16(_: Any) -> Any:
     """Whether the CPU converts float16 itself. Without that, LLVM would call a library that Numba does not link."""
 
@@ -114,7 +122,7 @@ def to_float(bits: Any, element: Element) -> Any:
 
 @inlined
 def from_float(value: Any, element: Element) -> Any:
-    """Round to nearest even. 8-bit types saturate; wider ones overflow to infinity."""
+    """Round to nearest even. Codes saturate; wider ones overflow to infinity."""
     bits = as_bits(value)
     if element.bits == 32:
         return bits
@@ -123,7 +131,8 @@ def from_float(value: Any, element: Element) -> Any:
     if element.mantissa_bits == 0:
         # Adding 1.5 * 2^23 leaves the rounded integer in the low bits. Past 2^22 the bits still order as the value.
         shifted = as_bits(value + f32(12582912))
-        return i32(smaller(larger(shifted, 0x4B400000 - 128), 0x4B400000 + 127) - 0x4B400000)
+        lowest, highest = 0x4B400000 - element.max_code - 1, 0x4B400000 + element.max_code
+        return i32(smaller(larger(shifted, lowest), highest) - 0x4B400000)
     if _has_float16() and element.bits == 16:
         return i32(_to_float16(value))
     dropped = 23 - element.mantissa_bits
@@ -145,12 +154,3 @@ def finite_test(element: Element) -> tuple[Any, Any, int]:
     kind = BITS[element.itemsize].type
     top = (1 << (element.bits - 1)) - 1
     return (kind(-1), kind(-1), top - 1) if element.fnuz else (kind(0), kind(top), element.max_code)
-
-
-@inlined
-def from_nibble(nibble: Any, is_integer: bool, flip: int) -> Any:
-    if is_integer:
-        return i8((nibble ^ flip) - 8)
-    magnitude = i8(nibble & 7)
-    # e2m1 to e4m3: the exponents differ by 6, and e2m1's one subnormal, 0.5, is a normal number.
-    return i8(smaller(i8((magnitude << 2) + 0x30), i8(smaller(magnitude, 2) * 0x30)) | (nibble & 8) << 4)

@@ -23,7 +23,7 @@ _ENTRY = "entry"
 _BRIEF_ELEMENTS = 1 << 15  # a loop over fewer ends sooner than the GIL can change hands
 _LINKED_MACHINES = ("x86_64", "AMD64")  # elsewhere LLVM may abort on the code model, which cannot be caught
 
-Variant = tuple[object, ...]  # the name of a factory in `cpu_loops` or `cpu_rounding`, and its arguments
+Variant = tuple[object, ...]  # the name of a factory in `cpu_loops`, `cpu_rounding` or `cpu_search`, and its arguments
 
 
 class _Linked(NamedTuple):

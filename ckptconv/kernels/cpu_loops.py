@@ -20,7 +20,6 @@ from ckptconv.kernels.cpu_elements import (
     as_float,
     finite_test,
     from_float,
-    from_nibble,
     inlined,
     larger,
     smaller,
@@ -37,8 +36,8 @@ _FINITE = F32.max_code
 
 def _rescale_row(source: Element, target: Element, width: int, zero_point: bool, power_of_two: bool = False) -> Loop:
     """Multiply a row by its scales if the target is a float type, else divide."""
-    invert = target.bits == 8 and power_of_two  # such a reciprocal is exact, and multiplying is faster
-    divide = target.bits == 8 and not invert
+    invert = target.is_code and power_of_two  # such a reciprocal is exact, and multiplying is faster
+    divide = target.is_code and not invert
 
     @inlined
     def convert(bits: Any, zero: Any, scale: Any) -> Any:
@@ -102,10 +101,11 @@ def encode_loop(source: Element, target: Element, width: int) -> Loop:
     return encode
 
 
-def _measure_strip(source: Element, width: int, positive: bool) -> Loop:
+def _measure_strip(source: Element, width: int, side: int) -> Loop:
     """Write the peaks of one row of blocks, and say whether they are finite."""
     _, magnitude_mask, limit = finite_test(source)
-    zero, mask = magnitude_mask * 0, magnitude_mask | -int(positive)
+    zero, mask = magnitude_mask * 0, magnitude_mask | -abs(side)
+    flip = ~magnitude_mask if side < 0 else zero
 
     @inlined
     def measure_strip(values: HostArray, peaks: HostArray, grid_row: int, rows: int, cols: int) -> Any:
@@ -117,7 +117,7 @@ def _measure_strip(source: Element, width: int, positive: bool) -> Loop:
             for grid_col in range(index(peaks.shape[1])):
                 peak, start = zero, grid_col * step
                 for offset in range(smaller(step, length - start)):
-                    peak = larger(peak, values[index(row), start + offset] & mask)
+                    peak = larger(peak, (values[index(row), start + offset] ^ flip) & mask)
                 peaks[at, grid_col] = as_float(larger(as_bits(peaks[at, grid_col]), peak))
         worst = i32(0)
         for grid_col in range(index(peaks.shape[1])):
@@ -128,8 +128,8 @@ def _measure_strip(source: Element, width: int, positive: bool) -> Loop:
     return measure_strip
 
 
-def peaks_loop(source: Element, width: int, positive: bool) -> Loop:
-    measure_strip = _measure_strip(source, width, positive)
+def peaks_loop(source: Element, width: int, side: int) -> Loop:
+    measure_strip = _measure_strip(source, width, side)
 
     @inlined
     def peaks(values: HostArray, out: HostArray, rows: int, cols: int) -> Any:
@@ -171,7 +171,7 @@ def scales_loop(target: Element, dropped_bits: int, step: float) -> Loop:
 
 def quantize_loop(source: Element, target: Element, width: int, dropped_bits: int, step: float) -> Loop:
     """A row of blocks at a time, so that it is encoded while still in the nearest cache."""
-    measure_strip = _measure_strip(source, width, False)
+    measure_strip = _measure_strip(source, width, 0)
     choose_row = _choose_row(target, dropped_bits, step)
     rescale_row = _rescale_row(source, target, width, False, dropped_bits == F32.mantissa_bits)
 
@@ -221,15 +221,15 @@ def squares_loop(source: Element, target: Element) -> Loop:
     return squares
 
 
-def unpack_loop(element: Element, packing: Packing) -> Loop:
-    is_integer, flip, along_rows = element.is_integer, 8 * packing.twos_complement, packing.along_rows
+def unpack_loop(packing: Packing) -> Loop:
+    flip, along_rows = 0 if packing.offset else 8, packing.along_rows
 
     @inlined
     def unpack(packed: HostArray, out: HostArray) -> int:
         for row in range(index(packed.shape[0])):
             for col in range(index(packed.shape[1])):
-                low = from_nibble(i8(packed[row, col] & 15), is_integer, flip)
-                high = from_nibble(i8((packed[row, col] >> 4) & 15), is_integer, flip)
+                low = i8((packed[row, col] & 15 ^ flip) - 8)
+                high = i8((packed[row, col] >> 4 & 15 ^ flip) - 8)
                 if along_rows:
                     out[row + row, col], out[row + row + index(1), col] = low, high
                 else:
@@ -237,6 +237,23 @@ def unpack_loop(element: Element, packing: Packing) -> Loop:
         return 0
 
     return unpack
+
+
+def pack_loop(packing: Packing) -> Loop:
+    flip, along_rows = 0x88 if packing.offset else 0, packing.along_rows
+
+    @inlined
+    def pack(codes: HostArray, out: HostArray) -> int:
+        for row in range(index(out.shape[0])):
+            for col in range(index(out.shape[1])):
+                if along_rows:
+                    low, high = codes[row + row, col], codes[row + row + index(1), col]
+                else:
+                    low, high = codes[row, col + col], codes[row, col + col + index(1)]
+                out[row, col] = i8((low & 15 | high << 4) ^ flip)
+        return 0
+
+    return pack
 
 
 def misses_loop(source: Element) -> Loop:

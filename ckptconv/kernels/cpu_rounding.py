@@ -35,7 +35,7 @@ _FP8_MANTISSAS = 8
 
 def _locate(target: Element) -> Loop:
     """Where `|value| / scale` lies among the codes: its count of steps, the step, and the code of zero steps."""
-    largest = f32(128 if target.is_integer else target.max_value)
+    largest = f32(target.max_code + 1 if target.is_integer else target.max_value)
     dropped, smallest_normal = 23 - target.mantissa_bits, (128 - target.bias) << 23
     shift, is_integer = target.mantissa_bits << 23, target.is_integer
 
@@ -89,6 +89,8 @@ def waves_loop(source: Element, target: Element, unit: int) -> Loop:
     """
     locate, top = _locate(target), f32(target.max_code if target.is_integer else target.max_value)
 
+    fewest_steps = f32(3.5 if target.bits == 8 else 0.5)
+
     # Float32 often holds values that were BF16, and those are always fine enough for FP8's steps.
     last_bit, finest = (f32(2.0**-10), f32(F16.min_value)) if source == F16 else (f32(2.0**-7), f32(0))
     may_be_coarse = target.is_integer or source == F16
@@ -109,13 +111,15 @@ def waves_loop(source: Element, target: Element, unit: int) -> Loop:
         for part in range(index(4)):
             out[part, runs], out[part, runs + index(1)] = 0, 0
         for run in range(runs):
-            start, scale = index(places[0, run]), scales[0, index(places[1, run])]
+            start, scale = index(places[0, run]), abs(scales[0, index(places[1, run])])
             count, first, second, third = i32(0), i32(0), i32(0), i32(0)
             for at in range(index(length)):
                 value = to_float(i32(values[0, start + at]), source)
                 steps, step, _ = locate(value, scale)
                 # Any weights crowd about zero, and a block's largest are put on the top code.
-                counts = -i32((steps >= f32(3.5)) & ((steps + f32(0.5)) * step < top) & is_fine(value, step * scale))
+                counts = -i32(
+                    (steps >= fewest_steps) & ((steps + f32(0.5)) * step < top) & is_fine(value, step * scale)
+                )
                 count, first = i32(count - counts), i32(first + (wave(steps) & counts))
                 second = i32(second + (wave(steps + steps) & counts))
                 third = i32(third + (wave(steps * f32(3)) & counts))
@@ -186,7 +190,7 @@ def offsets_loop(source: Element, target: Element) -> Loop:
     @inlined
     def offsets(runs: HostArray, scales: HostArray, out: HostArray) -> int:
         for run in range(index(runs.shape[0])):
-            off, moved, scale = i32(0), i32(0), scales[run, 0]
+            off, moved, scale = i32(0), i32(0), abs(scales[run, 0])
             for at in range(index(runs.shape[1])):
                 value = abs(to_float(i32(runs[run, at]), source))
                 steps, step, _ = locate(value, scale)
@@ -203,14 +207,34 @@ def offsets_loop(source: Element, target: Element) -> Loop:
     return offsets
 
 
+def exact_scales_loop(source: Element, target: Element, stored: Element) -> Loop:
+    """Move each group's scale to the `stored` one above or below, if that gives its weights back exactly."""
+    is_decoded = _is_decoded(source)
+
+    @inlined
+    def exact_scales(groups: HostArray, scales: HostArray) -> int:
+        for group in range(index(groups.shape[0])):
+            for offset in (0, 1, -1):
+                scale, inexact = to_float(i32(from_float(scales[0, group], stored) + offset), stored), i32(0)
+                for at in range(index(groups.shape[1])):
+                    value = to_float(i32(groups[group, at]), source)
+                    inexact = i32(inexact + (not is_decoded(abs(value), abs(_rounded(value / scale, target) * scale))))
+                if inexact == 0:
+                    scales[0, group] = scale
+                    break
+        return 0
+
+    return exact_scales
+
+
 def survival_loop(source: Element, target: Element, stored: Element) -> Loop:
     """With `d` a weight's offset from its nearest code in steps: `d * d`, `d * (found - nearest)`, its variance."""
-    locate, is_decoded, is_code = _locate(target), _is_decoded(source), stored.bits == 8
+    locate, is_decoded, is_code = _locate(target), _is_decoded(source), stored.is_code
 
     @inlined
     def survival(runs: HostArray, scales: HostArray, found: HostArray, out: HostArray) -> int:
         for run in range(index(runs.shape[0])):
-            whole, kept, variance, scale = f32(0), f32(0), f32(0), scales[run, 0]
+            whole, kept, variance, scale = f32(0), f32(0), f32(0), abs(scales[run, 0])
             unit = f32(1) if is_code else scale
             for at in range(index(runs.shape[1])):
                 value = to_float(i32(runs[run, at]), source)
@@ -230,18 +254,18 @@ def unbiased_loop(source: Element, target: Element, width: int, spares_runs: boo
     """Round up with the chance that makes the mean right. If `spares_runs`, runs that are on a grid are not written."""
     locate, is_decoded = _locate(target), _is_decoded(source)
     is_on_a_grid = (_has_no_near_twins if target.is_integer else _has_few_mantissas)(source)
-    is_integer, fnuz = target.is_integer, target.fnuz
+    is_integer, fnuz, max_code, sign_bits = target.is_integer, target.fnuz, target.max_code, -1 << target.bits - 1
 
     @inlined
     def encode(bits: Any, scale: Any, chance: Any) -> Any:
         value = to_float(i32(bits), source)
         steps, step, base = locate(value, scale)
         nearest = _nearest(steps)
-        code = i32(base + i32(nearest if is_decoded(abs(value), nearest * step * scale) else steps + chance))
-        sign = i32(as_bits(value) >> 31)
+        code = i32(base + i32(nearest if is_decoded(abs(value), nearest * step * abs(scale)) else steps + chance))
+        sign = i32((as_bits(value) ^ as_bits(scale)) >> 31)
         if is_integer:
-            return smaller(i32((code ^ sign) - sign), 127)
-        return code if fnuz and code == 0 else i32(code | (sign & -128))
+            return smaller(i32((code ^ sign) - sign), max_code)
+        return code if fnuz and code == 0 else i32(code | (sign & sign_bits))
 
     @inlined
     def unbiased(
@@ -292,7 +316,7 @@ def aim_loop(source: Element, target: Element) -> Loop:
         for row in range(index(values.shape[0])):
             row_key, grid_row = row_keys[0, row], row // index(rows)
             for grid_col in range(index(scales.shape[1])):
-                scale, start = scales[grid_row, grid_col], grid_col * side
+                scale, start = abs(scales[grid_row, grid_col]), grid_col * side
                 for at in range(smaller(side, length - start)):
                     value, stored = to_float(i32(values[row, start + at]), source), found[row, start + at]
                     shift = (_chance(row_key, col_keys[0, start + at]) - f32(0.5)) * locate(value, scale)[1] * scale
@@ -301,3 +325,24 @@ def aim_loop(source: Element, target: Element) -> Loop:
         return 0
 
     return aim
+
+
+def clip_loop(source: Element, target: Element, most: float) -> Loop:
+    """Each weight, or else the code's value that it is clipped to, if it is at most `most` times that."""
+    highest = f32(target.max_code if target.is_integer else target.max_value)
+    lowest = -highest - f32(target.is_integer)
+
+    @inlined
+    def clip(values: HostArray, scales: HostArray, out: HostArray, cols: int) -> int:
+        side, length = index(cols), index(values.shape[1])
+        for row in range(index(values.shape[0])):
+            for grid_col in range(index(scales.shape[1])):
+                scale, start = scales[row, grid_col], grid_col * side
+                low, high = min(lowest * scale, highest * scale), max(lowest * scale, highest * scale)
+                for at in range(smaller(side, length - start)):
+                    value = to_float(i32(values[row, start + at]), source)
+                    clipped = min(max(value, low), high)
+                    out[row, start + at] = clipped if abs(value) <= f32(most) * abs(clipped) else value
+        return 0
+
+    return clip

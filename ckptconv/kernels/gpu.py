@@ -11,6 +11,7 @@ import torch
 
 from ckptconv.kernels import gpu_programs, gpu_tiles
 from ckptconv.kernels.interface import BITS, LARGEST_BAND, Grid, HostArray, Slots
+from ckptconv.kernels.search import LEVELS, RUN, SMALLEST_PEAK, Search
 from ckptconv.schemes import E4M3, F32, Block, Element, Packing, Scheme
 
 _BITS = {size: getattr(torch, dtype.name) for size, dtype in BITS.items()}
@@ -32,6 +33,7 @@ def _elements(source: Element, target: Element) -> dict[str, Any]:
         "MANTISSA": target.mantissa_bits,
         "BIAS": target.bias,
         "FNUZ": target.fnuz,
+        "SIGN": 1 << (min(target.bits, 8) - 1),
     }
 
 
@@ -48,6 +50,25 @@ def _limits(source: Element, target: Element) -> dict[str, Any]:
 def _scale_rule(scheme: Scheme) -> dict[str, Any]:
     dropped_bits, step = scheme.scale_rounding
     return {"MAX_VALUE": scheme.element.max_value, "DROPPED_BITS": dropped_bits, "SCALE_STEP": step}
+
+
+@functools.cache
+def _search_rule(search: Search) -> dict[str, Any]:
+    return {
+        "IS_INTEGER": search.element.is_integer,
+        "EMPHASIS": float(search.emphasis),
+        "LAST_BIT": 1 << search.dropped_bits,
+        "SCALE_STEP": search.step,
+        "LOWEST": _bits_of(search.lowest),
+        "HIGHEST": _bits_of(search.highest),
+        "LEVELS": LEVELS,
+        "SMALLEST_PEAK": _bits_of(SMALLEST_PEAK),
+        "RUN": RUN,
+    }
+
+
+def _bits_of(value: float) -> int:
+    return int(np.float32(value).view(np.int32))
 
 
 class Gpu:
@@ -93,14 +114,13 @@ class Gpu:
         gathered = self.download(array.view(-1).unfold(0, length, 1)[self.upload(places[0])])
         return gathered, np.stack([np.arange(0, gathered.size, length), places[1]])
 
-    def unpack(self, packed: torch.Tensor, element: Element, packing: Packing, out: torch.Tensor) -> None:
+    def unpack(self, packed: torch.Tensor, packing: Packing, out: torch.Tensor) -> None:
         count = packed.numel()
         launch(
             gpu_programs.unpack,
             -(-count // _FLAT_TILE),
             *(packed, out, count, packed.shape[1]),
-            FLOAT=not element.is_integer,
-            FLIP=8 * packing.twos_complement,
+            FLIP=0 if packing.offset else 8,
             ALONG_ROWS=packing.along_rows,
             WIDTH=_FLAT_TILE,
         )
@@ -110,7 +130,7 @@ class Gpu:
 
     def decode(self, codes: torch.Tensor, source: Element, grid: Grid, out: torch.Tensor, target: Element) -> None:
         rows, cols = codes.shape
-        tiling = gpu_tiles.for_rescaling(grid.block, cols, aligned=grid.first_row == 0, encoding=target.bits == 8)
+        tiling = gpu_tiles.for_rescaling(grid.block, cols, aligned=grid.first_row == 0, encoding=target.is_code)
         launch(
             gpu_programs.rescale,
             tiling.programs(rows, cols),
@@ -123,7 +143,7 @@ class Gpu:
     encode = decode  # the kernel divides when the target is a code
 
     def _measure(
-        self, values: torch.Tensor, source: Element, scheme: Scheme, out: torch.Tensor | None, *, positive: bool = False
+        self, values: torch.Tensor, source: Element, scheme: Scheme, out: torch.Tensor | None, *, side: int = 0
     ) -> torch.Tensor:
         rows, cols = values.shape
         tiling = gpu_tiles.for_measuring(scheme.block, cols)
@@ -135,15 +155,36 @@ class Gpu:
             *(values, grid, out, self._fault, rows, cols),
             DOWN=tiling.down,
             ACROSS=tiling.across,
-            PEAK_MASK=-1 if positive else 0x7FFFFFFF,
+            SIDE=side,
             **_elements(source, scheme.element),
             **_scale_rule(scheme),
             **tiling.constants,
         )
         return grid
 
-    def peaks(self, values: torch.Tensor, source: Element, block: Block, *, positive: bool = False) -> torch.Tensor:
-        return self._measure(values, source, Scheme(E4M3, block), None, positive=positive)
+    def peaks(self, values: torch.Tensor, source: Element, block: Block, *, side: int = 0) -> torch.Tensor:
+        return self._measure(values, source, Scheme(E4M3, block), None, side=side)
+
+    def search(
+        self, groups: torch.Tensor, source: Element, search: Search, peaks: torch.Tensor, multiplier: float
+    ) -> None:
+        count, size = groups.shape
+        # A kernel takes a power of two of trials. A repeat of the first never wins.
+        trials = search.trials + search.trials[:1] * (gpu_tiles.power_of_two(len(search.trials)) - len(search.trials))
+        shares = np.array([1 / trial.divisor for trial in trials], np.float32) / np.float32(multiplier)
+        offsets = np.array([trial.offset for trial in trials], np.int32)
+        at_once = gpu_tiles.groups_to_search(size, is_interpreted=not self._is_cuda)
+        launch(
+            gpu_programs.search,
+            -(-count // at_once),
+            *(groups, peaks, self.upload(np.append(shares, np.float32(multiplier))), self.upload(offsets), count),
+            SIZE=size,
+            GROUPS=at_once,
+            TRIALS=len(trials),
+            IN_MANTISSA=source.mantissa_bits,
+            IN_BIAS=source.bias,
+            **_search_rule(search),
+        )
 
     def quantize(self, values: torch.Tensor, source: Element, scheme: Scheme, out: torch.Tensor) -> torch.Tensor:
         if gpu_tiles.for_measuring(scheme.block, values.shape[1]).whole_blocks:

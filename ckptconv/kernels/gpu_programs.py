@@ -2,7 +2,8 @@
 
 FP8 is decoded and encoded with integer operations: cards before Ada have no e4m3 type. Each program takes a tile of
 `[ROWS, SEGMENTS, WIDTH]`, where a segment is a run of columns within one block, so one scale load serves a whole run.
-An element type arrives as its MANTISSA bits (0 for int8), BIAS and FNUZ; its size is the pointer's.
+An element type arrives as its MANTISSA bits (0 for int8), BIAS and FNUZ, and a code's SIGN bit; its size is the
+pointer's.
 """
 
 # Triton reads annotations as its own types, and only `tl.constexpr` is one.
@@ -36,7 +37,8 @@ def _to_float(stored, MANTISSA: tl.constexpr, BIAS: tl.constexpr):
         value = stored.to(tl.float16, bitcast=True).to(tl.float32)
     elif BIAS <= 15:
         # Such a code fits inside a float16, whose subnormals every GPU widens exactly.
-        half = (stored.to(tl.int16) << (10 - MANTISSA)) & (-0x8000 | (0x7F << (10 - MANTISSA)))
+        kept: tl.constexpr = 0x7 if MANTISSA == 1 else 0x7F
+        half = (stored.to(tl.int16) << (10 - MANTISSA)) & (-0x8000 | (kept << (10 - MANTISSA)))
         value = half.to(tl.float16, bitcast=True).to(tl.float32) * (1 << (15 - BIAS))
     else:
         normal = _as_float(((bits & 0x7F) << (23 - MANTISSA)) + ((127 - BIAS) << 23))
@@ -87,18 +89,18 @@ def divide(value, scale):
 
 
 @triton.jit
-def _to_code(value, scale, MANTISSA: tl.constexpr, BIAS: tl.constexpr, FNUZ: tl.constexpr):
-    """`value / scale` as an 8-bit code, for a value within half a step of the codes' range."""
+def _to_code(value, scale, MANTISSA: tl.constexpr, BIAS: tl.constexpr, FNUZ: tl.constexpr, SIGN: tl.constexpr):
+    """`value / scale` as a code, for a value within half a step of the codes' range."""
     quotient = divide(value, scale)
     if MANTISSA == 0:
-        code = _as_bits(tl.minimum(tl.maximum(quotient, -128.0), 127.0) + 12582912.0)
+        code = _as_bits(tl.minimum(tl.maximum(quotient, -1.0 * SIGN), SIGN - 1.0) + 12582912.0)
     else:
         exponent = tl.maximum(_as_bits(quotient) & 0x7F800000, (128 - BIAS) << 23)
         # Only the low byte is kept, so the anchor's own low bits can carry the exponent's offset.
         anchor: tl.constexpr = ((1 << 23) + (-((128 - BIAS) << MANTISSA) & 0xFF)) / (1 << MANTISSA)
         rounded = tl.fma(_as_float(exponent), tl.full(exponent.shape, anchor, tl.float32), tl.abs(quotient))
         code = _as_bits(rounded) + (exponent >> (23 - MANTISSA))
-        sign = (_as_bits(value) >> 24) & 0x80
+        sign = (_as_bits(value) >> 31) & -SIGN
         if FNUZ:
             sign = tl.where((code & 0x7F) == 0, 0, sign)
         code = code | sign
@@ -161,6 +163,7 @@ def rescale(
     MANTISSA: tl.constexpr,
     BIAS: tl.constexpr,
     FNUZ: tl.constexpr,
+    SIGN: tl.constexpr,
     SATURATION: tl.constexpr,
     LIMIT: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
@@ -186,8 +189,10 @@ def rescale(
         value = tl.where(mask, value - tl.load(zero_ptr + scale_at, scale_mask, other=0.0), 0.0)
     if size == 8:
         magnitude = tl.abs(value)
+        if SIGN == 8 and MANTISSA == 0:  # only INT4 is written with negative scales
+            value, scale = tl.where(scale < 0, -value, value), tl.abs(scale)
         bound = scale * SATURATION
-        result = _to_code(tl.minimum(tl.maximum(value, -bound), bound), scale, MANTISSA, BIAS, FNUZ)
+        result = _to_code(tl.minimum(tl.maximum(value, -bound), bound), scale, MANTISSA, BIAS, FNUZ, SIGN)
     else:
         product = value * scale
         magnitude = tl.abs(product)
@@ -236,12 +241,13 @@ def measure(
     cols,
     IN_MANTISSA: tl.constexpr,
     IN_BIAS: tl.constexpr,
-    PEAK_MASK: tl.constexpr,
+    SIDE: tl.constexpr,
     DOWN: tl.constexpr,
     ACROSS: tl.constexpr,
     MANTISSA: tl.constexpr,
     BIAS: tl.constexpr,
     FNUZ: tl.constexpr,
+    SIGN: tl.constexpr,
     MAX_VALUE: tl.constexpr,
     DROPPED_BITS: tl.constexpr,
     SCALE_STEP: tl.constexpr,
@@ -274,7 +280,8 @@ def measure(
             STEP,
         )
         stored = tl.load(data_ptr + start + at, mask, other=0, eviction_policy=keep)
-        peak = tl.maximum(peak, _as_bits(_to_float(stored, IN_MANTISSA, IN_BIAS)) & PEAK_MASK)
+        bits = _as_bits(_to_float(stored, IN_MANTISSA, IN_BIAS))
+        peak = tl.maximum(peak, bits & 0x7FFFFFFF if SIDE == 0 else bits if SIDE > 0 else bits ^ -0x80000000)
     if SCALE_ROWS * SCALE_COLS == 1:
         peak = tl.max(peak) + tl.zeros((1, 1, 1), tl.int32)
     else:
@@ -302,18 +309,72 @@ def measure(
                 STEP,
             )
             stored = tl.load(data_ptr + start + at, mask, other=0, eviction_policy="evict_first")
-            codes = _to_code(_to_float(stored, IN_MANTISSA, IN_BIAS), scale, MANTISSA, BIAS, FNUZ)
+            codes = _to_code(_to_float(stored, IN_MANTISSA, IN_BIAS), scale, MANTISSA, BIAS, FNUZ, SIGN)
             tl.store(out_ptr + start + at, codes, mask, eviction_policy="evict_first")
 
 
 @triton.jit
-def _from_nibble(nibble, FLOAT: tl.constexpr, FLIP: tl.constexpr):
-    if FLOAT:
-        magnitude = nibble & 7
-        code = tl.where(magnitude > 1, (magnitude << 2) + 0x30, magnitude * 0x30) | ((nibble & 8) << 4)
-    else:
-        code = (nibble ^ FLIP) - 8
-    return code.to(tl.int8)
+def _nearest(value):
+    return value + 12582912.0 - 12582912.0
+
+
+@triton.jit(do_not_specialize=["count"])
+def search(
+    data_ptr,
+    peak_ptr,
+    share_ptr,
+    offset_ptr,
+    count,
+    SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    TRIALS: tl.constexpr,
+    IN_MANTISSA: tl.constexpr,
+    IN_BIAS: tl.constexpr,
+    IS_INTEGER: tl.constexpr,
+    EMPHASIS: tl.constexpr,
+    LAST_BIT: tl.constexpr,
+    SCALE_STEP: tl.constexpr,
+    LOWEST: tl.constexpr,
+    HIGHEST: tl.constexpr,
+    LEVELS: tl.constexpr,
+    SMALLEST_PEAK: tl.constexpr,
+    RUN: tl.constexpr,
+):
+    """As `cpu_search`, on `[GROUPS, TRIALS, RUN]`. The multiplier follows the shares; the limits come as their bits."""
+    group, trial = tl.program_id(0).to(tl.int64) * GROUPS + tl.arange(0, GROUPS), tl.arange(0, TRIALS)
+    peak = _as_bits(tl.load(peak_ptr + group, group < count, other=0.0))
+    sign, peak, multiplier = peak & -0x80000000, peak & 0x7FFFFFFF, tl.load(share_ptr + TRIALS)
+    unit = tl.div_rn(tl.full((GROUPS,), LEVELS, tl.float32), _as_float(tl.maximum(peak, SMALLEST_PEAK)))
+    wanted = _as_bits(_as_float(peak)[:, None] * tl.load(share_ptr + trial)[None, :])
+    scale = _as_float(((wanted + LAST_BIT // 2) & -LAST_BIT) + tl.load(offset_ptr + trial)[None, :] * LAST_BIT)
+    if SCALE_STEP > 0:
+        whole_steps: tl.constexpr = SCALE_STEP * (1 << 23)
+        scale = tl.where(scale < whole_steps, scale + whole_steps - whole_steps, scale)
+    scale = _as_float(tl.minimum(tl.maximum(_as_bits(scale), LOWEST), HIGHEST))
+    size = scale * multiplier * unit[:, None]
+    inverse = tl.div_rn(tl.full(size.shape, 1.0, tl.float32), size)
+    unit = _as_float(_as_bits(unit) | sign)
+    squares = tl.zeros((GROUPS, 1), tl.float32)
+    products, code_squares = tl.zeros(size.shape, tl.float32), tl.zeros(size.shape, tl.float32)
+    for left in range(0, SIZE, RUN):
+        col = left + tl.arange(0, RUN)[None, :]
+        stored = tl.load(data_ptr + group[:, None] * SIZE + col, (group[:, None] < count) & (col < SIZE), other=0)
+        level = _nearest(_to_float(stored, IN_MANTISSA, IN_BIAS) * unit[:, None])[:, None, :]
+        if IS_INTEGER:
+            code = _nearest(tl.minimum(tl.maximum(level * inverse[:, :, None], -8.0), 7.0))
+        else:
+            level = tl.abs(level)
+            quotient = tl.minimum(level * inverse[:, :, None], 6.0)
+            anchor = tl.maximum(quotient, 1.0) * 2.0**22
+            code = quotient + anchor - anchor
+        squares += tl.sum(level * level, 2)
+        products += tl.sum(code * level, 2)
+        code_squares += tl.sum(code * code, 2)
+    along = squares - size * products
+    cost = (along - size * (products - size * code_squares)) * squares + EMPHASIS * along * along
+    best = tl.argmin(tl.where(cost < float("inf"), cost, float("inf")), 1, tie_break_left=True)
+    chosen = tl.max(tl.where(trial[None, :] == best[:, None], _as_bits(scale), 0), 1)
+    tl.store(peak_ptr + group, _as_float(chosen | sign), group < count)
 
 
 @triton.jit
@@ -322,7 +383,6 @@ def unpack(
     out_ptr,
     count,
     cols,
-    FLOAT: tl.constexpr,
     FLIP: tl.constexpr,
     ALONG_ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -330,7 +390,7 @@ def unpack(
     start = tl.program_id(0).to(tl.int64) * WIDTH
     at = start + tl.arange(0, WIDTH)
     packed = tl.load(packed_ptr + at, at < count, other=0).to(tl.int32)
-    low, high = _from_nibble(packed & 15, FLOAT, FLIP), _from_nibble((packed >> 4) & 15, FLOAT, FLIP)
+    low, high = (((packed & 15) ^ FLIP) - 8).to(tl.int8), ((((packed >> 4) & 15) ^ FLIP) - 8).to(tl.int8)
     if ALONG_ROWS:
         even_ptr = out_ptr + at + at // cols * cols
         tl.store(even_ptr, low, at < count)

@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
         return math.prod(Block(height, width).grid(rows, cols))
 
 
-def _power_of_two(at_least: int) -> int:
+def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
 
 
@@ -35,8 +35,8 @@ def _constants(block: Block, cols: int, size: int, widest: int, per_thread: int,
     step = _WIDEST_SEGMENT if spans_row else block.cols
     if step > _WIDEST_SEGMENT:
         step = math.gcd(step, _WIDEST_SEGMENT)
-    width = _power_of_two(step)
-    segments = min(max(widest // width, 1), _power_of_two(-(-cols // step)))
+    width = power_of_two(step)
+    segments = min(max(widest // width, 1), power_of_two(-(-cols // step)))
     rows = max(size // (segments * width), 1)
     return {
         "BLOCK_ROWS": min(block.rows, _LONGEST_SIDE),
@@ -78,3 +78,8 @@ def for_measuring(block: Block, cols: int) -> Tiling:
         return Tiling(constants, down=math.gcd(down, 8))
     whole_rows = block.rows == 1 or block.rows % rows == 0
     return Tiling(constants, down, across, whole_rows and (shared_across or block.cols == step))
+
+
+def groups_to_search(size: int, *, is_interpreted: bool) -> int:
+    """For one program. Whole rows are few, so each gets its own. The interpreter's cost is per program."""
+    return 1024 if is_interpreted else 16 if size <= _WIDEST_SEGMENT else 1

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ckptconv.kernels.search import Search
 from ckptconv.schemes import Block, Element, Packing, Scheme
 
 HostArray = NDArray[Any]
@@ -16,6 +17,7 @@ DeviceArray = Any  # a NumPy array on the CPU, a torch tensor on a GPU
 
 # No buffer holds more weights than this, whatever the tensor: 128 rows of the widest matrices in use.
 LARGEST_BAND = 128 * 20480
+SEARCH_LANES = 64  # groups that the CPU searches side by side
 BITS: dict[int, np.dtype[Any]] = {size: np.dtype(f"i{size}") for size in (1, 2, 4, 8)}
 
 
@@ -48,8 +50,8 @@ class Device(Protocol):
     def runs(self, array: DeviceArray, places: HostArray, length: int) -> tuple[HostArray, HostArray]:
         """A host array with the `length` elements from each flat position `places[0]`, and `places` for that array."""
 
-    def unpack(self, packed: DeviceArray, element: Element, packing: Packing, out: DeviceArray) -> None:
-        """Widen 4-bit codes to their carrier's codes of the same value."""
+    def unpack(self, packed: DeviceArray, packing: Packing, out: DeviceArray) -> None:
+        """Give each 4-bit code a byte of its own."""
 
     def multiply(self, values: DeviceArray, factors: HostArray) -> None:
         """Multiply float32 values, in place, by a row or a column of factors."""
@@ -60,8 +62,16 @@ class Device(Protocol):
     def encode(self, values: DeviceArray, source: Element, grid: Grid, out: DeviceArray, target: Element) -> None:
         """`out = values / scale`, in float32, rounded to nearest even and saturated. Only `peaks` finds NaN."""
 
-    def peaks(self, values: DeviceArray, source: Element, block: Block, *, positive: bool = False) -> DeviceArray:
-        """Each block's largest magnitude, or its largest positive value, as float32."""
+    def peaks(self, values: DeviceArray, source: Element, block: Block, *, side: int = 0) -> DeviceArray:
+        """Each block's largest magnitude, as float32. A `side` of 1 or -1 counts only the weights of that sign."""
+
+    def search(
+        self, groups: DeviceArray, source: Element, search: Search, peaks: DeviceArray, multiplier: float
+    ) -> None:
+        """Replace the peak of each row of `groups` by its best stored scale, of the peak's sign.
+
+        `multiplier` is what a second scale multiplies the stored ones by.
+        """
 
     def quantize(self, values: DeviceArray, source: Element, scheme: Scheme, out: DeviceArray) -> DeviceArray:
         """Choose each block's scale from its peak, encode with it, and return the float32 scales."""

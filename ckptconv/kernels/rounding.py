@@ -20,7 +20,8 @@ import numpy as np
 from ckptconv.kernels import cpu
 from ckptconv.kernels.cpu_linker import run
 from ckptconv.kernels.interface import Device, DeviceArray, Grid, HostArray
-from ckptconv.schemes import INT8, Block, Element, Scheme
+from ckptconv.kernels.search import MOST_CLIPPING
+from ckptconv.schemes import FLOATS, INT8, NV_BLOCK, Block, Element, Scheme
 
 _SAMPLED_WEIGHTS = 16384  # of a band
 _RUN = 64  # neighbouring weights, enough to show all of FP8's mantissas
@@ -29,6 +30,11 @@ _SHORTEST_RUN = 32  # fewer weights than this have few distinct values by themse
 _WAVE_VARIANCE = 1 / 3  # of one ordinary weight's term
 _SURE = 5  # standard deviations
 _SAME_GRID = 0.4  # of the first wave
+_FOUR_BIT_MAGNITUDES = 9  # from 0 to 8
+# A search picks the scale that puts a group's weights nearest to their codes. By that alone, n ordinary weights have a
+# first wave of up to half of this over the square root of n.
+_BY_SEARCH = 1.0
+_SAME_FOUR_BIT_GRID = 0.8
 _TWIN_SLOTS = 256  # two for each of INT8's steps
 _GOLDEN = 0x9E3779B1  # 2^32 over the golden ratio
 
@@ -66,7 +72,7 @@ def _hashes(first: int, count: int) -> HostArray:
 
 
 def may_hide_an_update(source: Scheme | None) -> bool:
-    """Whether weights stored like this are fine enough to lie just off an 8-bit grid."""
+    """Whether weights stored like this are fine enough to lie just off a grid of codes."""
     return source is None or source.element == INT8
 
 
@@ -134,6 +140,11 @@ class Spread(NamedTuple):
         (count, first, second, third), (runs, *rest) = totals, squares
         return cls(runs, count, first / _UNIT, second / _UNIT, third / _UNIT, *[each / _UNIT**2 for each in rest])
 
+    @property
+    def closeness(self) -> float:
+        """The mean of the first wave: 1 if every weight is on a code."""
+        return self.first / max(self.weights, 1)
+
     def exceeds(self, limits: _Limits, sure: float = _SURE) -> bool:
         variance = _WAVE_VARIANCE * self.weights
         means = zip((self.first, self.second, self.third), limits.means, strict=True)
@@ -170,7 +181,7 @@ def added(first: Sums, second: Sums) -> Sums:
 
 
 class Survey:
-    """Where a band's weights lie between the codes. `grid` is on the host, and its scales are positive."""
+    """Where a band's weights lie between the codes. `grid` is on the host, and none of its scales is zero."""
 
     def __init__(self, device: Device, values: DeviceArray, source: Element, grid: Grid, target: Element) -> None:
         self.source, self.grid, self.target = source, grid, target
@@ -196,6 +207,8 @@ class Survey:
 
     def update(self, *, is_own_grid: bool) -> Update | None:
         """None if rounding to nearest loses nothing. `is_own_grid` says that the scales are the release's."""
+        if self.target.bits == 4:
+            return self._four_bit_update()
         if not self.spread.exceeds(_UNEVEN):
             return None
         if self.length < _SHORTEST_RUN:
@@ -207,8 +220,7 @@ class Survey:
             return None
         if not untouched.any():
             return Update(self, untouched, spares_runs=False)
-        off, moved = offsets = np.empty((2, len(self.runs)), np.int32)
-        run(("offsets_loop", self.source, self.target), self.runs, self.scales, offsets)
+        off, moved = self._offsets()
         if is_own_grid:  # a run that is on another grid was multiplied, and that is an update too
             untouched &= moved == 0
         # Where only a few are off, they are updates that the test of whole runs missed.
@@ -216,6 +228,27 @@ class Survey:
         return Update(
             self, untouched, spares_runs=bool(is_beside or (untouched.all() and (off.any() or not is_own_grid)))
         )
+
+    def _four_bit_update(self) -> Update | None:
+        """Steps are so large that a light fine-tune leaves all weights near a code, and the first wave shows that."""
+        spread = self.spread
+        limit = max(_UNEVEN.means[0], _BY_SEARCH / math.sqrt(self.grid.block.cols))
+        if spread.first <= max(limit * spread.weights, _SURE * math.sqrt(_WAVE_VARIANCE * spread.weights)):
+            return None
+        if spread.closeness < _SAME_FOUR_BIT_GRID and self._has_few_magnitudes():  # a release in another 4-bit format
+            return None
+        _, moved = self._offsets()
+        return Update(self, moved == 0, spares_runs=False) if moved.any() else None
+
+    def _has_few_magnitudes(self) -> bool:
+        groups = self.runs[:, : NV_BLOCK.cols]  # the shortest of any format
+        distinct = 1 + np.count_nonzero(np.diff(np.sort(groups & np.iinfo(groups.dtype).max)), axis=1)
+        return bool((distinct <= _FOUR_BIT_MAGNITUDES).mean() > 0.95)
+
+    def _offsets(self) -> HostArray:
+        offsets = np.empty((2, len(self.runs)), np.int32)
+        run(("offsets_loop", self.source, self.target), self.runs, self.scales, offsets)
+        return offsets
 
     def _on_a_grid(self, *, of_integers: bool) -> HostArray:
         flags = np.empty(len(self.runs), np.bool_)
@@ -269,3 +302,14 @@ def aim(
     """Write the float32 values that `found` is the nearest rounding of, if it was rounded in either of our ways."""
     assert values.shape == found.shape == out.shape and grid.scales.shape == grid.block.grid(*values.shape)
     run(("aim_loop", source, target), values, grid.scales, *dither.keys(*values.shape), found, out, *grid.block)
+
+
+def clip(values: HostArray, source: Element, grid: Grid, target: Element, out: HostArray) -> None:
+    """Write the float32 values that a search for 4-bit scales may have clipped them to."""
+    assert values.shape == out.shape and grid.block.rows == 1 and grid.scales.shape == grid.block.grid(*values.shape)
+    run(("clip_loop", source, target, MOST_CLIPPING), values, grid.scales, out, grid.block.cols)
+
+
+def settle_on_exact_scales(groups: HostArray, source: Element, scheme: Scheme, scales: HostArray) -> None:
+    """Decoding rounded each group's peak, so the scale that follows from it may be the neighbour of the one it had."""
+    run(("exact_scales_loop", source, scheme.element, FLOATS[scheme.scale_dtype]), groups, scales.reshape(1, -1))

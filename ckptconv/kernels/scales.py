@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+from typing import NamedTuple
 
 import numpy as np
 
 from ckptconv.kernels.interface import BITS, HostArray
-from ckptconv.schemes import E4M3, EXPONENT_DTYPES, SMALLEST_SCALE, Element
+from ckptconv.schemes import E4M3, EXPONENT_DTYPES, SMALLEST_SCALE, Element, SecondScale
 
 _NATIVE = {"F32": np.float32, "F16": np.float16, "I8": np.int8, "I32": np.int32}
 _SMALLEST_EXPONENT_SCALE = 0x00400000  # 2^-127 is a float32 denormal
@@ -41,14 +42,46 @@ def narrow(scales: HostArray, dtype: str) -> HostArray:
         return (rounded >> 16).astype(np.int16)
     if dtype in EXPONENT_DTYPES:
         return (scales.view(np.int32) >> 23).astype(np.int8)
+    if dtype == E4M3.dtype:  # none is negative. A product this small has its bits where e4m3 has them, subnormals too
+        return (((scales * np.float32(2.0**-120)).view(np.int32) + (1 << 19)) >> 20).astype(np.int8)
     with np.errstate(over="ignore"):
         stored: HostArray = scales.astype(_NATIVE[dtype])
     return stored.view(BITS[stored.itemsize])
 
 
+class SecondLevel(NamedTuple):
+    """The one number that all of a matrix's stored scales are multiplied or divided by."""
+
+    value: np.float32
+    effect: SecondScale
+
+    @property
+    def multiplier(self) -> float:
+        return float(self.stored_as(SecondScale.MULTIPLIES).value)
+
+    def stored_as(self, effect: SecondScale) -> SecondLevel:
+        with np.errstate(all="ignore"):
+            return self if effect is self.effect else SecondLevel(1 / self.value, effect)
+
+    def doubled(self) -> SecondLevel:
+        return self._replace(value=self.value * np.float32(2 if self.effect is SecondScale.MULTIPLIES else 0.5))
+
+    def applied_to(self, stored: HostArray) -> HostArray:
+        with np.errstate(all="ignore"):  # the kernels report what is not finite
+            return stored * self.value if self.effect is SecondScale.MULTIPLIES else stored / self.value
+
+    def taken_off(self, scales: HostArray) -> HostArray:
+        """To within a float32 rounding, which storing them removes."""
+        return scales / np.float32(self.multiplier)
+
+    def nearest_storable(self, scales: HostArray) -> HostArray:
+        stored = np.clip(np.nan_to_num(self.taken_off(scales)), 0, E4M3.max_value)
+        return self.applied_to(widen(narrow(stored, E4M3.dtype), E4M3.dtype))
+
+
 def divisors(scales: HostArray) -> HostArray:
     """Stored scales to divide by: one may be zero, over a block of zeros."""
-    return np.where(scales > 0, scales, np.float32(SMALLEST_SCALE))
+    return np.where(scales != 0, scales, np.float32(SMALLEST_SCALE))
 
 
 def is_power_of_two(scales: HostArray) -> HostArray:
@@ -57,7 +90,7 @@ def is_power_of_two(scales: HostArray) -> HostArray:
 
 def all_finite(bits: HostArray, element: Element) -> bool:
     sign = 1 << (element.bits - 1)
-    if element.is_integer or not bits.size:
+    if element.is_integer or element.bits < 8 or not bits.size:
         return True
     if element.fnuz:
         return bool(bits.min() != -sign)

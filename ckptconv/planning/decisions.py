@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from ckptconv.checkpoint.opening import Checkpoint
@@ -13,19 +14,20 @@ from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.rules import Planned
 from ckptconv.engines.verdicts import Objections
 from ckptconv.errors import CkptconvError, Code, Fault, raise_if_any, refusal
-from ckptconv.formats.catalog import FLOAT_FORMATS, FLOAT_NAMES, FORMATS, WRITERS
+from ckptconv.formats.catalog import FLOAT_FORMATS, FLOAT_NAMES, FORMATS, WRITERS, Format, holds
 from ckptconv.formats.dialect import Writer
 from ckptconv.formats.layer import NO_PARTS, Layer
-from ckptconv.model.groups import decoder_layer, expert_of, scheme_group
+from ckptconv.model.groups import decoder_layer, expert_of, fused_name, scheme_group
 from ckptconv.model.roles import Kind, pattern_of
 from ckptconv.planning.draft import Decision, Reason, Why
+from ckptconv.planning.group_size import default_group
 from ckptconv.planning.jobs import unquantized_element
 from ckptconv.planning.notes import examples
 from ckptconv.planning.overrides import Guard, Overrides, split_group
 from ckptconv.planning.parts_of_model import PartsOfModel
 from ckptconv.planning.recipe import Override, Recipe
 from ckptconv.planning.static import Calibrated, StaticInputs
-from ckptconv.schemes import DEFAULT_BLOCK, Element, Scheme
+from ckptconv.schemes import DEFAULT_BLOCK, Block, Element, Scheme
 
 _TARGET = Reason.TARGET.told()
 _FEW = 1 / 3
@@ -45,8 +47,7 @@ _UNQUANTIZED_ROLES: dict[Kind, Why] = {
 def able_writers(recipe: Recipe) -> list[Writer | None]:
     """The dialects that hold every format asked for, the usual one first. A float output has None."""
     asked = {name: FORMATS[name] for name in (recipe.to, *(rule.format for rule in recipe.rules)) if name in FORMATS}
-    if recipe.block and not any(found.scheme.block == DEFAULT_BLOCK for found in asked.values()):
-        raise refusal(Code.BAD_OPTION, "--block", "--block is only for fp8-block and fp8-block-ue8m0", "leave it out")
+    _check_options(recipe, list(asked.values()))
     if not asked:
         if recipe.dialect:
             raise refusal(Code.BAD_OPTION, "--dialect", "a float checkpoint has no dialect", "leave --dialect out")
@@ -54,7 +55,8 @@ def able_writers(recipe: Recipe) -> list[Writer | None]:
     able = [
         name
         for name, writer in WRITERS.items()
-        if all(writer.dialect in found.dialects for found in asked.values())
+        if all(holds(writer, format) for format in asked)
+        and any(writer.dialect in found.dialects for found in asked.values())
         and (writer.mixes_schemes or len(asked) == 1)
     ]
     name = recipe.dialect or next(iter(asked.values())).dialects[0].name
@@ -62,6 +64,26 @@ def able_writers(recipe: Recipe) -> list[Writer | None]:
         return [WRITERS[each] for each in dict.fromkeys([name] if recipe.dialect else [name, *able])]
     hint = f"pass --dialect {able[0]}" if able else "use formats that `ckptconv formats` gives one dialect for"
     raise refusal(Code.BAD_MIX, name, f"the {name} dialect cannot hold {' with '.join(map(str, asked))}", hint)
+
+
+def _takes(format: Format, block: Block) -> bool:
+    return block in format.groups if format.groups else format.scheme.block == DEFAULT_BLOCK
+
+
+def _check_options(recipe: Recipe, formats: list[Format]) -> None:
+    """An option that no format would heed is a misunderstanding."""
+    if recipe.block and not any(_takes(format, recipe.block) for format in formats):
+        if groups := next((format.groups for format in formats if format.groups), None):
+            hint = f"use --block {', '.join(map(str, groups[:-1]))} or {groups[-1]}"
+            raise refusal(Code.BAD_OPTION, "--block", f"engines take no {recipe.block} groups of int4", hint)
+        message = "--block is only for fp8-block, fp8-block-ue8m0 and int4"
+        raise refusal(Code.BAD_OPTION, "--block", message, "leave it out")
+    if recipe.signed_scales and not any(format.groups for format in formats):
+        raise refusal(Code.BAD_OPTION, "--signed-scales", "--signed-scales is only for int4", "leave it out")
+    if recipe.input_scale and not any(
+        it.scheme.packing and (it.scheme.is_static or it.may_be_static) for it in formats
+    ):
+        raise refusal(Code.BAD_OPTION, "--input-scale", "--input-scale is only for nvfp4 and w4afp8", "leave it out")
 
 
 class _Choice(NamedTuple):
@@ -73,7 +95,11 @@ class _Choice(NamedTuple):
 
 
 def decide(
-    source: Checkpoint, recipe: Recipe, writer: Writer | None, dtype: Element, calibrated: Calibrated | None
+    source: Checkpoint,
+    recipe: Recipe,
+    writer: Writer | None,
+    dtype: Element,
+    calibrated: Calibrated | None,
 ) -> dict[str, Decision]:
     """A decision for each of the source's layers. `dtype` is the output's."""
     return _Decider(source, recipe, writer, dtype, calibrated).decisions()
@@ -89,7 +115,7 @@ class _Decider:
         self._defaults: dict[object, _Choice] = {}
         self._float_modules: dict[str, str] = {}
         if writer:
-            self._static = StaticInputs(source, writer, calibrated)
+            self._static = StaticInputs(source, writer, calibrated, recipe.input_scale)
             self._engines = recipe.serving.engines_for(writer.dialect)
             self._output = Deployment(source, writer.dialect, dtype, card=recipe.serving.card)
             self._objections = Objections(self._output, self._engines, Planned.KEPT_FLOAT)
@@ -103,22 +129,47 @@ class _Decider:
         found = {it: own for it in self._engines if (own := self._output.architecture(it)) and own.is_traced}
         return list(found.values()) if found.keys() & self._servers else []
 
-    def _scheme(self, format: str) -> Scheme:
-        scheme, block = FORMATS[format].scheme_for(self._dtype), self._recipe.block
-        return scheme._replace(block=block) if block and scheme.block == DEFAULT_BLOCK else scheme
+    def _scheme(self, name: str) -> Scheme:
+        """Groups start out as the smallest, which fit the most layers."""
+        format, block = FORMATS[name], self._recipe.block
+        scheme = format.scheme_for(self._dtype)
+        is_for_groups = block and block.rows == 1 and self._has_groups and not format.groups
+        if block and _takes(format, block) and not is_for_groups:
+            scheme = scheme._replace(block=block)
+        elif format.groups:
+            scheme = scheme._replace(block=format.groups[-1])
+        return self._writer.as_stored(scheme) if self._writer else scheme
+
+    @property
+    def _has_groups(self) -> bool:
+        asked = (self._recipe.to, *(rule.format for rule in self._recipe.rules))
+        return any(FORMATS[name].groups for name in asked if name in FORMATS)
 
     def decisions(self) -> dict[str, Decision]:
         layers = self._source.layers
         choices = {name: self._choose(layer) for name, layer in layers.items()}
-        faults = list(self._overrides.faults())
+        faults, fused = list(self._overrides.faults()), self._parts.fused_groups() if self._writer else []
         if self._writer:
             self._keep_what_engines_fail(choices)
             self._keep_beside_unknown(choices)
-            faults += _keep_groups_whole(choices, self._parts.fused_groups())
+            faults += _keep_groups_whole(choices, fused)
         raise_if_any(faults)
         if self._writer:
             self._check_whole_model(choices)
-        return {name: self._settle(layers[name], choice) for name, choice in choices.items()}
+            self._widen_groups(choices)
+        decisions = {name: self._settle(layers[name], choice) for name, choice in choices.items()}
+        two_level = [name for name, it in decisions.items() if it.scheme and it.scheme.second_scale]
+        for group, members in _joined({name: fused_name(name) for name in two_level}, fused).items():
+            decisions.update({name: decisions[name]._replace(fused_group=group) for name in members})
+        return decisions
+
+    def _widen_groups(self, choices: dict[str, _Choice]) -> None:
+        for name, format in FORMATS.items():
+            is_open = format.groups and self._recipe.block not in format.groups
+            if layers := [self._source.layers[it] for it in choices if choices[it].format == name] if is_open else []:
+                scheme, parallel = self._schemes[name], self._recipe.serving.parallel
+                group = default_group(self._source, layers, scheme, format.groups, parallel)
+                self._schemes[name] = scheme._replace(block=group)
 
     def _choose(self, layer: Layer) -> _Choice:
         if self._recipe.rules and (override := self._overrides.of(layer, self._guard(layer))):
@@ -127,7 +178,8 @@ class _Decider:
             return _Choice(override.format, Reason.OVERRIDE.told(rule=override), override)
         if self._recipe.to not in FORMATS:
             return _Choice(None, _TARGET)
-        alike = pattern_of(layer.name), layer.shape, layer.scheme, f"{layer.name}_bias" in self._source.tensors
+        has_bias, is_draft = f"{layer.name}_bias" in self._source.tensors, self._has_a_rest and self._is_draft(layer)
+        alike = pattern_of(layer.name), layer.shape, layer.scheme, has_bias, is_draft
         if alike not in self._defaults:  # thousands of experts are
             self._defaults[alike] = self._default(layer, self._recipe.to)
         return self._defaults[alike]
@@ -135,12 +187,45 @@ class _Decider:
     def _default(self, layer: Layer, format: str) -> _Choice:
         if guard := self._guard(layer):
             return _Choice(None, guard.why)
-        if layer.scheme is None and self._source.is_quantized:
+        is_expert = expert_of(layer.name) is not None
+        is_rest = self._has_a_rest and (not is_expert or self._is_draft(layer))
+        # A release that quantizes only its experts says nothing about which of the other linears are sensitive.
+        is_open = is_rest and FORMATS[format].rest and not self._quantizes_its_rest
+        if layer.scheme is None and self._source.is_quantized and not is_open:
             return _Choice(None, Reason.FLOAT_IN_SOURCE.told())
-        dynamic = FORMATS[format].dynamic if expert_of(layer.name) else None
-        choice = _Choice(dynamic, Reason.ROUTED_EXPERT.told()) if dynamic else _Choice(format, _TARGET)
+        choice = _Choice(format, _TARGET)
+        if is_rest:
+            rest = self._format_of_rest(layer, FORMATS[format])
+            if not is_expert:
+                choice = _Choice(rest, Reason.REST_OF_MOE.told())
+            elif not self._objection(layer, rest):
+                choice = _Choice(rest, Reason.DRAFT_EXPERT.told())
+        elif is_expert and FORMATS[format].dynamic and not FORMATS[format].scheme.packing:
+            choice = _Choice(FORMATS[format].dynamic, Reason.ROUTED_EXPERT.told())
         objection = self._objection(layer, choice.format)
         return _Choice(None, Reason.OBJECTION.told(objection=objection)) if objection else choice
+
+    @cached_property
+    def _has_a_rest(self) -> bool:
+        """Whether the target is only for routed experts. They are nearly all of a MoE, and its least sensitive part."""
+        return bool(FORMATS[self._recipe.to or ""].scheme.packing) and any(map(expert_of, self._source.layers))
+
+    @cached_property
+    def _quantizes_its_rest(self) -> bool:
+        return any(layer.scheme and not expert_of(name) for name, layer in self._source.layers.items())
+
+    def _is_draft(self, layer: Layer) -> bool:
+        return self._source.has_draft_layers and self._source.is_mtp(layer.name)
+
+    def _format_of_rest(self, layer: Layer, target: Format) -> str | None:
+        """The target's own choice, or else what the layer has now, if the dialect can say that."""
+        scheme, writer = layer.scheme, self._writer
+        if target.rest or scheme is None or writer is None:
+            return target.rest
+        if scheme.packing:
+            return self._recipe.to
+        same = (name for name, format in FORMATS.items() if format.is_that_of(scheme) and holds(writer, name))
+        return None if self._recipe.float_rest else next(same, None)
 
     def _guard(self, layer: Layer) -> Guard | None:
         for word, objection in self._float_modules.items():
@@ -234,6 +319,10 @@ class _Decider:
         first = next(quantized, None)
         if first is None:
             raise self._nothing_to_do(choices)
+        if (to := self._recipe.to) in FORMATS and self._has_a_rest:
+            experts = {name: choice for name, choice in choices.items() if expert_of(name)}
+            if not any(choice.format == to or choice.override for choice in experts.values()):
+                raise self._nothing_to_do(experts)
         self._check_mostly_known(choices)
         may_be_loaded = self._recipe.dialect is None and source.config.architectures
         objection = may_be_loaded and Objections(self._output, self._engines, Planned.REFUSED).to(first)
@@ -247,7 +336,9 @@ class _Decider:
         firsts = {c.why.text: name for name, c in reversed(choices.items()) if source.role(name).kind != "embedding"}
         why = "; ".join(f"{name}: {text}" for text, name in list(firsts.items())[-3:]) or "it has no matrices"
         hint = "a layer that you know to be an nn.Linear can be named: --rule '*.NAME=FORMAT'"
-        if source.config.family.conv1d:
+        if any(f"{name}_bias" in source.tensors for name in choices if expert_of(name)):
+            hint = "to write its experts as its MXFP4 release has them, pass that release to --like"
+        elif source.config.family.conv1d:
             hint = "this architecture can only be converted between float types"
         return refusal(Code.NOTHING_TO_DO, source.folder.location, f"nothing would be quantized ({why})", hint)
 
@@ -256,6 +347,10 @@ class _Decider:
         if format is None:
             return Decision(FLOAT_NAMES[unquantized_element(layer, self._source.dtype, self._dtype)], why)
         scheme = self._schemes.get(format)
+        if scheme and FORMATS[format].may_be_static and self._static.can_give(scheme):
+            static = scheme._replace(activations="static")
+            inputs = self._static.scale_of(layer, format, static, at_any_error=True)
+            return Decision(format, why, scheme) if isinstance(inputs, Why) else Decision(format, why, static, inputs)
         if scheme is None or not scheme.is_static:
             return Decision(format, why, scheme)
         found = self._static.scale_of(layer, format, scheme, at_any_error=bool(override or expert_of(layer.name)))
@@ -273,23 +368,28 @@ def _keep_groups_whole(choices: dict[str, _Choice], fused: list[list[str]]) -> l
             rest = [name for name in members if choices[name].format != override.format]
             faults.append(split_group(group, override, covered, rest))
         else:
-            kept = next(name for name in members if choices[name].format is None)
+            kept = min(members, key=lambda name: choices[name].format is not None)
             why = Reason.FUSED_WITH_FLOAT.told(leaf=kept.rpartition(".")[2])
             choices.update({name: _Choice(None, why) for name in members if choices[name].format})
     return list({(fault.hint, pattern_of(fault.subject)): fault for fault in reversed(faults)}.values())
 
 
 def _mixed_groups(choices: dict[str, _Choice], fused: list[list[str]]) -> Iterator[tuple[str, list[str]]]:
-    """By the usual names, joined wherever an engine fuses more."""
-    group_of, groups = {name: scheme_group(name) for name in choices}, dict[str, list[str]]()
-    for name, group in group_of.items():
-        groups.setdefault(group, []).append(name)
-    for first, *others in fused:
-        for other in others:
-            if group_of[other] != group_of[first]:
-                moved = groups.pop(group_of[other])
-                groups[group_of[first]] += moved
-                group_of |= dict.fromkeys(moved, group_of[first])
-    for group, members in groups.items():
+    for group, members in _joined({name: scheme_group(name) for name in choices}, fused).items():
         if len({None if choices[name].format in FLOAT_FORMATS else choices[name].format for name in members}) > 1:
             yield group, members
+
+
+def _joined(group_of: dict[str, str], fused: list[list[str]]) -> dict[str, list[str]]:
+    """The groups that the usual names give, joined wherever an engine fuses more."""
+    groups: dict[str, list[str]] = {}
+    for name, group in group_of.items():
+        groups.setdefault(group, []).append(name)
+    for members in fused:
+        known = [name for name in members if name in group_of]
+        for other in known[1:]:
+            if (group := group_of[known[0]]) != group_of[other]:
+                moved = groups.pop(group_of[other])
+                groups[group] += moved
+                group_of |= dict.fromkeys(moved, group)
+    return groups

@@ -36,6 +36,9 @@ class Reason(Enum):
     OBJECTION = "{objection}"
     ENGINE_FAILS = "{failure}"
 
+    REST_OF_MOE = "in a MoE, only routed experts get 4 bits"
+    DRAFT_EXPERT = "draft (MTP) layers do not get 4 bits"
+
     ROUTED_EXPERT = "engines run routed experts dynamic"
     NO_STATIC_SCALE = "the source has no static scale of this type"
     NO_TOKENS = "no token came this way in calibration"
@@ -57,6 +60,7 @@ class Decision(NamedTuple):
     why: Why
     scheme: Scheme | None = None  # None for a float format
     inputs: InputScale | None = None
+    fused_group: str | None = None  # given where the linears of one must share a second scale
 
 
 @dataclass

@@ -24,7 +24,7 @@ from ckptconv.formats.layer import FrozenParts, Layer
 from ckptconv.model.groups import expert_of
 from ckptconv.model.parallel import Parallel
 from ckptconv.planning.decisions import able_writers
-from ckptconv.planning.draft import Draft
+from ckptconv.planning.draft import Draft, Reason
 from ckptconv.planning.layouts import other_layouts
 from ckptconv.planning.plan import EngineOutcome, LayerJob, ScalesFrom
 from ckptconv.planning.recipe import Recipe
@@ -87,6 +87,18 @@ def best_draft(
     source: Checkpoint, recipe: Recipe, calibrated: Calibrated | None = None, expert_grid: str | None = None
 ) -> Judged:
     """The usual dialect and layout, unless the engines do better with others that the recipe allows."""
+    best = _best_dialect(source, recipe, calibrated, expert_grid)
+    obstacle = _obstacle(best, recipe)
+    if obstacle and any(why.reason is Reason.REST_OF_MOE for why in best.draft.whys) and source.is_quantized:
+        decoded = _best_dialect(source, recipe._replace(float_rest=True), calibrated, expert_grid)
+        if not _obstacle(decoded, recipe):
+            note = f"Beside the experts, 8-bit linears are decoded, because otherwise {obstacle.message}."
+            decoded.draft.notes.append(note)
+            return decoded
+    return best
+
+
+def _best_dialect(source: Checkpoint, recipe: Recipe, calibrated: Calibrated | None, expert_grid: str | None) -> Judged:
     found: list[Judged] = []
     usual = None
     for writer in able_writers(recipe):

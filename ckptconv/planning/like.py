@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from ckptconv import limits
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.smoothing import smoothing_between
+from ckptconv.engines.architectures import architectures_of
 from ckptconv.engines.misplaced import have_one_scale, misplaced_groups
 from ckptconv.errors import Code, Fault, raise_if_any, refusal, show_shape
 from ckptconv.formats.calibration_file import Factors
-from ckptconv.formats.layer import FrozenParts, Layer, Piece
+from ckptconv.formats.dialect import packing_objection
+from ckptconv.formats.layer import FrozenParts, Layer, Part, Piece
 from ckptconv.kernels.scales import widen
 from ckptconv.model.config import CONFIG_NAME, DRAFT_KEYS
+from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.planning import layouts
 from ckptconv.planning.draft import Decision, Draft, Reason
 from ckptconv.planning.jobs import (
@@ -29,8 +33,8 @@ from ckptconv.planning.jobs import (
 )
 from ckptconv.planning.notes import examples
 from ckptconv.planning.plan import COPIED, Job, LayerJob, ScalePolicy, ScalesFrom, TensorJob
-from ckptconv.planning.scales import share_scales
-from ckptconv.schemes import FLOATS, WHOLE, Element
+from ckptconv.planning.scales import share_scales, share_second_scales
+from ckptconv.schemes import FLOATS, WHOLE, Element, Scheme
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Reader
 
@@ -62,7 +66,8 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
     taken = {tensor.name for tensor in source.others}
     copies = [tensor for tensor in (*reference.cache_scales, *draft_layers) if tensor.name not in taken]
     draft.jobs += _checked_copies(reference, copies)
-    draft.jobs = in_source_order(share_scales(draft.jobs, _groups_with_one_scale(reference)))
+    jobs = share_scales(draft.jobs, _groups_with_one_scale(reference))
+    draft.jobs = in_source_order(share_second_scales(jobs, _groups_with_one_second_scale(reference)))
 
     config = source.config if source.config.exists else reference.config
     if config.exists:
@@ -131,15 +136,14 @@ def _checked_copies(reference: Checkpoint, tensors: list[Tensor]) -> list[Job]:
     jobs: list[Job] = []
     for layer in reference.layers.values():
         if layer.scheme and layer.weight.name in names:
-            target = _with_planned_parts(layer)
+            target = _with_planned_parts(layer, "weight", "scale")
             jobs.append(LayerJob(target, (layer.whole(),), reference.format_of(layer), COPIED))
             names -= {tensor.name for tensor in target.parts.values()}
     return jobs + [TensorJob.unchanged(tensor) for tensor in dict.fromkeys(tensors) if tensor.name in names]
 
 
-def _with_planned_parts(layer: Layer) -> Layer:
-    parts = FrozenParts({"weight": layer.weight.planned(), "scale": layer.parts["scale"].planned()})
-    return layer._replace(parts=parts)
+def _with_planned_parts(layer: Layer, *parts: Part) -> Layer:
+    return layer._replace(parts=FrozenParts({part: it.planned() for part, it in layer.parts.items() if part in parts}))
 
 
 def _check_inputs_alike(source: Checkpoint, reference: Checkpoint, factors: Factors) -> None:
@@ -169,18 +173,45 @@ def _groups_with_one_scale(reference: Checkpoint) -> set[str]:
     return {name for name, members in groups.items() if have_one_scale(members)}
 
 
+def _groups_with_one_second_scale(reference: Checkpoint) -> Callable[[LayerJob], object]:
+    """The fused matrices, by the usual names or as the first engine that was seen to fuse them does."""
+    architectures = architectures_of(reference.config, servers_only=True)
+
+    def group_of(job: LayerJob) -> object:
+        name = job.target.name
+        seen = ((it, group) for it in architectures if not expert_of(name) and (group := it.fused_with(name)))
+        return next(seen, fused_name(name))
+
+    return group_of
+
+
 def _check_writable(reference: Checkpoint) -> None:
     location = reference.folder.location
     hint = "choose a format with --to"
     if not reference.is_quantized:
         raise refusal(Code.LIKE_MISMATCH, location, f"{location} is not quantized", f"{_SAME_MODEL}, or {hint}")
-    if reference.dialect.is_for_npu:  # what it derives from the weights cannot be copied
-        message = f"--like does not take the {reference.dialect.name} dialect, which {location} is in"
+    if reference.dialect.is_for_npu and (reference.rotation or reference.cache_scales):
+        message = f"--like does not take {location}, whose rotation or cache scales were fitted to its own weights"
         raise refusal(Code.UNSUPPORTED, location, message, hint)
     for layer in reference.layers.values():
-        if (scheme := layer.scheme) and (not scheme.can_be_encoded or limits.BLOCK_SIDE < scheme.block.rows < WHOLE):
-            message = f"{layer.name} of {location} is 4-bit, asymmetric or oddly scaled, which is read but not written"
+        if layer.scheme and not _can_be_written(layer, layer.scheme, is_for_npu=reference.dialect.is_for_npu):
+            message = (
+                f"{layer.name} of {location} is in a form of {reference.format_of(layer)} that --like cannot write"
+            )
             raise refusal(Code.UNSUPPORTED, layer.name, message, hint)
+
+
+def _can_be_written(layer: Layer, scheme: Scheme, *, is_for_npu: bool) -> bool:
+    if (
+        is_for_npu
+    ):  # a dynamic layer's offsets are zeros, and what the others derive from their weights cannot be copied
+        slices = layer.parts["scale_bias"].numel // layer.rows if "scale_bias" in layer.parts else 1
+        if scheme.activations != "dynamic" or not slices or layer.cols % slices:
+            return False
+        scheme = scheme._replace(zero_point=False)
+    is_stacked = len(layer.shape) > 2 and scheme.second_scale
+    is_too_tall = limits.BLOCK_SIDE < scheme.block.rows < WHOLE
+    return scheme.can_be_encoded and not (is_stacked or is_too_tall or packing_objection(layer, scheme))
 
 
 def _misfit(layer: Layer, wanted: list[Piece], pieces: tuple[Piece, ...]) -> Fault | None:
@@ -204,9 +235,9 @@ def _jobs(layer: Layer, pieces: tuple[Piece, ...], name: str, source_dtype: Elem
     if layer.scheme is None:
         arranged = layouts.Arranged(layer._replace(shape=shape, chunks=1), pieces, layer.weight.name)
         return [float_job(arranged, unquantized_element(origin, source_dtype, layer.element))]
-    target = _with_planned_parts(layer)
+    target = _with_planned_parts(layer, "weight", "scale", "second_scale", "zero_point", "scale_bias")
     copies = [TensorJob.unchanged(tensor) for part, tensor in layer.parts.items() if part not in target.parts]
     scales = ScalePolicy(ScalesFrom.REFERENCE, layer)
-    if layer.parts["scale"].numel == 1:  # for a whole stack, perhaps
+    if layer.parts["scale"].numel == 1 and not layer.scheme.packing:  # for a whole stack, perhaps
         scales = scales._replace(shared_by=pieces, shared_in_reference=(layer.whole(),))
     return [LayerJob(target, pieces, name, scales), *copies]

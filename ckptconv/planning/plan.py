@@ -21,6 +21,7 @@ from ckptconv.storage.occupants import Incoming
 
 class ScalesFrom(StrEnum):
     PEAKS = "peaks"  # the smallest that clip nothing
+    SEARCH = "search"  # for 4 bits: the best of a few, which may clip
     REFERENCE = "reference"  # those of the same layer in another checkpoint, wherever they still fit
     SOURCE = "source"  # its own, and so its own codes too
 
@@ -31,7 +32,9 @@ class ScalePolicy(NamedTuple):
     origin: ScalesFrom
     reference: Layer | None = None
     shared_by: tuple[Piece, ...] = ()  # if it has one scale throughout, all that this spans
-    shared_in_reference: tuple[Piece, ...] = ()  # the reference's own weights under that one scale
+    shared_in_reference: tuple[Piece, ...] = ()  # the reference's own weights under that one scale, or second scale
+    second_scale_spans: tuple[Piece, ...] = ()  # all that shares its second scale, if it has one
+    signed: bool = False  # a search may give negative scales
 
 
 FROM_PEAKS, COPIED = ScalePolicy(ScalesFrom.PEAKS), ScalePolicy(ScalesFrom.SOURCE)

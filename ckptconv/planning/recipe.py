@@ -19,6 +19,7 @@ from ckptconv.units import parse_block
 
 RECIPE_VERSION = 1
 EXPERT_LAYOUTS = ("split", "stacked")
+_INPUT_SCALES = (1e-12, 1e12)
 _KEYS: dict[str, tuple[type, ...]] = {
     "version": (int,),
     "to": (str,),
@@ -29,6 +30,8 @@ _KEYS: dict[str, tuple[type, ...]] = {
     "gpu": (str, int),
     "tp": (int,),
     "ep": (int,),
+    "signed_scales": (bool,),
+    "input_scale": (int, float),
     "keep": (list, str),
     "rules": (dict,),
 }
@@ -59,6 +62,9 @@ class Recipe(NamedTuple):
     gpu: str | None = None
     tp: int = 1
     ep: int = 1
+    signed_scales: bool = False
+    input_scale: float | None = None
+    float_rest: bool = False  # the planner's own choice: beside 4-bit experts, 8-bit linears are decoded
 
     @property
     def serving(self) -> Serving:
@@ -80,6 +86,8 @@ class Recipe(NamedTuple):
         gpu: str | None = None,
         tp: int | None = None,
         ep: int | None = None,
+        signed_scales: bool = False,
+        input_scale: float | None = None,
     ) -> Recipe:
         """This recipe, overridden by options as they were typed."""
         kept = [Override(glob.strip(), None) for glob in ([keep] if isinstance(keep, str) else keep)]
@@ -90,7 +98,17 @@ class Recipe(NamedTuple):
             _choice("dialect", dialect, WRITERS) or self.dialect,
             self.block if block is None else parse_block(block),
             _choice("expert layout", experts, EXPERT_LAYOUTS) or self.experts,
+            signed_scales=signed_scales or self.signed_scales,
+            input_scale=self.input_scale if input_scale is None else _checked_input_scale(input_scale),
         ).for_serving(Serving.named(engine or self.engine, gpu or self.gpu, *sizes))
+
+
+def _checked_input_scale(scale: float) -> float:
+    lowest, highest = _INPUT_SCALES
+    if not lowest <= scale <= highest:
+        hint = f"give a number from {lowest:g} to {highest:g}; NVIDIA's recipes use 1"
+        raise refusal(Code.BAD_OPTION, "--input-scale", f"{scale} is no input scale", hint)
+    return float(scale)
 
 
 def _choice(kind: str, typed: str | None, known: Iterable[str]) -> str | None:
@@ -131,9 +149,10 @@ def read_recipe(path: Location) -> Recipe:
 
 def parse_recipe(raw: bytes, label: str) -> Recipe:
     try:
-        table: dict[str, Any] = {key.lower(): value for key, value in tomllib.loads(raw.decode("utf-8-sig")).items()}
+        typed = tomllib.loads(raw.decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise _bad_recipe(label, str(error), "save it as TOML in UTF-8, with globs and formats in quotes") from None
+    table: dict[str, Any] = {key.lower().replace("-", "_"): value for key, value in typed.items()}
     if (version := table.get("version", RECIPE_VERSION)) != RECIPE_VERSION:
         raise _bad_recipe(label, f"it has version {version!r:.20}, not {RECIPE_VERSION}", "upgrade ckptconv")
     for key, value in table.items():

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
 from ckptconv.formats.layer import Layer, Piece
 from ckptconv.kernels.scales import widen
 from ckptconv.model.groups import fused_name
-from ckptconv.planning.plan import COPIED, Job, LayerJob
-from ckptconv.schemes import PER_TENSOR, Block, Scheme
+from ckptconv.planning.plan import COPIED, FROM_PEAKS, Job, LayerJob, ScalePolicy, ScalesFrom
+from ckptconv.schemes import INT4, PER_TENSOR, Block, Scheme
 from ckptconv.storage.windows import Reader
+
+_SAMPLED_SCALES = 64
 
 
 def share_scales(jobs: list[Job], fused_names: set[str]) -> list[Job]:
@@ -16,17 +21,49 @@ def share_scales(jobs: list[Job], fused_names: set[str]) -> list[Job]:
     for at, job in enumerate(jobs if fused_names else ()):
         if isinstance(job, LayerJob) and job.scales != COPIED and (name := fused_name(job.target.name)) in fused_names:
             groups.setdefault(name, {})[at] = job
+    return _sharing(jobs, groups.values(), "shared_by")
+
+
+def share_second_scales(jobs: list[Job], group_of: Callable[[LayerJob], object]) -> list[Job]:
+    """The jobs, with one second scale for each group. Engines keep only one, and do not rescale the other members."""
+    groups: dict[object, dict[int, LayerJob]] = {}
+    for at, job in enumerate(jobs):
+        if isinstance(job, LayerJob) and job.scales != COPIED and job.target.scheme and job.target.scheme.second_scale:
+            groups.setdefault(group_of(job), {})[at] = job
+    return _sharing(jobs, groups.values(), "second_scale_spans")
+
+
+def _sharing(
+    jobs: list[Job], groups: Iterable[dict[int, LayerJob]], field: Literal["shared_by", "second_scale_spans"]
+) -> list[Job]:
     shared = list(jobs)
-    for members in groups.values():
+    for members in groups:
         policies = {at: job.scales for at, job in members.items() if job.scales}
         pieces = tuple(piece for at in policies for piece in members[at].pieces)
         references = tuple(policy.reference.whole() for policy in policies.values() if policy.reference)
         for at, policy in policies.items():
-            shared[at] = members[at]._replace(scales=policy._replace(shared_by=pieces, shared_in_reference=references))
+            spanning: dict[str, Any] = {field: pieces, "shared_in_reference": references}
+            shared[at] = members[at]._replace(scales=policy._replace(**spanning))
     return shared
 
 
-def has_codes_for(layer: Layer, scheme: Scheme, pieces: tuple[Piece, ...]) -> bool:
+def policy_for(layer: Layer, scheme: Scheme, pieces: tuple[Piece, ...], *, signed: bool) -> ScalePolicy:
+    """Weights that already have the target's codes keep them."""
+    if scheme.second_scale:  # it may differ within a fused group of the source, so their scales are only reused
+        own = pieces[0].layer
+        is_alike = own.shape == layer.shape and _is_in_scheme(pieces[0], scheme)
+        if is_alike and own.scheme and own.scheme.scale_dtype == scheme.scale_dtype:
+            return ScalePolicy(ScalesFrom.REFERENCE, own)
+    elif _has_codes_for(layer, scheme, pieces):
+        return COPIED
+    return (
+        ScalePolicy(ScalesFrom.SEARCH, signed=signed and scheme.activations == "float")
+        if scheme.packing
+        else FROM_PEAKS
+    )
+
+
+def _has_codes_for(layer: Layer, scheme: Scheme, pieces: tuple[Piece, ...]) -> bool:
     """Whether the source's codes and scales already are the target's, block for block."""
     top = 0
     for piece in pieces:
@@ -38,7 +75,15 @@ def has_codes_for(layer: Layer, scheme: Scheme, pieces: tuple[Piece, ...]) -> bo
 
 def _is_in_scheme(piece: Piece, scheme: Scheme) -> bool:
     own = piece.layer.scheme
-    if own is None or piece.transforms or (own.element, own.block) != (scheme.element, scheme.block):
+    if own is None or piece.transforms or own.element != scheme.element:
+        return False
+    if own.element == INT4:  # the parts of a group can all take its scale
+        divides = own.block.rows == 1 and min(own.block.cols, piece.layer.cols) % scheme.block.cols == 0
+        if not (own.block == scheme.block or divides):
+            return False
+        if scheme.activations != "float" and own.activations == "float" and _has_negative_scales(piece.layer):
+            return False  # only the weight-only kernels are known to take them
+    elif own.block != scheme.block:
         return False
     return (own.power_of_two or not scheme.power_of_two) and not (own.zero_point and _has_zero_points(piece.layer))
 
@@ -57,3 +102,10 @@ def _has_zero_points(layer: Layer) -> bool:
     tensor = layer.parts["zero_point"]
     with Reader(sequential=False) as reader:
         return bool(widen(reader.bits(tensor), tensor.dtype).any())
+
+
+def _has_negative_scales(layer: Layer) -> bool:
+    """A tool that writes any writes about as many as positive ones, so a sample tells."""
+    tensor = layer.parts["scale"]
+    with Reader(sequential=False) as reader:
+        return bool((reader.bits(tensor, 0, min(tensor.numel, _SAMPLED_SCALES)) < 0).any())

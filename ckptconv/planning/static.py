@@ -18,7 +18,7 @@ from ckptconv.kernels.cpu import choose_scales
 from ckptconv.kernels.scales import widen
 from ckptconv.model.groups import input_group
 from ckptconv.planning.draft import Reason, Why
-from ckptconv.schemes import Scheme
+from ckptconv.schemes import E4M3, F32, Scheme, SecondScale
 from ckptconv.storage.files import LocalFile, Location, io_failure, local_path
 from ckptconv.storage.windows import Reader
 
@@ -64,42 +64,52 @@ def load_calibration(path: Location, source: Checkpoint) -> Calibration:
 def input_scale(low: float, high: float, scheme: Scheme, *, asymmetric: bool) -> InputScale:
     """The stored scale and zero point that cover a range."""
     peak = (high - low) / 2 if asymmetric else max(-low, high)
-    scale = float(choose_scales(np.array([peak], np.float32), scheme._replace(power_of_two=False))[0])
+    stored = Scheme(scheme.inputs_as, scheme.block, F32.dtype if scheme.second_scale else scheme.scale_dtype)
+    peak /= E4M3.max_value if scheme.second_scale else 1  # each group of inputs gets an e4m3 scale under this one
+    scale = float(choose_scales(np.array([peak], np.float32), stored)[0])
     return InputScale(scale, min(round(-low / scale) - 128, 127) if asymmetric else 0)
 
 
 class StaticInputs:
-    def __init__(self, source: Checkpoint, writer: Writer, calibrated: Calibrated | None) -> None:
-        self._source, self._writer, self._calibrated = source, writer, calibrated
+    def __init__(self, source: Checkpoint, writer: Writer, calibrated: Calibrated | None, fixed: float | None) -> None:
+        """`fixed` is the input scale of every 4-bit layer that has one, if the user gave it."""
+        self._source, self._writer, self._calibrated, self._fixed = source, writer, calibrated, fixed
         schemes = {layer.scheme for layer in source.layers.values()}
-        self._static_elements = {found.element for found in schemes if found and found.is_static}
+        self._static_elements = {found.inputs_as for found in schemes if found and found.is_static}
         self._carried: dict[str, InputScale] = {}
+
+    def can_give(self, scheme: Scheme) -> bool:
+        return bool(self._calibrated or (self._fixed and scheme.packing)) or scheme.inputs_as in self._static_elements
 
     def scale_of(self, layer: Layer, format: str, scheme: Scheme, *, at_any_error: bool) -> InputScale | Why:
         """The layer's input scale, or why it can have none."""
-        calibrated, asymmetric = self._calibrated, self._writer.asymmetric_inputs
+        calibrated, asymmetric, own = self._calibrated, self._writer.asymmetric_inputs, layer.scheme
+        if self._fixed and scheme.packing:
+            return InputScale(self._fixed)
         if calibrated is None:
-            if not (layer.scheme and scheme.element in self._static_elements):
-                raise self._needs_calibration(format)
-            if layer.scheme.is_static and layer.scheme.element == scheme.element and "input_scale" in layer.parts:
-                return self._carry_over(layer)
+            if not (own and self.can_give(scheme)):
+                raise self._needs_calibration(format, scheme)
+            if own.is_static and own.inputs_as == scheme.inputs_as and "input_scale" in layer.parts:
+                return self._carry_over(layer, own)
             return Reason.NO_STATIC_SCALE.told()
-        found = calibrated.range_of(layer, quantizer_name(scheme.element, asymmetric=asymmetric))
+        found = calibrated.range_of(layer, quantizer_name(scheme.inputs_as, asymmetric=asymmetric))
         if found is None:
             return Reason.NO_TOKENS.told()
-        if found.error > calibrated.max_error and not at_any_error:
+        if found.error > calibrated.max_error and not (at_any_error or scheme.packing):
             return Reason.STATIC_ERROR.told(limit=calibrated.max_error)
         return input_scale(found.low, found.high, scheme, asymmetric=asymmetric)
 
-    def _needs_calibration(self, name: str) -> CkptconvError:
+    def _needs_calibration(self, name: str, scheme: Scheme) -> CkptconvError:
         message = f"{name} has static input scales, which come from running the model on sample text"
-        return refusal(Code.NEEDS_CALIBRATION, name, message, _calibrate_hint(self._source))
+        others = "; or fix them with --input-scale 1, or use --to nvfp4a16, which has none" if scheme.packing else ""
+        return refusal(Code.NEEDS_CALIBRATION, name, message, _calibrate_hint(self._source) + others)
 
-    def _carry_over(self, layer: Layer) -> InputScale:
+    def _carry_over(self, layer: Layer, scheme: Scheme) -> InputScale:
         """A static source's own input scale, so that a change of dialect needs no calibration."""
         stored = layer.parts["input_scale"], layer.parts.get("input_zero_point")
         with Reader(sequential=False) as reader:
             scale, zero = (float(widen(reader.bits(t), t.dtype).max()) if t else 0.0 for t in stored)
+        scale = 1 / scale if scale and scheme.second_scale is SecondScale.DIVIDES else scale
         found = InputScale(scale, int(zero) if np.isfinite(zero) else 0)
         is_shared = (
             not self._writer.asymmetric_inputs or self._carried.setdefault(input_group(layer.name), found) == found

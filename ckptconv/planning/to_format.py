@@ -15,7 +15,7 @@ from ckptconv.formats.dialect import Description, Output, Writer
 from ckptconv.formats.fp8 import Undeclared
 from ckptconv.formats.layer import NO_PARTS, FrozenParts, Layer
 from ckptconv.model.config import CONFIG_NAME
-from ckptconv.model.groups import expert_of
+from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.model.roles import HEAD_LEAVES, is_lookup_table, pattern_of
 from ckptconv.planning import layouts
 from ckptconv.planning.decisions import decide
@@ -30,9 +30,9 @@ from ckptconv.planning.jobs import (
     without_stale_input_scales,
 )
 from ckptconv.planning.layouts import Arranged
-from ckptconv.planning.plan import COPIED, FROM_PEAKS, Job, LayerJob, TensorJob
+from ckptconv.planning.plan import COPIED, Job, LayerJob, TensorJob
 from ckptconv.planning.recipe import Recipe
-from ckptconv.planning.scales import has_codes_for, share_scales
+from ckptconv.planning.scales import policy_for, share_scales, share_second_scales
 from ckptconv.planning.static import Calibrated
 from ckptconv.schemes import FLOATS, PER_TENSOR, Element, Scheme
 from ckptconv.storage.headers import Tensor
@@ -58,7 +58,7 @@ def draft_to_format(
     draft = Draft(writer.dialect if writer else Undeclared, dtype, factors=calibrated.factors if calibrated else {})
     for name, decision in decisions.items():
         draft.record(name, source.format_of(source.layers[name]), decision)
-    _Drafter(source, writer, draft, recipe.experts, layout, expert_grid).add_jobs(decisions)
+    _Drafter(source, writer, draft, recipe, layout, expert_grid).add_jobs(decisions)
     return draft
 
 
@@ -80,12 +80,12 @@ class _Drafter:
         source: Checkpoint,
         writer: Writer | None,
         draft: Draft,
-        experts: str | None,
+        recipe: Recipe,
         layout: ExpertLayout | None,
         expert_grid: str | None,
     ) -> None:
-        self._layout = layout
-        self._source, self._writer, self._draft, self._experts = source, writer, draft, experts
+        self._layout, self._signed_scales = layout, recipe.signed_scales
+        self._source, self._writer, self._draft, self._experts = source, writer, draft, recipe.experts
         # The config can record only one grid for stacked experts, so all of the output's have the same.
         grids = {expert_grid} if expert_grid else {layer.expert_grid for layer in source.layers.values()}
         self._halves = 1 if "continuous" in grids else 2
@@ -96,6 +96,7 @@ class _Drafter:
         quantized = [job.target for job in jobs if isinstance(job, LayerJob) and job.target.scheme]
         misplaced = misplaced_groups(quantized, draft.dialect, source.config)
         jobs = share_scales(jobs, requantized_groups(quantized) | misplaced.keys())
+        jobs = share_second_scales(jobs, lambda job: _fused_group(job, decisions))
         biased = {f"{layer.name}.bias" for layer in quantized} if writer and writer.bias_dtype else set()
         others = without_stale_input_scales(source.others, quantized)
         jobs += [self._tensor_job(tensor, is_quantized_bias=tensor.name in biased) for tensor in others]
@@ -175,7 +176,7 @@ class _Drafter:
         fits = scheme is None or bool(
             self._writer
             and self._writer.keeps_own_stacks
-            and not scheme.is_static
+            and not (scheme.is_static or scheme.packing)
             and (layer.shape[-2] // 2 if layer.is_gate_up_stack else layer.shape[-2]) % scheme.block.rows == 0
         )
         if self._experts == "split" or not fits:
@@ -192,7 +193,7 @@ class _Drafter:
             chunks = 1  # the grid is the same without them
         if chunks != layer.chunks:
             layer = Layer(layer.name, NO_PARTS, layer.shape, None, layer.transposed, chunks)
-        scales = COPIED if has_codes_for(layer, scheme, pieces) else FROM_PEAKS
+        scales = policy_for(layer, scheme, pieces, signed=self._signed_scales and scheme.element.is_integer)
         if scales is COPIED:
             dtypes = {writer.scale_dtype(scheme, piece.layer.scheme or scheme) for piece in pieces}
             scheme = scheme._replace(scale_dtype=dtypes.pop() if len(dtypes) == 1 else "F32")
@@ -222,6 +223,12 @@ class _Drafter:
             return []
         as_head = layouts.as_it_is(source, embedding)._replace(float_name=f"{_HEAD}.weight")
         return [float_job(as_head, unquantized_element(embedding, source.dtype, self._draft.dtype))]
+
+
+def _fused_group(job: LayerJob, decisions: dict[str, Decision]) -> str | None:
+    """Experts may have been split out of the layer that was decided on."""
+    name = job.target.name
+    return fused_name(name) if expert_of(name) else decisions[name].fused_group
 
 
 def _skip_names(arranged: Arranged) -> list[str]:

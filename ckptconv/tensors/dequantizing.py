@@ -62,7 +62,7 @@ def decode_layer(
     out = empty(layer.shape, TORCH_DTYPES[target.dtype], placement.device)
     count = 1 if scale.numel() == 1 else matrix_count(layer, block)
     rows = layer.rows // count
-    matrix = Matrix(layer.name, rows, cols, scheme.element.carrier, Window(layer.weight, 0, 0), block, scheme=scheme)
+    matrix = Matrix(layer.name, rows, cols, scheme.element, Window(layer.weight, 0, 0), block, scheme=scheme)
 
     def grids(tensor: torch.Tensor) -> DeviceArray:
         return placement.array(placement.floats(tensor).reshape(count, *block.grid(rows, cols)).contiguous())

@@ -11,12 +11,13 @@ from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.errors import Code, Fault
 from ckptconv.formats.dialect import CONVERT_AGAIN
 from ckptconv.formats.layer import Layer
+from ckptconv.formats.modelslim import INPUT_SHIFT
 from ckptconv.kernels.interface import HostArray
 from ckptconv.schemes import F16, F32, FLOATS
 
 _BF16_STEP = 2.0**-7  # msmodelslim computes in the model's dtype
 _F32_SUM_ERROR = 2.0**-22
-_SAMPLED_ROWS, _INPUT_SHIFT = 16, 8
+_SAMPLED_ROWS = 16
 
 
 def check_static(checkpoint: Checkpoint, layer: Layer, rows: range, sums: HostArray, reader: BandReader) -> list[Fault]:
@@ -33,14 +34,14 @@ def check_static(checkpoint: Checkpoint, layer: Layer, rows: range, sums: HostAr
 
 def check_scale_bias(layer: Layer, reader: BandReader) -> Iterator[Fault]:
     """W4A8's kernel shifts its inputs, and adds this back: 8 times the sum of each row's weights."""
-    stored, rows = layer.parts["kernel_only"], range(min(layer.rows, _SAMPLED_ROWS))
+    stored, rows = layer.parts["scale_bias"], range(min(layer.rows, _SAMPLED_ROWS))
     slices = stored.numel // layer.rows
     if stored.dtype not in FLOATS or not slices or stored.numel % layer.rows:
         yield Fault(Code.SCALE_BIAS, stored.name, f"{stored.name} does not fit its weight", CONVERT_AGAIN)
         return
     bits = np.empty((len(rows), layer.cols), np.int32)
     reader.decode(segments_of([layer.whole()], 0, len(rows)), rows, range(layer.cols), bits, F32)
-    weights = _INPUT_SHIFT * bits.view(np.float32)
+    weights = INPUT_SHIFT * bits.view(np.float32)
     found, expected = reader.floats(stored, 0, len(rows) * slices).reshape(-1, slices).sum(1), weights.sum(1)
     if (at := _first_miss(found, expected, np.linalg.norm(weights, axis=1) / 8)) is not None:
         message = f"{stored.name}[{at}] adds up to {found[at]:.4g}, but the weights give {expected[at]:.4g}"

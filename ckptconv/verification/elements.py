@@ -14,11 +14,21 @@ from ckptconv.errors import Code, Fault
 from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.layer import Layer, Matrix, Piece
 from ckptconv.kernels import cpu
-from ckptconv.kernels.interface import LARGEST_BAND, Grid, HostArray
-from ckptconv.kernels.rounding import Dither, Spread, Survey, Survival, added, aim, may_hide_an_update, sample_runs
+from ckptconv.kernels.interface import LARGEST_BAND, Device, Grid, HostArray
+from ckptconv.kernels.rounding import (
+    Dither,
+    Spread,
+    Survey,
+    Survival,
+    added,
+    aim,
+    clip,
+    may_hide_an_update,
+    sample_runs,
+)
 from ckptconv.kernels.scales import divisors, is_power_of_two, widen
 from ckptconv.model.groups import expert_of, fused_name
-from ckptconv.schemes import F32, FP4, INT8, PER_TENSOR, Block, Element
+from ckptconv.schemes import E4M3, F32, FP4, INT8, PER_TENSOR, Block, Element
 from ckptconv.storage.headers import Tensor
 from ckptconv.verification.passes import UNIT_BYTES, Unit
 
@@ -28,6 +38,7 @@ _NOT_ROUNDED = (
 )
 _BF16_SLACK = 2.0**-7  # tools that divide in BF16 round twice
 _OFFSET_STEPS = 1.25  # with a zero point, those roundings are of the code, which is large where the value is not
+_FP4_SLOPE = 0.15  # with half of its smallest step, this reaches from 5 to the codes on either side
 _LARGEST_GAIN = 0.0125  # a scale that is rounded up to BF16, and comes from a peak in BF16, is off by less
 _TINY = 2.0**-23  # tools floor their scales about here, which flushes smaller blocks to zero
 
@@ -49,7 +60,7 @@ def bound_of(layer: Layer, source: Layer, dialect: Dialect) -> Bound:
         # A scale recovered from deq_scale is itself up to 0.6% off.
         return Bound(half_step, _BF16_SLACK * (1 if "scale" in layer.parts else 2), 4 / element.max_value)
     if element == FP4:
-        return Bound(half_step, _last_place(element) / 2 + _BF16_SLACK, 1)
+        return Bound(half_step, _FP4_SLOPE + _BF16_SLACK, 1)
     rounding = _last_place(element) if dialect.rounds_scales_down else _last_place(element) / 2
     return Bound(half_step, rounding + _BF16_SLACK, 2**-5 / element.min_value)
 
@@ -97,7 +108,7 @@ def linear_units(found: Piece, wanted: Piece, dialect: Dialect) -> Iterator[Unit
         bound = Bound(ours.element.min_value / 2, _last_place(ours.element))
     row_bytes = ours.weight.nbytes // ours.rows + theirs.weight.nbytes // theirs.rows
     scheme, start = ours.scheme, 0
-    may_hold_update = scheme and not scheme.packing and may_hide_an_update(theirs.scheme)
+    may_hold_update = scheme and may_hide_an_update(theirs.scheme)
     for segment in segments_of([found], 0, found.rows):
         dither = ours.dither((found.start + start) // ours.matrix_rows) if may_hold_update else None
         side = segment.matrix.block.rows if segment.matrix.block.rows < segment.matrix.rows else 1
@@ -156,18 +167,21 @@ class _Comparison:
         shape = band_shape([matrix, *(source.matrix for source in self._sources)], whole, device.band_elements)
         has_one_scale = matrix.scale is not None and (block == PER_TENSOR or _is_uniform(reader, matrix))
         is_capped = whole and matrix.scale and (block == PER_TENSOR or not has_one_scale)
+        second = reader.second_level(matrix)
+        floor = max(_TINY, E4M3.min_value * second.multiplier) if second and matrix.packing else _TINY
         kept = original = 0.0
         survival, spread = Survival(), Spread()
         for rows, cols, bits in reader.decoded([self._segment], self._span, shape, F32):
             found, (values, element) = bits.view(np.float32), reader.values(self._sources, rows, cols)
             peaks = device.peaks(values, element, block) if is_capped else None
             grid = self._grid(reader, rows, cols)
-            slack = self._slack(grid, peaks if min(block.cols, matrix.cols) <= shape[1] else None)
-            misses = cpu.count_misses(found, values, element, slack, self._bound.relative)
+            slack = self._slack(grid, peaks if min(block.cols, matrix.cols) <= shape[1] else None, floor)
+            wanted, wanted_element = self._clipped(device, values, element, grid)
+            misses = cpu.count_misses(found, wanted, wanted_element, slack, self._bound.relative)
             if not device.stayed_finite():
                 raise reader.non_finite(self._sources, rows, cols, F32)
             is_symmetric = grid.zero_points is None or not grid.zero_points.any()
-            if self._dither and is_symmetric and grid.scales.min() >= 0:
+            if self._dither and is_symmetric and (matrix.packing or grid.scales.min() >= 0):
                 grid = Grid(divisors(grid.scales), grid.block)
                 survey = Survey(device, values, element, grid, matrix.element)
                 update = survey.update(is_own_grid=False)
@@ -176,17 +190,17 @@ class _Comparison:
                 if misses:
                     aimed = device.buffer("aimed", found.shape, F32)
                     dither = self._dither.at(self._segment.start + rows.start, cols.start)
-                    aim(values, element, grid, matrix.element, dither, found, aimed.view(np.float32))
-                    values, element = aimed, F32
-                    misses = cpu.count_misses(found, values, element, slack, self._bound.relative)
+                    aim(wanted, wanted_element, grid, matrix.element, dither, found, aimed.view(np.float32))
+                    wanted, wanted_element = aimed, F32
+                    misses = cpu.count_misses(found, wanted, wanted_element, slack, self._bound.relative)
             if misses:
-                yield self._mismatch(found, widen(values, element.dtype), slack, rows, cols)
+                yield self._mismatch(found, widen(wanted, wanted_element.dtype), slack, rows, cols)
                 return
             is_first = rows.start == self._span.start and cols.start == 0
             if (
                 is_first
                 and self._has_free_scales(grid, has_one_scale)
-                and (gain := _common_factor(found, values, element))
+                and (gain := _common_factor(found, wanted, wanted_element))
             ):
                 message = f"{self._name} is {gain:.3f} times the source's, as if its scales were off by that much"
                 yield Fault(Code.VALUE_MISMATCH, self._name, message, _NOT_ROUNDED)
@@ -212,11 +226,20 @@ class _Comparison:
         scales = grid.scales[(grid.first_row + np.arange(len(rows))) // grid.block.rows]
         return Grid(scales, Block(1, grid.block.cols), 0, grid.zero_points)
 
-    def _slack(self, grid: Grid, peaks: HostArray | None) -> Grid:
+    def _clipped(self, device: Device, values: HostArray, element: Element, grid: Grid) -> tuple[HostArray, Element]:
+        """A 4-bit scale is often chosen to clip a group's largest weights, for finer steps among the others."""
+        matrix = self._segment.matrix
+        if not matrix.packing or grid.block.rows > 1:
+            return values, element
+        out = device.buffer("clipped", (len(values), values.shape[1]), F32)
+        clip(values, element, grid, matrix.element, out.view(np.float32))
+        return out, F32
+
+    def _slack(self, grid: Grid, peaks: HostArray | None, floor: float) -> Grid:
         """The part of the bound that follows the scale. `peaks` are the source's, if the band holds whole blocks."""
         scales = np.abs(grid.scales)
         if peaks is not None and grid.block == self._segment.matrix.block:
-            scales = np.minimum(scales, peaks * np.float32(self._bound.headroom) + np.float32(_TINY))
+            scales = np.minimum(scales, peaks * np.float32(self._bound.headroom) + np.float32(floor))
         is_offset = grid.zero_points is not None and grid.zero_points.any()
         return Grid(scales * np.float32(_OFFSET_STEPS if is_offset else self._bound.of_scale), grid.block)
 

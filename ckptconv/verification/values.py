@@ -44,7 +44,7 @@ def value_units(checkpoint: Checkpoint, seen: Plausibility) -> dict[str, list[Un
             units[name] += [
                 Unit("values", reread, partial(_quantized, checkpoint, layer, at, seen)) for at in range(count)
             ]
-            if "input_scale" in layer.parts or layer.scheme.block == PER_TENSOR:
+            if "input_scale" in layer.parts or "second_scale" in layer.parts or layer.scheme.block == PER_TENSOR:
                 groups.setdefault(fused_name(name), []).append(layer)
     for group, members in groups.items():
         units.setdefault(members[-1].name, []).append(Unit("values", 0, partial(_shared, checkpoint, group, members)))
@@ -93,7 +93,7 @@ def _quantized(
         seen.see_scales(layer, grid.scales)
         if grid.zero_points is not None:
             yield from _zero_points(layer, grid.zero_points, is_for_npu=checkpoint.dialect.is_for_npu)
-    if checkpoint.dialect.is_for_npu and "kernel_only" in layer.parts:
+    if checkpoint.dialect.is_for_npu and "scale_bias" in layer.parts:
         yield from check_scale_bias(layer, reader)
     if "deq_scale" in layer.parts and "input_scale" in layer.parts:
         yield from check_static(checkpoint, layer, span, sums, reader)
@@ -142,7 +142,10 @@ def _shared(checkpoint: Checkpoint, group: str, members: list[Layer], reader: Ba
             yield from _positive(layer.parts["input_scale"], reader)
         if (offset := layer.parts.get("input_zero_point")) and not (np.abs(reader.floats(offset) + 0.5) < 128).all():
             yield Fault(Code.BAD_SCALE, offset.name, f"{offset.name} is outside -128 to 127", CONVERT_AGAIN)
-    if checkpoint.dialect.is_for_npu and differ("input_scale", "input_zero_point"):
+    if all(layer.scheme and layer.scheme.packing for layer in members) and differ("second_scale"):
+        message = f"the linears of {group} have different global scales, and engines use one of them for all"
+        yield Fault(Code.UNEQUAL_GLOBAL_SCALES, group, message, "convert it to its own format, which gives them one")
+    elif checkpoint.dialect.is_for_npu and differ("input_scale", "input_zero_point"):
         message = f"the linears of {group} have different input scales, and the fused layer keeps only the last"
         yield Fault(Code.UNEQUAL_INPUT_SCALES, group, message, CONVERT_AGAIN)
     elif all(layer.scheme and layer.scheme.block == PER_TENSOR for layer in members) and differ("scale"):

@@ -7,8 +7,9 @@ import torch
 E4M3 = torch.float8_e4m3fn
 POISON = {E4M3: 0x7F, torch.uint8: 0xFF, torch.int8: 0x80}  # NaN, NaN as e8m0, and -128
 CACHE_SCALE = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$")
-SCALE = re.compile(r"((weight|input|proj)_(scale(_inv)?|offset)|deq_scale|quant_bias)$")
-MAX_RELATIVE_RMS = 0.04
+SCALE = re.compile(r"((weight|input|proj)_(scale(_inv|_2)?|global_scale|offset)|deq_scale|quant_bias|scale_bias)$")
+MAX_RELATIVE_RMS = {8: 0.04, 4: 0.17}  # by the bits of a code
+_E2M1_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
 def stored_parameters(model):
@@ -64,14 +65,56 @@ def _scale_of_each_element(module, leaf):
     return torch.nn.functional.pad(grid, (0, cols - grid.shape[-1], 0, rows - grid.shape[-2]))  # crops, or leaves 0
 
 
+def _beside(module, leaf, *ends):
+    return next((found.data for end in ends if (found := getattr(module, leaf + end, None)) is not None), None)
+
+
+def _nibbles(packed):
+    data = packed.contiguous().view(torch.uint8).int()
+    return torch.stack([data & 15, data >> 4], -1).flatten(-2)
+
+
+def _four_bit(module, leaf):
+    """Its values as the kernel takes them, if the parameter holds 4-bit codes."""
+    packed, scale = _beside(module, leaf, "_packed", ""), _beside(module, leaf, "_scale", "_scale_inv")
+    if scale is None or packed.dtype not in (torch.int32, torch.uint8, torch.int8):
+        return None
+    if packed.dtype == torch.int8 and scale.shape[-2:] == (2 * packed.shape[-2], 1):  # Ascend pairs rows
+        codes = (_nibbles(packed.mT).mT ^ 8) - 8
+    elif packed.dtype == torch.int8 and (scale.ndim < packed.ndim or scale.shape[-1] * 64 != packed.shape[-1]):
+        return None
+    elif packed.dtype == torch.int8:
+        codes = (_nibbles(packed) ^ 8) - 8
+    elif packed.dtype == torch.uint8:
+        codes = _E2M1_VALUES[_nibbles(packed)]
+    else:
+        if packed.shape[-2] != scale.shape[-2]:  # SGLang holds its experts [in, out]
+            packed, scale = packed.mT, scale.mT
+        codes = _nibbles(packed) - 8
+    values = codes * _floats(scale).repeat_interleave(codes.shape[-1] // scale.shape[-1], -1)
+    for end, apply in (("_global_scale", torch.div), ("_scale_2", torch.mul)):
+        if (overall := _beside(module, leaf, end)) is not None:  # of a fused matrix's, kernels get only one
+            one = overall.reshape(len(values), -1)[:, :1, None] if values.ndim == 3 else overall.max()
+            values = apply(values, one)
+    return values
+
+
+def _has_a_wrong_scale_bias(module, leaf, values):
+    stored = _beside(module, leaf.removesuffix("weight"), "scale_bias")
+    if stored is None:
+        return False
+    return not ((stored.sum(-1) - 8 * values.sum(-1)).abs() <= values.norm(dim=-1) / 100).all()
+
+
 def decoded(model, name):
-    """A parameter's values, and the scale of each if it is quantized."""
+    """A parameter's values, and the bits of its codes if it is quantized."""
+    parent, _, leaf = name.rpartition(".")
+    if (values := _four_bit(model.get_submodule(parent), leaf)) is not None:
+        return values, 4
     parameter = model.get_parameter(name)
     if parameter.dtype not in (E4M3, torch.int8):
         return parameter.data, None
-    parent, _, leaf = name.rpartition(".")
-    scale = _scale_of_each_element(model.get_submodule(parent), leaf)
-    return _floats(parameter) * scale, scale
+    return _floats(parameter) * _scale_of_each_element(model.get_submodule(parent), leaf), 8
 
 
 def weights_of(model):
@@ -82,22 +125,35 @@ def weights_of(model):
     return {name: values for name, values in found.items() if not values.isnan().all()}
 
 
-def differences(model, source):
-    """Each parameter that is wrong, and how. Codes must be within a step of the source's values."""
+def _is_four_bit(model, name):
+    parent, _, leaf = name.rpartition(".")
+    return _four_bit(model.get_submodule(parent), leaf.partition("input_")[0] + "weight") is not None
+
+
+def differences(model, source, limit=None, *, is_static):
+    """Each parameter that is wrong, and how. Codes must be within a step of the source's values, or within `limit`.
+
+    Unless the checkpoint `is_static`, a 4-bit layer's room for an input scale is unused, or has a default.
+    """
     parameters = stored_parameters(model)
-    if absent := source.keys() - parameters.keys():
+    if absent := source.keys() - {name.removesuffix("_packed") for name in parameters}:
         raise LookupError(f"the engine built another model than for the source, with no {min(absent)}")
     for name, parameter in parameters.items():
-        if name.endswith("input_scale") and parameter.data.float().isnan().any():
+        if name.endswith(("input_scale", "input_global_scale")) and parameter.data.float().isnan().any() and (
+            is_static or not _is_four_bit(model, name)
+        ):
             yield name, "it was never loaded"
         if name.endswith("input_offset") and (parameter.data.float().nan_to_num(-128) == -128).all():
             yield name, "it was never loaded"
     for name, expected in source.items():
-        if parameters[name].shape != expected.shape:
+        found, bits = decoded(model, name)
+        if found.shape != expected.shape:
             yield name, f"it is not {list(expected.shape)} as from the source"
             continue
-        found, _ = decoded(model, name)
-        found = found.float()
+        found, most = found.float(), limit or MAX_RELATIVE_RMS[bits or 8]
+        parent, _, leaf = name.rpartition(".")
+        if bits == 4 and _has_a_wrong_scale_bias(model.get_submodule(parent), leaf, found):
+            yield name, "its scale_bias is not that of its weights"
         if torch.equal(found, expected):
             continue
         is_filled = ~expected.isnan()  # the rest is padding
@@ -107,7 +163,7 @@ def differences(model, source):
         relative = rows.norm() / sizes.norm()
         if rows.isnan().any():
             yield name, f"{error.isnan().float().mean():.0%} of it was never loaded"
-        elif relative > MAX_RELATIVE_RMS or (rows > 2 * MAX_RELATIVE_RMS * sizes).any():
+        elif relative > most or (rows > 2 * most * sizes).any():
             yield (
                 name,
                 f"its relative RMS error is {relative:.3f}, and {(rows / sizes).nan_to_num().max():.3f} in a row",

@@ -135,17 +135,18 @@ def _expert_leaves(_):
 class Load:
     """What its scheduler and model runner do, up to the loaded model."""
 
-    def __init__(self, folder, tp, ep, flags):
+    def __init__(self, folder, place, flags):
         from sglang.srt import runtime_context
         from sglang.srt.configs.load_config import LoadConfig
         from sglang.srt.configs.model_config import ModelConfig
         from sglang.srt.model_loader.loader import DefaultModelLoader
         from sglang.srt.server_args import ServerArgs
 
+        tp, ep, self._rank = place
         self._tp, self._ep = tp, tp if ep else 1
         with _OnTheCpu():
             self._arguments = ServerArgs(model_path=folder, tp_size=tp, ep_size=self._ep, **_OPTIONS | flags)
-            ranks = runtime_context.SpawnRanks(tp - 1, gpu_id=0)
+            ranks = runtime_context.SpawnRanks(self._rank, gpu_id=0)
             runtime_context.publish(self._arguments, role="scheduler", ranks=ranks)
             self._config = ModelConfig.from_server_args(self._arguments)
         self._loader = DefaultModelLoader(LoadConfig())
@@ -162,8 +163,8 @@ class Load:
 
         with _OnTheCpu(), set_default_torch_dtype(self._config.dtype):
             if not torch.distributed.is_initialized():
-                pretence.be_the_last_rank(self._tp)
-                distributed.init_distributed_environment(self._tp, self._tp - 1, "", 0, "fake")
+                pretence.be_rank(self._rank, self._tp)
+                distributed.init_distributed_environment(self._tp, self._rank, "", 0, "fake")
                 distributed.initialize_model_parallel("fake")
             initialize_dp_attention(server_args=self._arguments)
             initialize_moe_config()

@@ -51,7 +51,7 @@ def spy():
 class Load:
     scope = nullcontext
 
-    def __init__(self, folder, tp, ep, flags):
+    def __init__(self, folder, place, flags):
         self._folder = folder
 
     def build(self):

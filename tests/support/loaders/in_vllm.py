@@ -135,10 +135,11 @@ def _expert_leaves(layer):
 class Load:
     """The steps of `BaseModelLoader.load_model`."""
 
-    def __init__(self, folder, tp, ep, flags):
+    def __init__(self, folder, place, flags):
         from vllm import config
         from vllm.model_executor.model_loader import get_model_loader
 
+        tp, ep, self._rank = place
         model = config.ModelConfig(folder, skip_tokenizer_init=True, enforce_eager=True, max_model_len=64, **flags)
         parallel = config.ParallelConfig(
             tensor_parallel_size=tp, enable_expert_parallel=ep, distributed_executor_backend="mp"
@@ -159,9 +160,9 @@ class Load:
 
         with set_current_vllm_config(self.config), set_default_torch_dtype(self.config.model_config.dtype):
             if not torch.distributed.is_initialized():
-                pretence.be_the_last_rank(self._tp)
+                pretence.be_rank(self._rank, self._tp)
                 distributed.parallel_state._node_count = lambda _: 1
-                distributed.init_distributed_environment(self._tp, self._tp - 1, "", self._tp - 1, "fake")
+                distributed.init_distributed_environment(self._tp, self._rank, "", self._rank, "fake")
                 distributed.initialize_model_parallel(self._tp)
             yield
 

@@ -47,9 +47,9 @@ def pose(card):
 
 
 class Load(in_vllm.Load):
-    def __init__(self, folder, tp, ep, flags):
+    def __init__(self, folder, place, flags):
         is_modelslim = Path(folder, "quant_model_description.json").exists()
-        super().__init__(folder, tp, ep, flags | ({"quantization": "ascend"} if is_modelslim else {}))
+        super().__init__(folder, place, flags | ({"quantization": "ascend"} if is_modelslim else {}))
 
     def finish(self, model):
         pass

@@ -38,9 +38,17 @@ class Judge:
             self._log.close()
 
     def check(self, folder, source, tp=1, ep=False, flags=None, floats=()):
-        """Its `outcome` is "loads", "refuses", "misreads", or "no verdict" if even the source did not load."""
+        """Its `outcome` is "loads", "refuses", "misreads", or "no verdict" if even the source did not load.
+
+        It is that of the last rank, whose slices start furthest in.
+        """
         request = {"folder": str(folder), "source": str(source), "flags": flags or {}, "floats": sorted(floats)}
         return self._ask(source, tp, ep, action="check", **request)
+
+    def check_every_rank(self, folder, decoded, tp, ep=False):
+        """Each rank's answer, where `decoded` is the same weights in BF16, so that only that rounding may differ."""
+        request = {"action": "check", "folder": str(folder), "source": str(decoded), "flags": {}, "floats": []}
+        return [self._answer((decoded, tp, ep, rank), request | {"limit": 2**-8}) for rank in range(tp)]
 
     def trace(self, folder, source, tp=1):
         return self._ask(source, tp, False, action="trace", folder=str(folder))
@@ -50,13 +58,13 @@ class Judge:
 
     def _ask(self, model, tp, ep, **request):
         if not self._memory:
-            return self._answer((model, tp, ep), request)
+            return self._answer((model, tp, ep, tp - 1), request)
         contents = request | {key: _digest(request[key]) for key in ("folder", "source") if key in request}
         name = hashlib.sha256(json.dumps([self.card, tp, ep, contents]).encode()).hexdigest()
         path = Path(self._memory, self.engine, name)
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(self._answer((model, tp, ep), request)))
+            path.write_text(json.dumps(self._answer((model, tp, ep, tp - 1), request)))
         return json.loads(path.read_text())
 
     def _answer(self, opening, request):
@@ -65,7 +73,7 @@ class Judge:
             if self._opened:
                 self._send(None)
                 self._receive()
-            self._send({"tp": opening[1], "ep": opening[2]})
+            self._send(opening[1:])
             self._opened = opening
         self._send(request)
         answer = self._receive()

@@ -123,12 +123,12 @@ def skip_triton_kernels():
     triton.JITFunction.run = triton.runtime.Autotuner.run = lambda *_, **__: None
 
 
-def be_the_last_rank(count):
-    """Loading needs no collective, and the last rank is the one whose slices start furthest in."""
+def be_rank(rank, count):
+    """Loading needs no collective, so the other ranks need not exist."""
     import torch.distributed as distributed
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
-    distributed.init_process_group("fake", rank=count - 1, world_size=count, store=FakeStore())
+    distributed.init_process_group("fake", rank=rank, world_size=count, store=FakeStore())
     new_group = distributed.new_group
     distributed.new_group = lambda ranks=None, **_: new_group(ranks, backend="fake")
 

@@ -9,17 +9,20 @@ import importlib
 import json
 import logging
 import os
+import re
 import resource
 import sys
 import traceback
 import warnings
 from contextlib import nullcontext, suppress
+from pathlib import Path
 
 from loaders import pretence
 
 pretence.stay_on_this_machine()
 
 import torch  # noqa: E402
+from safetensors import safe_open  # noqa: E402
 
 from loaders import comparing  # noqa: E402
 
@@ -35,8 +38,9 @@ def describe(error):
 
 
 class Rank:
-    def __init__(self, engine, tp, ep):
-        self._engine, self._tp, self._ep = engine, tp, ep
+    def __init__(self, engine, place):
+        """`place` is the number of ranks, whether they share out whole experts, and which of them this is."""
+        self._engine, self._place = engine, place
         self._source = functools.cache(self._load_source)
 
     def _filled(self, load):
@@ -46,21 +50,21 @@ class Rank:
         return load.fill(model)
 
     def trace(self, folder):
-        load, spy = self._engine.Load(folder, self._tp, self._ep, {}), self._engine.spy()
+        load, spy = self._engine.Load(folder, self._place, {}), self._engine.spy()
         with load.scope(), spy.watching():
             return spy.report(self._filled(load))
 
-    def check(self, folder, source, flags, floats):
+    def check(self, folder, source, flags, floats, limit=None):
         """Whether it `loads`, `refuses` or `misreads` it. `floats` are built unquantized whatever the config says."""
         shared = tuple((flag, value) for flag, value in flags.items() if flag != "quantization")
         weights, can_finish = self._source(source, shared)
         wrong, is_comparing = {}, False
         try:
-            load = self._engine.Load(folder, self._tp, self._ep, flags)
+            load = self._engine.Load(folder, self._place, flags)
             with load.scope(), self._engine.spy().watching(floats) if floats else nullcontext():
                 model = self._filled(load)
                 is_comparing = True
-                wrong = dict(comparing.differences(model, weights))
+                wrong = dict(comparing.differences(model, weights, limit, is_static=_has_input_scales(folder)))
                 _answer_for_kernels(model)
                 is_comparing = False
                 if can_finish:
@@ -73,7 +77,7 @@ class Rank:
 
     def _load_source(self, folder, flags):
         """Its weights, and whether the steps after loading run here at all."""
-        load = self._engine.Load(folder, self._tp, self._ep, dict(flags))
+        load = self._engine.Load(folder, self._place, dict(flags))
         with load.scope():
             model = self._filled(load)
             weights = comparing.weights_of(model)
@@ -81,6 +85,11 @@ class Rank:
                 load.finish(model)
                 return weights, True
         return weights, False
+
+
+def _has_input_scales(folder):
+    files = Path(folder).glob("*.safetensors")
+    return any(re.search("input_(global_)?scale", name) for file in files for name in safe_open(file, "pt").keys())  # noqa: SIM118
 
 
 def _answer_for_kernels(model):
@@ -93,7 +102,7 @@ def _answer_for_kernels(model):
 
 def serve(engine, opening, requests, answer):
     resource.setrlimit(resource.RLIMIT_DATA, (MOST_BYTES, MOST_BYTES))
-    rank = Rank(engine, opening["tp"], opening["ep"])
+    rank = Rank(engine, opening)
     while request := json.loads(requests.readline() or "null"):
         try:
             action = request.pop("action")
