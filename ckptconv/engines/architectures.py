@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 from ckptconv.engines.catalog import ENGINES, Engine
 from ckptconv.formats.dialect import Dialect
-from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Layer
 from ckptconv.model.config import ModelConfig
 from ckptconv.model.families import Family
@@ -116,7 +115,7 @@ class Architecture:
         row = self.row_of(module)
         if row is None:
             return Place(self._guess(module), None)
-        asked = self.modules_under_fp8.get(row, self.modules[row]) if dialect is Fp8 else self.modules[row]
+        asked = self.modules_under_fp8.get(row, self.modules[row]) if dialect.has_fp8_linears else self.modules[row]
         return Place(asked and _numbered_as(asked, module), row)
 
     def fused_with(self, module: str) -> tuple[int, str] | None:

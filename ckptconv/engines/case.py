@@ -162,7 +162,7 @@ class Case(NamedTuple):
     @property
     def has_several_parts(self) -> bool:
         """Uneven ones have a loader of their own, and only the fp8 dialect checks their sizes first."""
-        return (self.seen_cut == "uneven" and self.deployment.dialect is Fp8) or len(self.fused_rows) > 1
+        return (self.seen_cut == "uneven" and self.deployment.dialect.has_fp8_linears) or len(self.fused_rows) > 1
 
     @property
     def is_copied_to_each_rank(self) -> bool:
@@ -238,7 +238,8 @@ class Case(NamedTuple):
         if not (self._architecture and subject in self._architecture.fails):
             return None
         name = self.format.removesuffix("-ue8m0")  # formats that loaders treat alike were probed once
-        if name in FORMATS and (self.deployment.dialect.is_for_npu or self.is_expert or self.role == "head"):
+        is_probed_as_dynamic = self.deployment.dialect.is_for_npu or self.is_expert or self.role == "head"
+        if name in FORMATS and is_probed_as_dynamic and not FORMATS[name].scheme.packing:
             name = FORMATS[name].dynamic or name
         # It was tried on a CPU, where transformers expands this dialect with other code than it runs on an FP8 GPU.
         is_untried = self.engine is TRANSFORMERS and self.deployment.dialect is Fp8 and not self.deployment.lacks_fp8

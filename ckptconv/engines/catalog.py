@@ -14,8 +14,9 @@ from ckptconv.formats.fp8 import Fp8, Undeclared
 from ckptconv.formats.gpt_oss import GptOss
 from ckptconv.formats.modelopt import ModelOpt
 from ckptconv.formats.modelslim import ModelSlim
+from ckptconv.formats.w4afp8 import W4afp8
 from ckptconv.model.config import word
-from ckptconv.schemes import E4M3, MX_BLOCK, Scheme
+from ckptconv.schemes import E4M3, FP4, MX_BLOCK, Scheme
 
 
 class Support(NamedTuple):
@@ -32,7 +33,8 @@ Stored = tuple[type[Dialect], str]  # a dialect, and a kind of element as `store
 
 
 def stored_as(scheme: Scheme, dialect: type[Dialect]) -> Stored:
-    return dialect, "mxfp8" if (scheme.element, scheme.block) == (E4M3, MX_BLOCK) else kind_of(scheme)
+    is_mx = scheme.block == MX_BLOCK and scheme.element in (E4M3, FP4)
+    return dialect, f"mx{kind_of(scheme)}" if is_mx else kind_of(scheme)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,12 +55,15 @@ class Engine:
 
 
 _FOUR_BIT: tuple[Stored, ...] = (
-    (Fp8, "fp4"),
+    (Fp8, "mxfp4"),
     (CompressedTensors, "fp4"),
+    (CompressedTensors, "mxfp4"),
     (CompressedTensors, "int4"),
     (ModelOpt, "fp4"),
-    (GptOss, "fp4"),
+    (GptOss, "mxfp4"),
 )
+
+_W4AFP8: dict[Stored, Support] = {(W4afp8, "fp8"): Support(), (W4afp8, "int4"): Support(90, highest_nvidia=99)}
 
 VLLM = Engine(
     "vllm",
@@ -67,7 +72,7 @@ VLLM = Engine(
     loads={
         (Fp8, "fp8"): Support(75, 89),
         (Fp8, "mxfp8"): Support(80, 100),
-        (Fp8, "fp4"): Support(80, 100),
+        (Fp8, "mxfp4"): Support(80, 100),
         (CompressedTensors, "fp8"): Support(75, 89),
         (CompressedTensors, "int8"): Support(75, highest_nvidia=99),
         (CompressedTensors, "mxfp8"): Support(75, 100),
@@ -76,9 +81,11 @@ VLLM = Engine(
         (ModelOpt, "fp8"): Support(80, 89),
         (ModelOpt, "mxfp8"): Support(80, 100),
         (ModelOpt, "fp4"): Support(75, 100),
-        (GptOss, "fp4"): Support(80),
+        (CompressedTensors, "mxfp4"): Support(80, 100),
+        (GptOss, "mxfp4"): Support(80),
+        **_W4AFP8,
     },
-    usual_dialects=(Undeclared, Fp8, CompressedTensors, ModelOpt),
+    usual_dialects=(Undeclared, Fp8, CompressedTensors, ModelOpt, W4afp8),
 )
 SGLANG = Engine(
     "sglang",
@@ -90,12 +97,16 @@ SGLANG = Engine(
         (CompressedTensors, "fp8"): Support(80, 89),
         (CompressedTensors, "int8"): Support(80),
         (CompressedTensors, "mxfp8"): Support(100),
-        (CompressedTensors, "fp4"): Support(80),
+        (CompressedTensors, "fp4"): Support(80, 100),
+        (CompressedTensors, "mxfp4"): Support(80),
         (CompressedTensors, "int4"): Support(80),
         (ModelOpt, "fp8"): Support(89),
+        (ModelOpt, "mxfp8"): Support(90),
+        (ModelOpt, "fp4"): Support(80, 100),
+        **_W4AFP8,
     },
     unread=_FOUR_BIT,
-    usual_dialects=(Undeclared, Fp8, CompressedTensors, ModelOpt),
+    usual_dialects=(Undeclared, Fp8, CompressedTensors, ModelOpt, W4afp8),
 )
 TOKENSPEED = Engine(
     "tokenspeed",
@@ -113,6 +124,7 @@ VLLM_ASCEND = Engine(
         (ModelSlim, "int8"): Support(),
         (ModelSlim, "int4"): Support(FIRST_INT4_NPU),
         (ModelSlim, "mxfp8"): Support(FIRST_FP8_NPU),
+        (ModelSlim, "mxfp4"): Support(FIRST_FP8_NPU),
         (CompressedTensors, "int8"): Support(),
         (CompressedTensors, "fp8"): Support(FIRST_FP8_NPU),
         (CompressedTensors, "mxfp8"): Support(FIRST_FP8_NPU),
@@ -133,9 +145,9 @@ TRANSFORMERS = Engine(
     loads={
         (Fp8, "fp8"): Support(native=89),
         (Fp8, "mxfp8"): Support(),
-        (Fp8, "fp4"): Support(),
-        (GptOss, "fp4"): Support(),
-        **{(CompressedTensors, kind): Support() for kind in ("fp8", "int8", "mxfp8", "fp4", "int4")},
+        (Fp8, "mxfp4"): Support(),
+        (GptOss, "mxfp4"): Support(),
+        **{(CompressedTensors, kind): Support() for kind in ("fp8", "int8", "mxfp8", "fp4", "mxfp4", "int4")},
     },
     usual_dialects=(Undeclared, Fp8, CompressedTensors),
     is_server=False,

@@ -5,6 +5,7 @@ A float linear that is built as a quantized one gets scales that are never fille
 
 from __future__ import annotations
 
+import fnmatch
 import re
 from collections.abc import Callable, Iterable, Mapping
 from enum import Enum, auto
@@ -17,6 +18,8 @@ from ckptconv.engines.catalog import SGLANG, TOKENSPEED, TRANSFORMERS, VLLM, VLL
 from ckptconv.formats.compressed_tensors import CompressedTensors
 from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.fp8 import SKIP_KEYS, Fp8
+from ckptconv.formats.modelopt import ModelOpt
+from ckptconv.formats.w4afp8 import W4afp8
 from ckptconv.model.config import names, section, word
 from ckptconv.model.groups import expert_of
 from ckptconv.model.roles import HEAD_LEAVES, is_lookup_table
@@ -24,6 +27,7 @@ from ckptconv.storage.jsonfile import Json
 
 _USUAL_LEAVES = ["gate_proj", "up_proj", "down_proj"]
 _SGLANG_PACKED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
+_SGLANG_LATENTS = {"q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"}
 
 
 class Built(Enum):
@@ -257,11 +261,73 @@ class _SglangCompressedTensors(_CompressedTensors):
         return self._groups.get(self._targets.first(asked) or by_class or self._by_members(asked) or "", Built.UNLISTED)
 
 
+class _SglangW4afp8(Reading):
+    """It reads no skip list."""
+
+    def built(self, asked: str, stored: str, kind: Kind) -> Built | Json:
+        return _skipped(kind is Kind.HEAD)
+
+
+class _VllmModelOpt(Reading):
+    """Any part of a name will do in the skip list, or a glob. A mixed config also lists the quantized layers."""
+
+    @cached_property
+    def _excluded(self) -> list[str]:
+        entries = names(self._settings, "ignore") or names(self._settings, "exclude_modules")
+        return [self._architecture.renamed(entry) for entry in entries]
+
+    @cached_property
+    def _globs(self) -> re.Pattern[str]:
+        return re.compile("|".join(fnmatch.translate(entry) for entry in self._excluded if "*" in entry) or "(?!)")
+
+    @cached_property
+    def _quantized(self) -> set[str] | None:
+        """With the modules that hold them, since routed experts are looked up so."""
+        entries = [self._architecture.renamed(entry) for entry in section(self._settings, "quantized_layers")]
+        return {*entries, *map(module_of, entries)} or None
+
+    def _is_excluded(self, name: str, kind: Kind) -> bool:
+        return any(entry in name for entry in self._excluded) or bool(self._globs.match(name))
+
+    def built(self, asked: str, stored: str, kind: Kind) -> Built | Json:
+        members = self._members(asked)
+        listed = {self._is_excluded(member, kind) for member in members}
+        if self._is_excluded(asked, kind) or listed == {True}:
+            return Built.FLOAT
+        if len(listed) > 1:
+            return Built.MIXED
+        return _skipped(self._quantized is not None and self._quantized.isdisjoint([asked, *members]))
+
+
+class _SglangModelOpt(_VllmModelOpt):
+    """Whole words, or a glob. An entry for one of MLA's projections counts for that of every layer."""
+
+    _always_packed = _SGLANG_PACKED
+
+    @cached_property
+    def _entries(self) -> set[str]:
+        return {*self._excluded, *(entry.removeprefix("language_model.") for entry in self._excluded)}
+
+    @cached_property
+    def _latents(self) -> set[str]:
+        return {entry.rpartition(".")[2] for entry in self._excluded} & _SGLANG_LATENTS
+
+    def _is_excluded(self, name: str, kind: Kind) -> bool:
+        forms = {name, name.removeprefix("language_model."), *name.split(".")}
+        is_named = not self._entries.isdisjoint(forms if kind is Kind.EXPERTS else runs_of(name))
+        is_latent = any(leaf in name.rpartition(".")[2] for leaf in self._latents)
+        return is_named or is_latent or any(map(self._globs.match, forms))
+
+
 READINGS: dict[tuple[Engine, type[Dialect]], type[Reading]] = {
     (VLLM, Fp8): _VllmFp8,
     (VLLM, CompressedTensors): _VllmCompressedTensors,
     (SGLANG, Fp8): _SglangFp8,
     (SGLANG, CompressedTensors): _SglangCompressedTensors,
+    (VLLM, W4afp8): _VllmFp8,
+    (SGLANG, W4afp8): _SglangW4afp8,
+    (VLLM, ModelOpt): _VllmModelOpt,
+    (SGLANG, ModelOpt): _SglangModelOpt,
     (VLLM_ASCEND, Fp8): _AscendFp8,
     (VLLM_ASCEND, CompressedTensors): _AscendCompressedTensors,
     (TOKENSPEED, Fp8): _TokenSpeedFp8,

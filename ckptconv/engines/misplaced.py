@@ -38,9 +38,9 @@ def shifts_its_neighbour(layer: Layer, members: Iterable[Layer]) -> bool:
 
 def misplaced_groups(layers: Sequence[Layer], dialect: type[Dialect], config: ModelConfig) -> dict[str, list[Layer]]:
     """The fused matrices, with their members, that some loader misreads unless each has one scale throughout."""
-    if dialect is not Fp8 or not config.raw.get("architectures"):  # without which no loader meets them
+    if not dialect.has_fp8_linears or not config.raw.get("architectures"):  # without which no loader meets them
         return {}
-    is_block_guessed = all(map(divides_evenly, layers))
+    is_block_guessed = dialect is Fp8 and all(map(divides_evenly, layers))
 
     def is_exposed(layer: Layer, members: list[Layer]) -> bool:
         return layer.stack == 1 and ((is_block_guessed and is_ragged(layer)) or shifts_its_neighbour(layer, members))

@@ -19,11 +19,13 @@ from ckptconv.errors import Code
 from ckptconv.formats.compressed_tensors import CompressedTensors
 from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.fp8 import Fp8
+from ckptconv.formats.gpt_oss import GptOss
 from ckptconv.formats.modelslim import ModelSlim
+from ckptconv.formats.w4afp8 import W4afp8
 from ckptconv.model.config import whole_number, word
 from ckptconv.model.groups import fused_name
 from ckptconv.model.parallel import Parallel
-from ckptconv.schemes import BF16, DEFAULT_BLOCK, MX_BLOCK, PER_ROW, PER_TENSOR, WHOLE
+from ckptconv.schemes import BF16, DEFAULT_BLOCK, INT4, MX_BLOCK, PER_ROW, PER_TENSOR, WHOLE
 
 
 class Scope(Enum):
@@ -61,7 +63,7 @@ class Rule(NamedTuple):
 
 _SERVERS = (VLLM, SGLANG)
 _RUN = (*_SERVERS, VLLM_ASCEND, TRANSFORMERS)
-_FP8, _CT = (Fp8,), (CompressedTensors,)
+_FP8, _CT = (Fp8, W4afp8), (CompressedTensors,)
 _KEEP = "convert it again, and --keep that layer"
 
 _WRITTEN = (
@@ -81,21 +83,23 @@ _WRITTEN = (
     ),
     Rule(
         (*_SERVERS, VLLM_ASCEND),
-        "it takes experts with stacked biases, as gpt-oss has, only as MXFP4 or floats",
-        lambda c: c.has_stacked_biases and c.is_8_bit,
+        "it takes experts with stacked biases, as gpt-oss has, only in its own MXFP4 or as floats",
+        lambda c: c.has_stacked_biases and c.deployment.dialect is not GptOss,
         planned=Planned.KEPT_FLOAT,
     ),
     Rule(
         (VLLM,),
         "it reorders these rows, and not their block scales",
-        lambda c: c.is_reordered and c.has_tall_blocks and (c.splits_a_head or c.deployment.dialect is not Fp8),
+        lambda c: (
+            c.is_reordered and c.has_tall_blocks and (c.splits_a_head or not c.deployment.dialect.has_fp8_linears)
+        ),
         planned=Planned.KEPT_FLOAT,
         harm=Harm.SILENT,
     ),
     Rule(
         (SGLANG,),
         "it reorders these rows, and not their scales",
-        lambda c: c.is_reordered and (c.splits_a_head or c.deployment.dialect is not Fp8),
+        lambda c: c.is_reordered and (c.splits_a_head or not c.deployment.dialect.has_fp8_linears),
         planned=Planned.KEPT_FLOAT,
         harm=Harm.SILENT,
     ),
@@ -128,13 +132,20 @@ _WRITTEN = (
         planned=Planned.KEPT_FLOAT,
         harm=Harm.SILENT,
     ),
+    Rule(
+        _SERVERS,
+        "its kernel for these experts is only for NVIDIA's Hopper GPUs",
+        lambda c: not c.is_8_bit and c.deployment.card and c.deployment.card.gfx,
+        (W4afp8,),
+        harm=Harm.LACKS_FORMAT,
+    ),
     # vLLM
     Rule(
         (VLLM,),
         "it puts these chunks of Q, K and V in order only if they are block FP8",
         lambda c: (
             c.config.qkv_chunks(c.layer.name) > 1
-            and not (c.layer.scheme and c.has_tall_blocks and c.deployment.dialect is Fp8)
+            and not (c.layer.scheme and c.has_tall_blocks and c.deployment.dialect.has_fp8_linears)
         ),
         scope=Scope.MODEL,
         harm=Harm.SILENT,
@@ -367,14 +378,14 @@ _WRITTEN = (
     Rule(
         (VLLM_ASCEND,),
         "it refuses W4A8 beside a positive `group_size`",
-        lambda c: not c.is_8_bit and whole_number(c.deployment.settings.get("group_size")),
+        lambda c: c.scheme.element == INT4 and whole_number(c.deployment.settings.get("group_size")),
         (ModelSlim,),
         hint="set `group_size` to 0 in the description",
     ),
     Rule(
         (VLLM_ASCEND,),
         "with no `version` in the description, 0.23 and older take W4A8 codes for unpacked ones",
-        lambda c: not c.is_8_bit and "version" not in c.deployment.settings,
+        lambda c: c.scheme.element == INT4 and "version" not in c.deployment.settings,
         (ModelSlim,),
         code=Code.ENGINE_CAVEAT,
         hint='add "version": "1.0.0"',
@@ -463,6 +474,12 @@ _WRITTEN = (
         lambda c: c.is_8_bit and c.is_expert and (c.is_int8 or c.scheme.block.cols < WHOLE),
         _CT,
         harm=Harm.LACKS_FORMAT,
+    ),
+    Rule(
+        (TRANSFORMERS,),
+        "it drops the global scales of NVFP4 experts",
+        lambda c: c.is_expert and c.scheme.second_scale,
+        harm=Harm.SILENT,
     ),
     Rule(
         (TRANSFORMERS,),

@@ -49,6 +49,8 @@ class Serving(NamedTuple):
         quantized = ["fp8-channel", "fp8-block", "w8a8"] if level >= FIRST_FP8_GPU else ["w8a8", "fp8-channel"]
         if self.engine is VLLM_ASCEND or (self.card and self.card.npu):
             quantized = ["ascend-w8a8-dynamic", "w8a8"]
+        if wanted in FORMATS and FORMATS[wanted].scheme.packing:
+            quantized.insert(0, "ascend-w4a8" if FORMATS[quantized[0]].dialects[0].is_for_npu else "int4")
         return [*([] if wanted in FLOAT_FORMATS else quantized), "bf16" if level >= FIRST_BF16_GPU else "fp16"]
 
     def verdicts(self, deployment: Deployment, engine: Engine) -> list[Verdict]:

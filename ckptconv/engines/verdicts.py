@@ -111,7 +111,7 @@ def _first_broken(case: Case, rules: list[Rule]) -> Rule | None:
         return lacking(f"that needs a GPU before Blackwell, which {card.name} is not")
     if rule := next((rule for rule in rules if rule.applies(case)), None):
         return rule
-    if card and card.level < support.native:
+    if card and card.level < support.native and case.scheme.activations != "float":
         reason = f"on {card.name} its activations stay unquantized, which saves memory but not time"
         return lacking(reason, Code.ENGINE_FALLBACK)
     return None

@@ -39,6 +39,7 @@ class Dialect:
     is_for_npu: ClassVar[bool] = False  # its layers are laid out for the operators of Ascend's NPUs
     lists_every_module: ClassVar[bool] = False  # so a float layer cannot go by the name of its group
     quantizes_heads: ClassVar[bool] = False  # unless its skip list names them
+    has_fp8_linears: ClassVar[bool] = False  # engines build them with their code for `quant_method: fp8`
     rounds_scales_down: ClassVar[bool] = False  # its tools do, to a power of two, which clips up to 512 to 448
 
     def __init__(self, config: ModelConfig, folder: Folder) -> None:

@@ -58,6 +58,7 @@ class SkipList:
 
 class Fp8(Dialect):
     name = "fp8"
+    has_fp8_linears = True
     suffixes: ClassVar[dict[str, Part]] = {
         "weight": "weight",
         "weight_scale_inv": "scale",  # a multiplier, despite its name
@@ -136,6 +137,7 @@ class Undeclared(Fp8):
     """No quantization in the config. FP8 weights with scales beside them are still read."""
 
     name = "none"
+    has_fp8_linears = False
 
     @classmethod
     def is_used_by(cls, config: ModelConfig, folder: Folder) -> bool:

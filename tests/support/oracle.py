@@ -68,6 +68,20 @@ def unpack_nibbles(packed):
     return torch.stack([data & 15, data >> 4], -1).flatten(-2)
 
 
+def pack_nibbles(nibbles):
+    return (nibbles[..., ::2] | nibbles[..., 1::2] << 4).to(torch.uint8).contiguous()
+
+
+def encode_nibbles(weight, scale, group, *, is_integer):
+    """The nearest codes' own four bits. Ties go to the even code."""
+    quotient = weight.float() / scale.float().repeat_interleave(group, -1)
+    if is_integer:
+        return quotient.round().clamp(-8, 7).long() & 15
+    ties = (E2M1[:7] + E2M1[1:8]) / 2
+    down, up = (torch.bucketize(quotient.abs(), ties, right=right) for right in (False, True))
+    return torch.where(down % 2 == 0, down, up) + 8 * quotient.signbit()
+
+
 def assert_same_bits(actual, expected, name=""):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), name
     bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[actual.itemsize]

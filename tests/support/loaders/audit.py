@@ -68,6 +68,7 @@ def conversions(engine, source, *, with_rules):
     checkpoint, is_for_npu = open_checkpoint(source), engine == "vllm-ascend"
     found = [{"to": name} for name in (_FOR_NPUS if is_for_npu else _FOR_GPUS)]
     found += [] if is_for_npu else [{"to": "fp8-block", "dialect": dialect} for dialect in ("fp8", _CT)]
+    found += _four_bit(is_for_npu=is_for_npu, is_for_server=engine != "transformers", with_rules=with_rules)
     if not with_rules:
         return found
     found += [{"to": name} for name in (_STATIC_FOR_NPUS if is_for_npu else (*_STATIC, "fp8-block-ue8m0"))]
@@ -91,6 +92,18 @@ def conversions(engine, source, *, with_rules):
     if experts:
         found += [{"to": to, "experts": layout} for to in ("bf16", "fp8-block") for layout in ("split", "stacked")]
         found += [{"to": "bf16"}, {"to": other, "rules": {experts: plain}}]
+    return found
+
+
+def _four_bit(*, is_for_npu, is_for_server, with_rules):
+    """With `via`, the source is first converted to that format, so that a MoE's other linears keep 8 bits."""
+    if is_for_npu:
+        return [{"to": "ascend-w4a8"}, {"to": "ascend-mxfp4"}]
+    found = [{"to": "int4"}, {"to": "nvfp4"}, {"to": "mxfp4"}]
+    found += [{"to": "nvfp4", "dialect": "modelopt"}, {"to": "w4afp8"}] if is_for_server else []
+    if with_rules:
+        found += [{"to": "nvfp4a16"}, {"to": "int4", "via": "fp8-block"}]
+        found += [{"to": "nvfp4a16", "dialect": "modelopt", "via": "mxfp8"}] if is_for_server else []
     return found
 
 
@@ -125,7 +138,12 @@ def written(source, folder, options):
 
     options = dict(options)
     is_bare = options.pop("bare", False)
-    if options["to"] in (*_STATIC, *_STATIC_FOR_NPUS):
+    if via := options.pop("via", None):
+        between = written(source, folder.with_name(f"{folder.name}-via"), {"to": via})
+        if between is None:
+            return None
+        source = between[0]
+    if options["to"] in (*_STATIC, *_STATIC_FOR_NPUS, "nvfp4"):
         options["calibration"] = _made_up_calibration(source, folder.with_name("calibration"))
     try:
         with mock.patch.object(planner, "require_loading", noting):
@@ -172,7 +190,7 @@ def _is_unseen(error, is_finished):
     return any(words in error for words in unseen)
 
 
-def audit(engine, work, only=(), *, exhaustive=False):
+def audit(engine, work, only=(), formats=(), *, exhaustive=False):
     """Yields each trial's architecture, how `verify` did, and the details."""
     lines = map(json.loads, (DATA / f"{engine}.jsonl").read_text().splitlines())
     traced = [line for line in lines if "modules" in line]
@@ -182,12 +200,12 @@ def audit(engine, work, only=(), *, exhaustive=False):
         for turn, line in enumerate(traced):
             if (name := line["architecture"]) in only or not only:
                 settings = settings_for(engine, turn, has_experts="expert_layouts" in line, exhaustive=exhaustive)
-                for found in _trials(engine, judges, name, settings, work, scratch / "outputs"):
+                for found in _trials(engine, judges, name, settings, formats, work, scratch / "outputs"):
                     yield name, *found
                 shutil.rmtree(scratch / "outputs", ignore_errors=True)
 
 
-def _trials(engine, judges, name, settings, work, scratch):
+def _trials(engine, judges, name, settings, formats, work, scratch):
     outputs = {}
     for setting in settings:
         source = tiny_models.cached(name, setting.sizes, work)
@@ -195,6 +213,8 @@ def _trials(engine, judges, name, settings, work, scratch):
         if source is None or judge.check(source, source, setting.tp, setting.ep)["outcome"] != "loads":
             continue
         for options in conversions(engine, source, with_rules=setting == settings[0]):
+            if formats and options["to"] not in formats:
+                continue
             key = setting.sizes, json.dumps(options)
             outputs[key] = outputs.get(key) or written(source, scratch / str(next(_NUMBERS)), options)
             if outputs[key]:
@@ -209,12 +229,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="*", default=list(CARDS))
     parser.add_argument("--only", nargs="+", default=[], metavar="ARCHITECTURE")
+    parser.add_argument("--formats", nargs="+", default=[], metavar="FORMAT")
     parser.add_argument("--exhaustive", action="store_true")
     parser.add_argument("--work", type=Path, default=Path("build/engines"), help="for tiny models, and answers so far")
     arguments, faults = parser.parse_args(), 0
     for engine in arguments.engines:
         counts, names = Counter(), set()
-        for name, result, details in audit(engine, arguments.work, arguments.only, exhaustive=arguments.exhaustive):
+        for name, result, details in audit(
+            engine, arguments.work, arguments.only, arguments.formats, exhaustive=arguments.exhaustive
+        ):
             counts[result] += 1
             names.add(name)
             if result in FAULTS:

@@ -8,6 +8,7 @@ E4M3 = torch.float8_e4m3fn
 POISON = {E4M3: 0x7F, torch.uint8: 0xFF, torch.int8: 0x80}  # NaN, NaN as e8m0, and -128
 CACHE_SCALE = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$")
 SCALE = re.compile(r"((weight|input|proj)_(scale(_inv|_2)?|global_scale|offset)|deq_scale|quant_bias|scale_bias)$")
+_INPUT_SCALES = ("input_scale", "input_global_scale")
 MAX_RELATIVE_RMS = {8: 0.04, 4: 0.17}  # by the bits of a code
 _E2M1_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -96,6 +97,9 @@ def _four_bit(module, leaf):
         if (overall := _beside(module, leaf, end)) is not None:  # of a fused matrix's, kernels get only one
             one = overall.reshape(len(values), -1)[:, :1, None] if values.ndim == 3 else overall.max()
             values = apply(values, one)
+    methods = getattr(module, "scheme", None), getattr(module, "quant_method", None)
+    if leaf == "w13_weight" and any(getattr(method, "load_up_proj_weight_first", False) for method in methods):
+        values = values.roll(values.shape[1] // 2, 1)
     return values
 
 
@@ -130,17 +134,21 @@ def _is_four_bit(model, name):
     return _four_bit(model.get_submodule(parent), leaf.partition("input_")[0] + "weight") is not None
 
 
-def differences(model, source, limit=None, *, is_static):
+def differences(model, source, stored, limit=None):
     """Each parameter that is wrong, and how. Codes must be within a step of the source's values, or within `limit`.
 
-    Unless the checkpoint `is_static`, a 4-bit layer's room for an input scale is unused, or has a default.
+    `stored` are the names of the checkpoint's tensors.
     """
+    is_static = any(name.endswith(_INPUT_SCALES) for name in stored)  # else a 4-bit layer needs none, or has a default
+    has_packed_experts = any(".experts." in name and name.endswith("_packed") for name in stored)
     parameters = stored_parameters(model)
     if absent := source.keys() - {name.removesuffix("_packed") for name in parameters}:
         raise LookupError(f"the engine built another model than for the source, with no {min(absent)}")
     for name, parameter in parameters.items():
-        if name.endswith(("input_scale", "input_global_scale")) and parameter.data.float().isnan().any() and (
-            is_static or not _is_four_bit(model, name)
+        if (
+            name.endswith(_INPUT_SCALES)
+            and parameter.data.float().isnan().any()
+            and (is_static or not _is_four_bit(model, name))
         ):
             yield name, "it was never loaded"
         if name.endswith("input_offset") and (parameter.data.float().nan_to_num(-128) == -128).all():
@@ -150,7 +158,8 @@ def differences(model, source, limit=None, *, is_static):
         if found.shape != expected.shape:
             yield name, f"it is not {list(expected.shape)} as from the source"
             continue
-        found, most = found.float(), limit or MAX_RELATIVE_RMS[bits or 8]
+        was_packed = has_packed_experts and ".experts." in name  # transformers decodes them as it loads
+        found, most = found.float(), limit or MAX_RELATIVE_RMS[bits or (4 if was_packed else 8)]
         parent, _, leaf = name.rpartition(".")
         if bits == 4 and _has_a_wrong_scale_bias(model.get_submodule(parent), leaf, found):
             yield name, "its scale_bias is not that of its weights"

@@ -13,6 +13,7 @@ from pathlib import Path
 from ckptconv.engines.architectures import DATA, EVERY_LINEAR, FLOAT, TIED_HEAD, UNDER_EP, UNDER_TP, layer_pattern
 from loaders import tiny_models
 from loaders.judge import Judge
+from loaders.packing import FOUR_BIT
 from loaders.probes import Model
 
 _CT = "compressed-tensors"
@@ -22,7 +23,9 @@ _FOR_GPUS = [
     (_CT, "fp8-static"),
     (_CT, "w8a8-static"),
 ]
-_FOR_NPUS = [("modelslim", "ascend-w8a8-dynamic"), ("modelslim", "ascend-mxfp8")]
+_FOUR_BIT = [(_CT, name) for name in ("int4", "mxfp4", "nvfp4", "nvfp4a16")]
+_FOR_SERVERS = [("modelopt", "nvfp4"), ("modelopt", "nvfp4a16"), ("w4afp8", "fp8-block"), ("w4afp8", "w4afp8")]
+_FOR_NPUS = [("modelslim", f"ascend-{name}") for name in ("w8a8-dynamic", "mxfp8", "w4a8", "mxfp4")]
 _FOR_NPUS += [("fp8", "fp8-block"), *((_CT, name) for name in ("fp8-channel", "w8a8"))]
 CARDS = {"vllm": "h100", "sglang": "h100", "vllm-ascend": "950", "transformers": None}
 _WHOLE_BLOCK = 128
@@ -34,7 +37,10 @@ class Study:
     def __init__(self, judges, model):
         self._judges, self._model = judges, model
         self._engine = judges[None].engine
-        self._formats = _FOR_NPUS if self._engine == "vllm-ascend" else _FOR_GPUS
+        for_servers = [
+            it for it in _FOR_SERVERS if self._engine != "transformers" and (model.experts or "w4afp8" not in it)
+        ]
+        self._formats = _FOR_NPUS if self._engine == "vllm-ascend" else _FOR_GPUS + _FOUR_BIT + for_servers
 
     def facts(self):
         """None if the engine does not load the tiny model as transformers saved it."""
@@ -45,7 +51,7 @@ class Study:
         usual = self._traces[_CT] or self._traces["fp8"] or self._trace(None)
         if not usual or any(usual["places"].get(name, {}).get("kind") != "experts" for name in model.experts):
             return None
-        self._traces = {dialect: self._traces.get(dialect) or usual for dialect, _ in self._formats}
+        self._traces = {dialect: self._traces.get(dialect.removeprefix("w4a")) or usual for dialect, _ in self._formats}
         names = {dialect: _by_pattern(self._names(trace)) for dialect, trace in self._traces.items()}
         experts = [place for place in usual["places"].values() if place["kind"] == "experts"]
         fails, cuts = self._fails(), self._cuts()
@@ -114,14 +120,16 @@ class Study:
             if (outcome := self._probe((), None, FLOAT, layout)) != "loads":
                 fails.setdefault(layout, {})[FLOAT] = outcome
         for dialect, format in self._formats:
+            if format == "nvfp4a16" and not any(f"{dialect} nvfp4" in found for found in fails.values()):
+                continue  # it has some of the same tensors, and no others
             for subject, outcome in self._failures(dialect, format):
                 fails.setdefault(subject, {})[f"{dialect} {format}"] = outcome
         return fails
 
     def _failures(self, dialect, format):
         groups, heads = self._dense_groups(self._traces[dialect])
-        dense = [module for group in groups for module in group]
-        if (outcome := self._probe(dense, dialect, format)) != "loads":
+        dense = [module for group in groups for module in group] if format != "w4afp8" else []
+        if format != "w4afp8" and (outcome := self._probe(dense, dialect, format)) != "loads":
             failed = {}
             if self._probe((), dialect, format) == "loads":
                 # One that fails alone may only need its neighbours quantized too.
@@ -135,13 +143,15 @@ class Study:
             else:
                 yield from ((layer_pattern(module), found) for group, found in failed.items() for module in group)
             dense = [module for group in groups if failed and group not in failed for module in group]
-        if format.endswith("static"):  # routed experts never are
+        if format.endswith("static") or (dialect, format) == ("w4afp8", "fp8-block"):  # routed experts never are
             return
-        for head in heads:
+        for head in heads if format != "w4afp8" else ():
             if (outcome := self._probe([*dense, head], dialect, format)) != "loads":
                 yield head, outcome
         experts = [module for module in self._model.experts if self._traces[dialect]["places"][module]["asked"]]
         for layout in self._model.layouts if experts else ():
+            if format in FOUR_BIT and not layout.is_split:
+                continue
             if (outcome := self._probe([*dense, *experts], dialect, format, layout)) != "loads":
                 yield layout, outcome
 
@@ -153,7 +163,11 @@ class Study:
             for dialect, format in self._formats:
                 probe = f"{dialect} {format}"
                 is_sound = not any(probe in fails.get(subject, {}) for subject in (EVERY_LINEAR, row))
-                if is_sound and (outcome := self._probe(modules, dialect, format, tp=2)) != "loads":
+                if (
+                    is_sound
+                    and format != "w4afp8"
+                    and (outcome := self._probe(modules, dialect, format, tp=2)) != "loads"
+                ):
                     yield row, f"{probe} {UNDER_TP}", outcome
         if model.experts and judge.check(model.folder, model.folder, 2, ep=True)["outcome"] == "loads":
             for layout in model.layouts[1:]:

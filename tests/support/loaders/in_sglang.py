@@ -3,6 +3,7 @@
 import sys
 import types
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -144,6 +145,8 @@ class Load:
 
         tp, ep, self._rank = place
         self._tp, self._ep = tp, tp if ep else 1
+        if Path(folder, "hf_quant_config.json").exists() and torch.cuda.get_device_capability() < (10, 0):
+            flags = flags | {"moe_runner_backend": "marlin"}  # as it picks there by itself
         with _OnTheCpu():
             self._arguments = ServerArgs(model_path=folder, tp_size=tp, ep_size=self._ep, **_OPTIONS | flags)
             ranks = runtime_context.SpawnRanks(self._rank, gpu_id=0)
@@ -158,6 +161,7 @@ class Load:
         from sglang.srt.eplb import expert_location
         from sglang.srt.layers.dp_attention import initialize_dp_attention
         from sglang.srt.layers.moe import initialize_moe_config
+        from sglang.srt.layers.quantization.fp4_utils import initialize_fp4_gemm_config
         from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
         from sglang.srt.model_loader.utils import set_default_torch_dtype
 
@@ -169,6 +173,7 @@ class Load:
             initialize_dp_attention(server_args=self._arguments)
             initialize_moe_config()
             initialize_fp8_gemm_config()
+            initialize_fp4_gemm_config()
             target = model_execution.ModelRole.TARGET
             configs = model_execution.resolve_model_execution_configs({target: self._config})
             runtime_context.install_model_execution_configs(configs)

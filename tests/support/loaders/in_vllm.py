@@ -35,6 +35,7 @@ def pose(card):
     torch.accelerator.current_device_index = lambda: 0
     torch.accelerator.empty_cache = lambda: None
     torch.cuda.Stream = torch.cuda.Event = mock.MagicMock
+    torch.Tensor.cuda = lambda tensor: tensor
 
     import vllm.platforms
     from vllm.platforms.cuda import DeviceCapability, NonNvmlCudaPlatform
@@ -60,10 +61,14 @@ def pose(card):
     from vllm.distributed.parallel_state import GroupCoordinator
     from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
     from vllm.model_executor.layers.quantization import get_quantization_config
+    from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
+        compressed_tensors_moe_w4a8_fp8 as w4a8,
+    )
     from vllm.model_executor.models import registry
     from vllm.v1.worker.workspace import init_workspace_manager
 
     get_quantization_config("fp8")
+    w4a8.convert_to_w4a8_moe_kernel_format = lambda *_, **__: [torch.zeros(1)] * 8  # all of it runs on the GPU
     init_workspace_manager(torch.device("cpu"))
     pretence.stand_in_for("cutlass", "cuda", "quack")  # some models import their own kernels
     registry._run_in_subprocess = lambda inspect: inspect()  # a new process would not have this platform
@@ -95,6 +100,8 @@ def _define_operators():
 
     define("static_scaled_fp8_quant", "(Tensor(a!) out, Tensor values, Tensor scale, int[]? shape) -> ()", quantize)
     define("gptq_marlin_repack", "(Tensor packed, SymInt size_k, SymInt size_n, int bits) -> Tensor", repack)
+    schema = "(Tensor packed, ScalarType inputs, int codes, ScalarType? scales) -> Tensor"
+    define("machete_prepack_B", schema, lambda packed, *_: packed.clone())
 
 
 def architectures():

@@ -12,6 +12,7 @@ from ckptconv.checkpoint.opening import open_checkpoint
 from ckptconv.engines.architectures import ExpertLayout
 from ckptconv.model.groups import expert_of
 from ckptconv.model.roles import HEAD_LEAVES
+from loaders.packing import FOUR_BIT, packed_parts, packed_settings
 from loaders.tiny_models import config_of
 
 _NUMBERS = itertools.count()
@@ -23,6 +24,12 @@ _STRATEGIES = {
     "fp8-static": "tensor",
     "mxfp8": "group",
     "ascend-mxfp8": "group",
+}
+_ASCEND_TYPES = {
+    "ascend-w8a8-dynamic": "W8A8_DYNAMIC",
+    "ascend-mxfp8": "W8A8_MXFP8",
+    "ascend-w4a8": "W4A8_DYNAMIC",
+    "ascend-mxfp4": "W4A8_MXFP",
 }
 _FIRST_MARK = 0x3801  # as the bits of a BF16
 _LEAVES = {
@@ -45,6 +52,7 @@ class Model:
             self.modules.setdefault(expert.parent if expert else name, []).append(layer)
             self.experts |= {expert.parent} if expert else set()
         self._quantized = functools.cache(lambda name, layout, format: _quantized(self._in(layout)[name], format))
+        self._packed = functools.cache(lambda name, layout, *how: packed_parts(name, self._in(layout)[name], *how))
         self._in = functools.cache(self._arranged)
 
     @property
@@ -89,16 +97,17 @@ class Model:
         tensors, kinds = {}, {}
         for name, (module, tensor) in self._owned(layout).items():
             parts = {name: tensor}
-            if module in modules:
+            if module in modules and format in FOUR_BIT:
+                parts = self._packed(name, layout, dialect, format)
+            elif module in modules:
                 codes, scales = self._quantized(name, layout, format)
-                parts = {name: codes, name + ("_scale_inv" if dialect == "fp8" else "_scale"): scales}
+                parts = {name: codes, name + ("_scale_inv" if dialect in ("fp8", "w4afp8") else "_scale"): scales}
                 if format.endswith("static"):
                     parts[name.removesuffix("weight") + "input_scale"] = torch.ones(1)
                 if format == "ascend-w8a8-dynamic":
                     parts[f"{name}_offset"] = torch.zeros_like(scales)
             tensors |= parts
-            kind = "W8A8_MXFP8" if "mx" in format else "W8A8_DYNAMIC"
-            kinds |= dict.fromkeys(parts, kind if module in modules else "FLOAT")
+            kinds |= dict.fromkeys(parts, _ASCEND_TYPES.get(format) if module in modules else "FLOAT")
         if dialect != "modelslim":
             return self._write(tensors, dialect and _settings(dialect, format, list(skipped), modules))
         folder = self._write(tensors, None)
@@ -120,6 +129,9 @@ class Model:
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
         config = self.config | ({"quantization_config": settings} if settings else {})
         (folder / "config.json").write_text(json.dumps(config))
+        if settings and settings["quant_method"] == "modelopt":
+            sidecar = {"producer": settings["producer"], "quantization": settings | {"exclude_modules": []}}
+            (folder / "hf_quant_config.json").write_text(json.dumps(sidecar))
         return folder
 
 
@@ -161,9 +173,12 @@ def _quantized(weight, format):
 
 
 def _settings(dialect, format, skipped, modules=()):
-    if dialect == "fp8":
+    if dialect in ("fp8", "w4afp8"):
         block = {"weight_block_size": [128, 128], "activation_scheme": "dynamic", "fmt": "e4m3"}
-        return {"quant_method": "fp8", "ignored_layers": skipped, **block}
+        return {"quant_method": dialect, "ignored_layers": skipped, **block}
+    targets = ["Linear", *("re:.*lm_head$" for module in modules if module.endswith("lm_head"))]
+    if format in FOUR_BIT:
+        return packed_settings(dialect, format, targets, skipped)
     strategy, kind = _STRATEGIES.get(format, "channel"), "int" if "w8a8" in format else "float"
     weights, inputs = {
         "block": ({"block_structure": [128, 128]}, {"strategy": "group", "group_size": 128}),
@@ -175,7 +190,7 @@ def _settings(dialect, format, skipped, modules=()):
     is_static = format.endswith("static")
     name = "mxfp8-quantized" if strategy == "group" else f"{kind}-quantized"
     group = {
-        "targets": ["Linear", *("re:.*lm_head$" for module in modules if module.endswith("lm_head"))],
+        "targets": targets,
         "format": name,
         "weights": common | weights | {"dynamic": False},
         "input_activations": common | ({"strategy": "tensor"} if is_static else inputs) | {"dynamic": not is_static},

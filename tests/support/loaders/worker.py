@@ -9,7 +9,6 @@ import importlib
 import json
 import logging
 import os
-import re
 import resource
 import sys
 import traceback
@@ -64,7 +63,7 @@ class Rank:
             with load.scope(), self._engine.spy().watching(floats) if floats else nullcontext():
                 model = self._filled(load)
                 is_comparing = True
-                wrong = dict(comparing.differences(model, weights, limit, is_static=_has_input_scales(folder)))
+                wrong = dict(comparing.differences(model, weights, _stored_names(folder), limit))
                 _answer_for_kernels(model)
                 is_comparing = False
                 if can_finish:
@@ -87,9 +86,8 @@ class Rank:
         return weights, False
 
 
-def _has_input_scales(folder):
-    files = Path(folder).glob("*.safetensors")
-    return any(re.search("input_(global_)?scale", name) for file in files for name in safe_open(file, "pt").keys())  # noqa: SIM118
+def _stored_names(folder):
+    return [name for file in Path(folder).glob("*.safetensors") for name in safe_open(file, "pt").keys()]  # noqa: SIM118
 
 
 def _answer_for_kernels(model):
