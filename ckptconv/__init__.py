@@ -1,4 +1,4 @@
-"""Convert LLM safetensors checkpoints between BF16, FP8, INT8 and Ascend formats, inspect them and verify them."""
+"""Convert LLM safetensors checkpoints between BF16, FP8, INT8, 4-bit and Ascend formats; inspect and verify them."""
 
 from __future__ import annotations
 

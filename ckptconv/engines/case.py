@@ -243,7 +243,8 @@ class Case(NamedTuple):
             name = FORMATS[name].dynamic or name
         # It was tried on a CPU, where transformers expands this dialect with other code than it runs on an FP8 GPU.
         is_untried = self.engine is TRANSFORMERS and self.deployment.dialect is Fp8 and not self.deployment.lacks_fp8
-        probe = f"{self.deployment.dialect.name} {name}" if self.layer.scheme and not is_untried else FLOAT
+        dialect = Fp8 if self.deployment.dialect.has_fp8_linears and name != "w4afp8" else self.deployment.dialect
+        probe = f"{dialect.name} {name}" if self.layer.scheme and not is_untried else FLOAT
         return self._architecture.failure(subject, " ".join((probe, *conditions)))
 
     @property

@@ -83,7 +83,7 @@ _WRITTEN = (
     ),
     Rule(
         (*_SERVERS, VLLM_ASCEND),
-        "it takes experts with stacked biases, as gpt-oss has, only in its own MXFP4 or as floats",
+        "it takes experts with stacked biases only as floats, or in the MXFP4 layout of gpt-oss",
         lambda c: c.has_stacked_biases and c.deployment.dialect is not GptOss,
         planned=Planned.KEPT_FLOAT,
     ),
@@ -162,6 +162,13 @@ _WRITTEN = (
         "the kernel that it picks for other blocks than 128x128 reads only those",
         lambda c: c.is_8_bit and c.has_tall_blocks and c.scheme.block != DEFAULT_BLOCK and not c.is_expert,
         harm=Harm.LACKS_FORMAT,
+    ),
+    Rule(
+        (VLLM,),
+        "in this dialect it takes every routed expert for INT4, whatever the skip list says",
+        lambda c: c.is_expert and c.layer.scheme is None,
+        (W4afp8,),
+        scope=Scope.MODEL,
     ),
     Rule((VLLM,), "it expands only FP8 there", lambda c: c.is_int8 and c.is_named("indexer.wk"), hint=_KEEP),
     Rule(

@@ -77,6 +77,10 @@ class Format:
         )
         return alike == own
 
+    def takes(self, block: Block) -> bool:
+        """Whether `--block` can give it that one."""
+        return block in self.groups if self.groups else self.scheme.block == DEFAULT_BLOCK
+
     def scheme_for(self, model_dtype: Element) -> Scheme:
         follows_model = self.scheme.scale_dtype == _MODEL
         return self.scheme._replace(scale_dtype=model_dtype.dtype) if follows_model else self.scheme

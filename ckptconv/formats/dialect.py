@@ -62,11 +62,7 @@ class Dialect:
 
     def unpacked_shape(self, parts: Parts, scheme: Scheme) -> tuple[int, ...]:
         """The shape in weights of a layer whose scheme has a packing."""
-        weight = parts["weight"]
-        *stack, rows, words = weight.shape
-        if scheme.packing and scheme.packing.along_rows:
-            return (*stack, 2 * rows, words)
-        return (*stack, rows, words * weight.itemsize * 2)
+        return unpacked_shape(parts["weight"], scheme)
 
     def float_form(self, layer: Layer) -> FloatForm:
         """Whatever a module's codes are called, its floats are its `weight`. A bare parameter keeps its name."""
@@ -186,6 +182,13 @@ def packing_objection(layer: Layer, scheme: Scheme) -> str | None:
     if scheme.block == PER_ROW and layer.cols > _LONGEST_SEARCHED_ROW:
         return f"its rows are over {_LONGEST_SEARCHED_ROW:,} weights long"
     return "it has an odd number of rows" if layer.linears()[0].rows % scheme.unit.rows else None
+
+
+def unpacked_shape(weight: Tensor, scheme: Scheme) -> tuple[int, ...]:
+    *stack, rows, words = weight.shape
+    if scheme.packing and scheme.packing.along_rows:
+        return (*stack, 2 * rows, words)
+    return (*stack, rows, words * weight.itemsize * 2)
 
 
 def packed_weight(name: str, dtype: str, layer: Layer, packing: Packing) -> Tensor:

@@ -27,7 +27,7 @@ from ckptconv.planning.overrides import Guard, Overrides, split_group
 from ckptconv.planning.parts_of_model import PartsOfModel
 from ckptconv.planning.recipe import Override, Recipe
 from ckptconv.planning.static import Calibrated, StaticInputs
-from ckptconv.schemes import DEFAULT_BLOCK, Block, Element, Scheme
+from ckptconv.schemes import Element, Scheme
 
 _TARGET = Reason.TARGET.told()
 _FEW = 1 / 3
@@ -66,13 +66,9 @@ def able_writers(recipe: Recipe) -> list[Writer | None]:
     raise refusal(Code.BAD_MIX, name, f"the {name} dialect cannot hold {' with '.join(map(str, asked))}", hint)
 
 
-def _takes(format: Format, block: Block) -> bool:
-    return block in format.groups if format.groups else format.scheme.block == DEFAULT_BLOCK
-
-
 def _check_options(recipe: Recipe, formats: list[Format]) -> None:
     """An option that no format would heed is a misunderstanding."""
-    if recipe.block and not any(_takes(format, recipe.block) for format in formats):
+    if recipe.block and not any(format.takes(recipe.block) for format in formats):
         if groups := next((format.groups for format in formats if format.groups), None):
             hint = f"use --block {', '.join(map(str, groups[:-1]))} or {groups[-1]}"
             raise refusal(Code.BAD_OPTION, "--block", f"engines take no {recipe.block} groups of int4", hint)
@@ -134,7 +130,7 @@ class _Decider:
         format, block = FORMATS[name], self._recipe.block
         scheme = format.scheme_for(self._dtype)
         is_for_groups = block and block.rows == 1 and self._has_groups and not format.groups
-        if block and _takes(format, block) and not is_for_groups:
+        if block and format.takes(block) and not is_for_groups:
             scheme = scheme._replace(block=block)
         elif format.groups:
             scheme = scheme._replace(block=format.groups[-1])

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.side_files import SideFiles
-from ckptconv.formats.catalog import FLOAT_NAMES
+from ckptconv.formats.catalog import FLOAT_NAMES, FORMATS
 from ckptconv.model.folding import fold
 from ckptconv.model.roles import pattern_of
 from ckptconv.planning.draft import Draft, Reason
@@ -29,6 +29,7 @@ def layer_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:
     yield from _source_notes(source, draft)
     yield from _dynamic_notes(draft)
     yield from _one_scale_notes(draft)
+    yield from _optional_scale_notes(draft)
     if draft.factors:
         yield "Smoothed: per-channel factors moved between norms and linears. The model computes the same."
 
@@ -90,6 +91,15 @@ def _dynamic_notes(draft: Draft) -> Iterator[str]:
             folded = [label for label, _ in fold(names, str, lambda _: None)]
             more = " and more" if len(folded) > _MOST_FOLDED else ""
             yield f"{len(names)} layers are dynamic, because {why.text}: {', '.join(folded[:_MOST_FOLDED])}{more}."
+
+
+def _optional_scale_notes(draft: Draft) -> Iterator[str]:
+    optional = {name for name, format in FORMATS.items() if format.may_be_static}
+    if any(isinstance(job, LayerJob) and job.format in optional and not job.inputs for job in draft.jobs):
+        yield (
+            "The experts have no input scales. An engine that wants them takes 1, which clips inputs over 448; "
+            "--calibration measures them."
+        )
 
 
 def _one_scale_notes(draft: Draft) -> Iterator[str]:

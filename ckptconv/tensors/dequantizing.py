@@ -11,10 +11,12 @@ from ckptconv.checkpoint.bands import Bands, Segment, grid_span
 from ckptconv.checkpoint.damage import not_finite, overflow
 from ckptconv.checkpoint.pairing import scale_fits, scale_misfit
 from ckptconv.errors import CkptconvError, Code, refusal, show_shape
-from ckptconv.formats.dialect import code_element, config_block, evident_block, unsupported
+from ckptconv.formats.catalog import FORMATS, Format, format_name
+from ckptconv.formats.dialect import code_element, config_block, evident_block, unpacked_shape, unsupported
 from ckptconv.formats.layer import Layer, Matrix
 from ckptconv.kernels.interface import Device, DeviceArray, Grid
 from ckptconv.schemes import DEFAULT_BLOCK, EXPONENT_DTYPES, Element, Scheme
+from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Window
 from ckptconv.tensors.placement import DeviceName, Placement, check_matrix, matrix_count
 from ckptconv.tensors.torch_types import TORCH_DTYPES, describe, empty, float_element
@@ -40,6 +42,8 @@ class _BandsInMemory(Bands):
         layer = self._layer
         if not torch.as_tensor(self._grid.scales).isfinite().all():
             return not_finite(layer.parts["scale"].name)
+        if layer.scheme and layer.scheme.packing:
+            return overflow(layer.weight.name, target)
         codes = torch.as_tensor(self._codes).view(TORCH_DTYPES[layer.weight.dtype])
         return overflow(layer.weight.name, target) if codes.float().isfinite().all() else not_finite(layer.weight.name)
 
@@ -83,6 +87,19 @@ def decode_layer(
     return out
 
 
+def _packed_layer(weight: Tensor, scale: Tensor, format: Format, block: tuple[int, int] | None) -> Layer:
+    """A group's size is evident here, since 4-bit groups are always whole."""
+    scheme = format.scheme
+    if weight.dtype not in ("I8", "U8", "I32"):
+        raise unsupported("codes", f"{weight.dtype} as 4-bit codes")
+    layer = Layer("codes", {"weight": weight, "scale": scale}, unpacked_shape(weight, scheme), scheme)
+    groups = [config_block({"block": block}, "block") or scheme.block] if block else format.groups or [scheme.block]
+    for group in groups:
+        if scale_fits(layer, group, scale):
+            return layer._replace(scheme=scheme._replace(block=group))
+    raise scale_misfit(layer, groups[0], scale)
+
+
 def dequantize(
     codes: torch.Tensor,
     scale: torch.Tensor,
@@ -91,15 +108,30 @@ def dequantize(
     dtype: torch.dtype = torch.bfloat16,
     zero_point: torch.Tensor | None = None,
     device: DeviceName = None,
+    format: str | None = None,
+    global_scale: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`(codes - zero_point) * scale`, multiplied in float32 and rounded once to `dtype`.
 
     `codes` is FP8 or int8, `[..., out, in]`. With no `block`, the scale's shape says whether it is per tensor or per
     row, and anything else is taken as 128x128: 576x7168 codes need a 5x56 scale. A uint8 scale holds exponents.
     The work is done, and the result stays, on `device`, by default that of `codes`.
+
+    Packed 4-bit codes need their `format`, and NVFP4 its `global_scale`, all as `quantize` gives them.
     """
     weight, stored = describe("codes", codes), describe("scale", scale)
     check_matrix("codes", codes)
+    named = FORMATS.get(format_name(format)) if format else None
+    if (global_scale is not None) != bool(named and named.scheme.second_scale):
+        message = "NVFP4 needs its `global_scale`, and no other format has one"
+        raise refusal(Code.BAD_OPTION, "global_scale", message, "pass what `quantize` gave, and its `format`")
+    if named and named.scheme.packing and zero_point is None:
+        layer = _packed_layer(weight, stored, named, block)
+        if global_scale is not None:
+            if global_scale.numel() not in (1, layer.stack):
+                raise refusal(Code.SCALE_SHAPE, "global_scale", "global_scale does not fit", "give one for each matrix")
+            scale = scale.float().view(layer.stack, -1) / global_scale.float().view(-1, 1).to(scale.device)
+        return decode_layer(layer, codes.contiguous().view(torch.int8), scale, None, float_element(dtype), device)
     asked = block and config_block({"block": block}, "block")
     shape = asked or evident_block(weight, stored) or DEFAULT_BLOCK
     layer = Layer("codes", {"weight": weight, "scale": stored}, weight.shape, Scheme(code_element(weight), shape))

@@ -7,12 +7,14 @@ import torch
 from ckptconv.checkpoint.bands import grid_span
 from ckptconv.checkpoint.damage import not_finite
 from ckptconv.errors import Code, refusal
-from ckptconv.formats.catalog import FORMATS, format_name
+from ckptconv.formats.catalog import FORMATS, WRITERS, format_name
+from ckptconv.formats.dialect import packing_objection
 from ckptconv.formats.layer import NO_PARTS, Layer
 from ckptconv.kernels.cpu import choose_scales
 from ckptconv.kernels.interface import Device, DeviceArray, Grid, HostArray
 from ckptconv.kernels.rounding import Dither, Survey
-from ckptconv.schemes import DEFAULT_BLOCK, EXPONENT_DTYPES, PER_TENSOR, Element, Scheme
+from ckptconv.schemes import EXPONENT_DTYPES, PER_TENSOR, Element, Scheme
+from ckptconv.tensors.four_bit import quantize_packed
 from ckptconv.tensors.placement import DeviceName, Placement, check_matrix, matrix_count
 from ckptconv.tensors.torch_types import TORCH_DTYPES, empty, float_element
 from ckptconv.units import parse_block
@@ -25,21 +27,25 @@ def quantize(
     block: tuple[int, int] | None = None,
     device: DeviceName = None,
     name: str = "weight",
-) -> tuple[torch.Tensor, torch.Tensor]:
+    signed_scales: bool = False,
+) -> tuple[torch.Tensor, ...]:
     """The codes and scales that `convert` would write for a `[..., out, in]` weight. Scales are `[..., rows, cols]`.
 
-    A light fine-tune is rounded by chance, as `convert` rounds it, and the tensor's `name` seeds that.
+    4-bit codes come packed as their format's usual dialect stores them. NVFP4 gives a third tensor, each matrix's
+    global scale. A light fine-tune is rounded by chance, as `convert` rounds it, and the tensor's `name` seeds that.
     """
     check_matrix("weight", weight)
     source, format = float_element(weight.dtype), format_name(format)
-    if format not in FORMATS:
-        raise refusal(Code.BAD_OPTION, format, f"{format} is not a quantized format", "use `weight.to(dtype)`")
-    scheme = FORMATS[format].scheme_for(source)
-    if block:
-        if scheme.block != DEFAULT_BLOCK:
-            raise refusal(Code.BAD_OPTION, format, f"{format} has no choice of block", "leave `block` out")
-        scheme = scheme._replace(block=parse_block(block))
+    scheme = _scheme(format, source, block, weight.shape[-1])
+    if signed_scales and not FORMATS[format].groups:
+        raise refusal(Code.BAD_OPTION, format, f"{format} has no signed scales", "leave `signed_scales` out")
     placement, layer = Placement(device, weight), Layer(name.removesuffix(".weight"), NO_PARTS, tuple(weight.shape))
+    if scheme.packing:
+        matrix, writer = layer._replace(shape=layer.shape[-2:]), WRITERS[FORMATS[format].dialects[0].name]
+        if objection := packing_objection(matrix, scheme):
+            raise refusal(Code.BAD_OPTION, name, f"{name} cannot be {format}: {objection}", "pad it, or use 8 bits")
+        parts, layer = writer.parts(matrix, scheme, source), layer._replace(scheme=scheme)
+        return quantize_packed(placement, layer, parts, placement.bits(weight), source, signed=signed_scales)
     codes = empty(layer.shape, TORCH_DTYPES[scheme.element.dtype], placement.device)
     values, out, count = placement.bits(weight), placement.bits(codes), matrix_count(layer, scheme.block)
     rows = layer.rows // count
@@ -52,6 +58,18 @@ def quantize(
     if scheme.scale_dtype in EXPONENT_DTYPES:
         return codes, scales.to(torch.float8_e8m0fnu).view(torch.uint8)
     return codes, scales.to(TORCH_DTYPES[scheme.scale_dtype])
+
+
+def _scheme(name: str, source: Element, block: tuple[int, int] | None, cols: int) -> Scheme:
+    if name not in FORMATS:
+        raise refusal(Code.BAD_OPTION, name, f"{name} is not a quantized format", "use `weight.to(dtype)`")
+    format = FORMATS[name]
+    scheme = format.scheme_for(source)
+    if block and not format.takes(parse_block(block)):
+        hint = f"use one of {', '.join(map(str, format.groups))}" if format.groups else "leave `block` out"
+        raise refusal(Code.BAD_OPTION, name, f"{name} has no {'such' if format.groups else 'choice of'} block", hint)
+    fitting = [group for group in format.groups if cols % group.cols == 0] or [*format.groups[-1:], scheme.block]
+    return scheme._replace(block=parse_block(block) if block else fitting[0])
 
 
 def _encode(

@@ -9,7 +9,8 @@ from triton.backends.compiler import GPUTarget
 from ckptconv.formats.catalog import FORMATS
 from ckptconv.kernels import gpu
 from ckptconv.kernels.interface import Grid
-from ckptconv.schemes import BF16, CODES, COLUMN_PAIRS, DEFAULT_BLOCK, F16, F32, FP4, INT4, INT8, ROW_PAIRS
+from ckptconv.kernels.search import search_for
+from ckptconv.schemes import BF16, CODES, COLUMN_PAIRS, DEFAULT_BLOCK, F16, F32, INT8, ROW_PAIRS
 from ckptconv.tensors.torch_types import TORCH_BITS
 
 POINTERS = {torch.int8: "*i8", torch.int16: "*i16", torch.int32: "*i32", torch.float32: "*fp32"}
@@ -46,5 +47,11 @@ for element, wide in zip(CODES.values(), (BF16, F16, F32, BF16, BF16), strict=Tr
     )
 for name, wide in (("fp8-block", BF16), ("w8a8", F16), ("mxfp8", F32), ("fp8-tensor", BF16)):
     device.quantize(zeros(wide), wide, FORMATS[name].scheme_for(wide), zeros(INT8))
-for element, packing in ((FP4, COLUMN_PAIRS), (INT4, ROW_PAIRS)):
-    device.unpack(zeros(INT8), element, packing, zeros(INT8))
+for packing in (COLUMN_PAIRS, ROW_PAIRS):
+    device.unpack(zeros(INT8), packing, zeros(INT8))
+for name, wide in (("int4", F16), ("nvfp4", BF16), ("mxfp4", F32), ("ascend-w4a8", BF16)):
+    scheme = FORMATS[name].scheme_for(wide)
+    peaks = device.peaks(zeros(wide), wide, scheme.block, side=-1)
+    device.search(zeros(wide).view(peaks.numel(), -1), wide, search_for(scheme), peaks, 1.0)
+    device.encode(zeros(wide), wide, Grid(peaks, scheme.block), zeros(INT8), scheme.element)
+    device.decode(zeros(INT8), scheme.element, Grid(peaks, scheme.block), zeros(wide), wide)

@@ -97,3 +97,14 @@ def assert_same_tensors(actual, expected):
     assert sorted(actual) == sorted(expected)
     for name, tensor in expected.items():
         assert_same_bits(actual[name], tensor, name)
+
+
+def search_costs(weight, scales, *, is_integer, emphasis):
+    """What the search weighs for each group under `scales`, `[rows, groups]`, in float64."""
+    group = weight.shape[-1] // scales.shape[-1]
+    nibbles = encode_nibbles(weight, scales, group, is_integer=is_integer)
+    codes = ((nibbles ^ 8) - 8 if is_integer else E2M1[nibbles]).double().unflatten(-1, (-1, group))
+    exact = weight.double().unflatten(-1, (-1, group))
+    errors = exact - codes * scales.double()[..., None]
+    along = (errors * exact).sum(-1).square() / exact.square().sum(-1).clamp_min(1e-300)
+    return errors.square().sum(-1) + emphasis * along

@@ -115,7 +115,7 @@ def _is_large(checkpoint, name):
     return all(side % 128 == 0 for side in checkpoint.layers[name].shape)
 
 
-def _made_up_calibration(source, path):
+def made_up_calibration(source, path):
     """Every input has one range. Nothing is smoothed, so the weights stay comparable."""
     checkpoint = open_checkpoint(source)
     ranges = {"smoothed": dict.fromkeys(("int8", "int8-asymmetric", "fp8"), (-3, 4, 0))}
@@ -144,7 +144,7 @@ def written(source, folder, options):
             return None
         source = between[0]
     if options["to"] in (*_STATIC, *_STATIC_FOR_NPUS, "nvfp4"):
-        options["calibration"] = _made_up_calibration(source, folder.with_name("calibration"))
+        options["calibration"] = made_up_calibration(source, folder.with_name("calibration"))
     try:
         with mock.patch.object(planner, "require_loading", noting):
             convert(source, folder, threads=1, **options)

@@ -24,7 +24,7 @@ _FOR_GPUS = [
     (_CT, "w8a8-static"),
 ]
 _FOUR_BIT = [(_CT, name) for name in ("int4", "mxfp4", "nvfp4", "nvfp4a16")]
-_FOR_SERVERS = [("modelopt", "nvfp4"), ("modelopt", "nvfp4a16"), ("w4afp8", "fp8-block"), ("w4afp8", "w4afp8")]
+_FOR_SERVERS = [("modelopt", "nvfp4"), ("modelopt", "nvfp4a16"), ("w4afp8", "w4afp8")]
 _FOR_NPUS = [("modelslim", f"ascend-{name}") for name in ("w8a8-dynamic", "mxfp8", "w4a8", "mxfp4")]
 _FOR_NPUS += [("fp8", "fp8-block"), *((_CT, name) for name in ("fp8-channel", "w8a8"))]
 CARDS = {"vllm": "h100", "sglang": "h100", "vllm-ascend": "950", "transformers": None}
@@ -143,7 +143,7 @@ class Study:
             else:
                 yield from ((layer_pattern(module), found) for group, found in failed.items() for module in group)
             dense = [module for group in groups if failed and group not in failed for module in group]
-        if format.endswith("static") or (dialect, format) == ("w4afp8", "fp8-block"):  # routed experts never are
+        if format.endswith("static"):  # routed experts never are
             return
         for head in heads if format != "w4afp8" else ():
             if (outcome := self._probe([*dense, head], dialect, format)) != "loads":

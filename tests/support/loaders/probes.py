@@ -101,7 +101,7 @@ class Model:
                 parts = self._packed(name, layout, dialect, format)
             elif module in modules:
                 codes, scales = self._quantized(name, layout, format)
-                parts = {name: codes, name + ("_scale_inv" if dialect in ("fp8", "w4afp8") else "_scale"): scales}
+                parts = {name: codes, name + ("_scale_inv" if dialect == "fp8" else "_scale"): scales}
                 if format.endswith("static"):
                     parts[name.removesuffix("weight") + "input_scale"] = torch.ones(1)
                 if format == "ascend-w8a8-dynamic":
