@@ -8,7 +8,7 @@ GPU_PYTHON ?= $(PYTHON)
 # Options for the benchmarks, such as BENCH="--folder /mnt/nvme".
 BENCH ?=
 
-.PHONY: demo test test-engines engine-data lint format bench bench-all bench-quality bench-fine-tune test-gpu bench-gpu soak fuzz audit
+.PHONY: demo test test-engines test-peers engine-data lint format bench bench-all bench-quality bench-four-bit bench-fine-tune test-gpu bench-gpu soak fuzz audit
 
 $(VENV)/demo: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
@@ -20,9 +20,12 @@ $(VENV)/dev: $(VENV)/demo
 	touch $@
 
 # The peers pin their own versions of transformers, so each gets a venv.
-.venv-llmcompressor/ready .venv-msmodelslim/ready: .venv-%/ready:
+PEER_llmcompressor := llmcompressor
+PEER_msmodelslim := msmodelslim==26.1.0 transformers==4.57.6
+PEER_modelopt := nvidia-modelopt==0.49.0 transformers accelerate
+.venv-llmcompressor/ready .venv-msmodelslim/ready .venv-modelopt/ready: .venv-%/ready:
 	$(PYTHON) -m venv .venv-$*
-	.venv-$*/bin/pip install --quiet -c constraints.txt $(if $(filter msmodelslim,$*),msmodelslim==26.1.0 transformers==4.57.6,llmcompressor)
+	.venv-$*/bin/pip install --quiet -c constraints.txt $(PEER_$*)
 	touch $@
 
 # The engines' own wheels beside a CPU torch, with only what loading a model imports. Torch goes first, or a CUDA build
@@ -42,6 +45,9 @@ test: $(VENV)/dev
 
 test-engines: $(VENV)/dev $(ENGINES)/ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup -m engines tests/engines
+
+test-peers: $(VENV)/dev .venv-modelopt/ready .venv-msmodelslim/ready
+	$(BIN)/pytest -m peers tests/formats
 
 engine-data: $(VENV)/dev $(ENGINES)/ready
 	$(LOADERS).derive
@@ -65,6 +71,9 @@ bench-all: $(VENV)/dev .venv-llmcompressor/ready
 
 bench-quality: $(VENV)/dev .venv-llmcompressor/ready .venv-msmodelslim/ready
 	$(BIN)/python -m benchmarks.quality --llm-compressor .venv-llmcompressor/bin/python --msmodelslim .venv-msmodelslim/bin/msmodelslim $(BENCH)
+
+bench-four-bit: $(VENV)/dev .venv-llmcompressor/ready .venv-msmodelslim/ready
+	$(BIN)/python -m benchmarks.four_bit_quality --llm-compressor .venv-llmcompressor/bin/python --msmodelslim .venv-msmodelslim/bin/msmodelslim $(BENCH)
 
 bench-fine-tune: $(VENV)/dev
 	$(BIN)/python -m benchmarks.fine_tune $(BENCH)

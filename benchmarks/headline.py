@@ -7,9 +7,10 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import checkpoints
-from benchmarks.peers import peer_command
+from benchmarks.peers import MSE, peer_command
 from benchmarks.timing import ckptconv, floor, heading, python, row, shard_sizes, timed
 
+SECTIONS = ("four-bit", "conversions", "start-up")
 FROM_PYTHON = "import sys, ckptconv; ckptconv.convert(*sys.argv[1:], 'bf16')"
 
 
@@ -24,7 +25,7 @@ class Bench:
     def best(self, command, repeats=None, **settings):
         return min(timed(command, output=self.output, **settings) for _ in range(repeats or self.repeats))
 
-    def compare(self, name, source, *options, pair=None, cold=False, threads=None):
+    def compare(self, name, source, *options, pair=None, cold=False, threads=None, weights=None):
         """One row: the best of alternating runs of ours and the floor, and one run of any peer for `pair`."""
         ours, floors, settings = [], [], {"output": self.output, "sources": [source], "cold": cold}
         command = ckptconv("convert", source, self.output, *options, *(("--threads", threads) if threads else ()))
@@ -36,11 +37,12 @@ class Bench:
             floors.append(timed(floor([source], self.output, sizes, threads), **settings))
         best, least = min(ours), min(floors).seconds - self.floor_start_up
         cells = [""] * 3
-        if theirs := pair and peer_command(source, self.output, *pair, self.peers):
+        if theirs := pair and peer_command(source, self.output, *pair, self.peers, **weights or {}):
             peer = timed(theirs, **settings | {"needs": 2 * sum(sizes) + sum(shard_sizes(source))})
             cells = [peer.seconds, round(peer.megabytes), f"{peer.seconds / best.seconds:.1f}x"]
         shutil.rmtree(self.output)
         row(name, best.seconds, round(best.megabytes), least, f"{(best.seconds - self.start_up) / least:.2f}x", *cells)
+        return best.seconds
 
     def compare_reading(self, name, arguments, folders, *, cold=False):
         """One row: a command that only reads, less its own time on a tiny model, beside reading every byte."""
@@ -61,12 +63,33 @@ def reading_heading(title):
     heading(title, "command", "ours, s", "MB", "start-up, s", "reading, s", "over reading")
 
 
-def conversions(bench):
+def sources(bench):
     checkpoints.deepseek(bench.work / "fp8", fp8=True)
     checkpoints.deepseek(bench.work / "bf16", fp8=False, moe_layers=1, experts=28)
+
+
+def conversions(bench):
     conversion_heading("Conversions of 4 GB")
     for kind, target in (("fp8", "bf16"), ("fp8", "w8a8"), ("bf16", "fp8-block"), ("bf16", "w8a8")):
         bench.compare(f"{kind} to {target}", bench.work / kind, "--to", target, pair=(kind, target))
+
+
+def four_bit(bench):
+    """A rule gives every linear 4 bits, as the peer does. Its MSE observer is too slow for more than a small source."""
+    conversion_heading("To 4 bits, with the search on, beside the peer's plain rounding")
+    eight_bit = bench.compare("fp8 to w8a8", bench.work / "fp8", "--to", "w8a8")
+    times = {}
+    for kind, target in (("fp8", "int4"), ("fp8", "nvfp4a16"), ("fp8", "mxfp4"), ("bf16", "int4"), ("bf16", "nvfp4a16")):
+        options = "--to", target, "--rule", f"*={target}"
+        times[kind, target] = bench.compare(f"{kind} to {target}", bench.work / kind, *options, pair=(kind, target))
+    for target in ("w4afp8", "ascend-w4a8"):
+        times["fp8", target] = bench.compare(f"fp8 to {target}", bench.work / "fp8", "--to", target)
+    ratios = (f"{target} {seconds / eight_bit:.1f}x" for (kind, target), seconds in times.items() if kind == "fp8")
+    print(f"\nOver fp8 to w8a8: {', '.join(ratios)}")
+    small = checkpoints.repeated(bench.work / "small", (2048, 7168), 16, fp8=False, shard_bytes=1 << 27)
+    conversion_heading("0.5 GB, beside the peer's MSE observer")
+    for target in ("int4", "nvfp4a16"):
+        bench.compare(f"bf16 to {target}", small, "--to", target, pair=("bf16", target), weights=MSE)
 
 
 def verification(bench):
@@ -119,7 +142,11 @@ def main():
     parser = arguments(__doc__)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as work:
-        bench, wanted = Bench(Path(work), options.repeats, options.peers), options.only or ("conversions", "start-up")
+        bench, wanted = Bench(Path(work), options.repeats, options.peers), options.only or SECTIONS
+        if set(wanted) != {"start-up"}:
+            sources(bench)
+        if "four-bit" in wanted:
+            four_bit(bench)
         if "conversions" in wanted:
             conversions(bench)
             verification(bench)

@@ -32,7 +32,7 @@ spec:
     - type: linear_quant
       qconfig:
         act: {{scope: {scope}, dtype: int8, symmetric: {symmetric}, method: minmax}}
-        weight: {{scope: per_channel, dtype: int8, symmetric: true, method: minmax}}
+        weight: {{scope: per_channel, dtype: {dtype}, symmetric: true, method: {method}}}
       include: ["*"]
       exclude: ["lm_head"]
   save:
@@ -47,11 +47,11 @@ def fortunes(name):
 
 
 class Bench:
-    def __init__(self, work):
+    def __init__(self, work, model=MODEL):
         self.work, self.source, self.output = work, work / "source", work / "output"
         self.text, self.calibration = work / "calibration.txt", work / "calibration.safetensors"
         # A copy, because msmodelslim refuses the links of the Hugging Face cache.
-        snapshot = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        snapshot = snapshot_download(model, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
         shutil.copytree(snapshot, self.source, copy_function=shutil.copyfile)
 
     def run(self, command):
@@ -65,10 +65,11 @@ class Bench:
         options = "--text", self.text, "--max-tokens", CALIBRATION_TOKENS, "--device", "cpu"
         return self.run(ckptconv("calibrate", self.source, self.calibration, *options))
 
-    def modelslim(self, executable, texts, **activations):
+    def modelslim(self, executable, texts, dtype="int8", method="minmax", **activations):
         dataset, recipe = self.work / "dataset.json", self.work / "recipe.yaml"
         dataset.write_text(json.dumps(texts))
-        recipe.write_text(MODELSLIM_RECIPE.format(dataset=json.dumps(str(dataset)), **activations))
+        weights = {"dtype": dtype, "method": method}
+        recipe.write_text(MODELSLIM_RECIPE.format(dataset=json.dumps(str(dataset)), **weights, **activations))
         paths = "--model_path", self.source, "--save_path", self.output, "--config_path", recipe
         return self.run([executable, "quant", "--device", "cpu", "--model_type", "default", *paths])
 

@@ -82,4 +82,4 @@ def test_the_examples(workplace):
 
 
 def test_the_demo_answers_sensibly(small_model):
-    assert "Paris" in subprocess.check_output([sys.executable, ROOT / "examples" / "demo.py"], text=True)
+    assert subprocess.check_output([sys.executable, ROOT / "examples" / "demo.py"], text=True).count("is Paris") == 2

@@ -10,7 +10,7 @@ from ckptconv.errors import Code, refusal
 from ckptconv.formats.layer import Layer
 from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.model.parallel import Parallel, norm_ways, split_of
-from ckptconv.schemes import PER_TENSOR
+from ckptconv.schemes import PER_ROW, PER_TENSOR
 
 
 @dataclass
@@ -76,6 +76,7 @@ def _fused(checkpoint: Checkpoint, name: str, members: list[Layer], parallel: Pa
             if scheme.block == PER_TENSOR
             else [*stack, sum(rows for rows, _ in grids), -(-cols // scheme.block.cols)]
         )
-        size += math.prod(scale_shape) * (1 if scheme.block.rows == 1 and scheme.block.cols <= 32 else 4)
+        is_grouped = scheme.block.rows == 1 and scheme.block != PER_ROW  # engines widen other scales to float32
+        size += math.prod(scale_shape) * (first.parts["scale"].itemsize if is_grouped else 4)
     shown = name if len(members) > 1 or stack else first.name
     return RankTensor(shown, checkpoint.format_of(first), shape, scale_shape, size)

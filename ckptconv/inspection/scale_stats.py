@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ckptconv.checkpoint.bands import BandReader, spans
-from ckptconv.formats.layer import Layer
+from ckptconv.formats.layer import Layer, Matrix
 from ckptconv.kernels.interface import LARGEST_BAND, HostArray
-from ckptconv.schemes import FP4
+from ckptconv.schemes import INT4
 
 BINS_PER_OCTAVE = 4
 OUTLIER_OCTAVES = 3  # an outlier is over 8 times the median
@@ -18,7 +18,6 @@ _FINE_PER_OCTAVE = 1 << (23 - _FINE_SHIFT)
 _GRID_BAND = 1 << 18
 _SAMPLE_RUNS = 8
 _THUMBNAIL_SIDE = 96
-_CARRIED_FP4_MAX = 0x4C  # e4m3 for 6
 
 
 @dataclass
@@ -48,7 +47,7 @@ def scale_stats(reader: BandReader, layer: Layer, code_budget: int) -> ScaleStat
         matrix = layer.matrix(index)
         height = max(_GRID_BAND // matrix.block.grid(1, matrix.cols)[1], 1) * matrix.block.rows
         for rows in spans(range(matrix.rows), height):
-            scales = reader.grid(matrix, rows, range(matrix.cols)).scales.ravel()
+            scales = _scales(reader, matrix, rows).ravel()
             total, least, most = len(scales), scales.min(), scales.max()
             if not 0 < least <= most < np.inf:
                 finite = scales[np.isfinite(scales)]
@@ -75,10 +74,16 @@ def scale_stats(reader: BandReader, layer: Layer, code_budget: int) -> ScaleStat
     )
 
 
+def _scales(reader: BandReader, matrix: Matrix, rows: range) -> HostArray:
+    """INT4's may have either sign, so it is their sizes that count."""
+    scales = reader.grid(matrix, rows, range(matrix.cols)).scales
+    return np.abs(scales) if matrix.element == INT4 else scales
+
+
 def _code_shares(reader: BandReader, layer: Layer, budget: int) -> tuple[float, float, int]:
     assert layer.scheme
     element = layer.scheme.element
-    top = _CARRIED_FP4_MAX if element == FP4 else element.max_code
+    top, magnitude_bits = element.max_code, (1 << (element.bits - 1)) - 1
     count = layer.stack * layer.chunks
     saturated = zeros = sampled = 0
     for index in range(0, count, -(-count // _SAMPLE_RUNS)):
@@ -91,7 +96,7 @@ def _code_shares(reader: BandReader, layer: Layer, budget: int) -> tuple[float, 
         for first in range(0, matrix.rows, stride):
             height = stride if matrix.rows * width <= share else min(max(share // runs // width, 1), stride)
             codes = reader.codes(matrix, range(first, min(first + height, matrix.rows)), range(width))
-            magnitudes = np.abs(codes).view(np.uint8) if element.is_integer else codes & 0x7F
+            magnitudes = np.abs(codes).view(np.uint8) if element.is_integer else codes & magnitude_bits
             saturated += int(np.count_nonzero(magnitudes >= top))
             zeros += codes.size - int(np.count_nonzero(magnitudes))
             sampled += codes.size
@@ -106,6 +111,6 @@ def thumbnail(reader: BandReader, layer: Layer) -> HostArray:
         grid_rows, grid_cols = matrix.block.grid(matrix.rows, matrix.cols)
         merged = -(-grid_rows * layer.stack * layer.chunks // _THUMBNAIL_SIDE)
         for band in spans(range(matrix.rows), merged * matrix.block.rows):
-            largest = np.fmax.reduce(reader.grid(matrix, band, range(matrix.cols)).scales)
+            largest = np.fmax.reduce(_scales(reader, matrix, band))
             rows.append(np.fmax.reduceat(largest, range(0, grid_cols, -(-grid_cols // _THUMBNAIL_SIDE))))
     return np.stack(rows)

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from contextlib import ExitStack
 
 import build
 import pytest
@@ -23,6 +24,17 @@ SAMPLE = [
     "MixtralForCausalLM",
     "Qwen3VLMoeForConditionalGeneration",
 ]
+FOUR_BIT = [
+    ("a100", {"to": "int4", "block": "1x32", "signed_scales": True}),
+    ("h100", {"to": "int4"}),
+    ("h100", {"to": "mxfp4"}),
+    ("h100", {"to": "w4afp8", "input_scale": 2}),
+    ("h100", {"to": "nvfp4a16"}),
+    ("h100", {"to": "nvfp4a16", "dialect": "modelopt"}),
+    ("b200", {"to": "nvfp4", "input_scale": 1}),
+    ("b200", {"to": "nvfp4", "input_scale": 1, "dialect": "modelopt"}),
+]
+FOUR_BIT_FOR_NPUS = [("910b", {"to": "ascend-w4a8"}), ("950", {"to": "ascend-mxfp4"}), ("910b", {"to": "ascend-w4a8"})]
 EACH_ENGINE = [pytest.param(engine, marks=pytest.mark.xdist_group(engine)) for engine in audit.CARDS]
 
 
@@ -44,6 +56,22 @@ def test_the_data_is_what_the_engine_does(engine, work):
     shipped = {json.loads(line)["architecture"]: line for line in (DATA / f"{engine}.jsonl").read_text().splitlines()}
     names = ["GraniteMoeForCausalLM", "LlamaForCausalLM"]
     assert derive.lines_for(engine, work, names) == {name: shipped[name] for name in names}
+
+
+@pytest.mark.parametrize("engine", EACH_ENGINE[:3])
+def test_every_rank_gets_the_stored_weights_in_each_four_bit_format(engine, work, tmp_path):
+    """The source is an FP8 release, whose other linears keep 8 bits wherever the engine takes that."""
+    with ExitStack() as stack:
+        judges = {card: stack.enter_context(Judge(engine, card)) for card in audit.CARDS[engine]}
+        for name in ("LlamaForCausalLM", "DeepseekV3ForCausalLM"):
+            convert(tiny_models.cached(name, "aligned", work), release := tmp_path / name, "fp8-block")
+            for number, (card, options) in enumerate(FOUR_BIT_FOR_NPUS if engine == "vllm-ascend" else FOUR_BIT):
+                if options["to"] != "w4afp8" or name != "LlamaForCausalLM":
+                    out, floats = tmp_path / f"{name}-{number}", tmp_path / f"{name}-{number}-bf16"
+                    convert(release, out, engine=engine, gpu=card, tp=2, **options)
+                    convert(out, floats, "bf16", engine=engine)
+                    answers = judges[card].check_every_rank(out, floats, 2, ep=number % 3 == 2 and "Deep" in name)
+                    assert [answer["outcome"] for answer in answers] == ["loads"] * 2, (name, options, answers)
 
 
 def _swap(tensors, first, second):

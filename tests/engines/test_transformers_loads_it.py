@@ -24,6 +24,13 @@ CASES = {
     "w8a8": {"to": "w8a8"},
     "mixed": {"to": "w8a8", "rules": {"*.self_attn.*": "fp8-channel"}, "keep": ["*.o_proj"]},
 }
+FOUR_BIT = {
+    "int4": {"to": "int4"},
+    "signed": {"to": "int4", "block": "1x32", "signed_scales": True},
+    "nvfp4a16": {"to": "nvfp4a16"},
+    "mxfp4": {"to": "mxfp4"},
+    "nvfp4 and int4": {"to": "nvfp4", "input_scale": 0.01, "rules": {"*.self_attn.*": "int4"}},
+}
 
 
 def assert_runs_like(folder, source, tolerance, **loading):
@@ -41,6 +48,16 @@ def assert_runs_like(folder, source, tolerance, **loading):
 def test_transformers_runs_it(source, out, case):
     convert(write(source, *build.model(bias=True)), out, **CASES[case])
     assert_runs_like(out, source, 0.12)
+
+
+@pytest.mark.parametrize("case", FOUR_BIT)
+def test_transformers_runs_four_bits_with_the_weights_that_we_decode(source, out, case):
+    convert(write(source, *build.model(bias=True)), out, **FOUR_BIT[case])
+    assert_runs_like(out, source, 0.45)
+    model = transformers.AutoModelForCausalLM.from_pretrained(out)
+    model(TOKENS)  # which decompresses it
+    for name, ours in iter_tensors(out):
+        torch.testing.assert_close(model.get_parameter(name).data, ours, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from build import read, read_json, refused
+from build import layout_of, read, read_json, refused
 from oracle import assert_same_tensors
 
 from ckptconv import calibrate, convert, evaluate, inspect, iter_tensors, verify
@@ -57,11 +57,14 @@ def test_norm_biases_are_sound_but_not_convertible(fixtures, out):
     refused(fixtures / "modelslim-v0-mix-normbias", out, "input_layernorm.bias")
 
 
-@pytest.mark.parametrize("name", ROUNDED[:8])
+@pytest.mark.parametrize("name", [*ROUNDED[:11], "modelslim-w8a8-dynamic", "modelslim-w8a8-mxfp8", "modelslim-w4a8-moe"])
 def test_to_bf16_and_back_like_the_original(fixtures, tmp_path, out, name):
     convert(fixtures / name, tmp_path / "bf16", "bf16")
     convert(tmp_path / "bf16", out, like=fixtures / name)
-    assert_same_tensors(read(out), read(fixtures / name))
+    ours, theirs = read(out), read(fixtures / name)
+    for key in [key for key in theirs if key.endswith("scale_bias")]:  # sums, which depend on their order
+        torch.testing.assert_close(ours.pop(key), theirs.pop(key), rtol=0, atol=1e-4)
+    assert_same_tensors(ours, theirs)
     assert read_json(out) == read_json(fixtures / name)
 
 
@@ -75,6 +78,7 @@ def test_to_bf16_and_back_like_the_original(fixtures, tmp_path, out, name):
         ("w8a8-mix", "ascend-w8a8-mix"),
         ("w8a8-fp16", "ascend-w8a8"),
         ("w8a8-moe", "ascend-w8a8"),
+        ("w4a8-moe", "ascend-w4a8"),
     ],
 )
 def test_our_layout_is_msmodelslims_with_no_more_error(fixtures, tmp_path, out, name, target):
@@ -91,10 +95,23 @@ def test_our_layout_is_msmodelslims_with_no_more_error(fixtures, tmp_path, out, 
         calibrate(source, tmp_path / "calibration", theirs / "ORIGIN.txt", max_tokens=256)
         options |= {"calibration": tmp_path / "calibration", "smooth": False, "max_static_error": 1}
     convert(source, out, target, **options)
-    layouts = [{key: (tensor.dtype, tensor.shape) for key, tensor in read(folder).items()} for folder in (out, theirs)]
-    assert layouts[0] == layouts[1]
+    assert layout_of(out) == layout_of(theirs)
     assert read_json(out, DESCRIPTION) == description
     assert error(out, source) <= error(theirs, source)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("w4a16", {"to": "int4", "block": "1x128"}), ("nvfp4", {"to": "nvfp4", "input_scale": 1}), ("mxfp4", {"to": "mxfp4"})],
+)
+def test_our_four_bit_layout_is_llm_compressors_with_less_error(fixtures, out, name, options):
+    theirs = fixtures / f"ct-{name}"
+    convert(source_of(theirs), out, **options)
+    assert layout_of(out) == layout_of(theirs)
+    ours, wanted = (read_json(it)["quantization_config"]["config_groups"]["group_0"] for it in (out, theirs))
+    assert ours["format"] == wanted["format"] and ours["weights"].items() <= wanted["weights"].items()
+    assert (ours["input_activations"] or {}).items() <= (wanted["input_activations"] or {}).items()
+    assert error(out, source_of(theirs)) < error(theirs, source_of(theirs))
 
 
 @pytest.mark.parametrize("name", [*MODELSLIM.split(), "quarot-moe"])

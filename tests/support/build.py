@@ -56,6 +56,10 @@ def read(folder):
     }
 
 
+def layout_of(folder):
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in read(folder).items()}
+
+
 def read_json(folder, name="config.json"):
     return json.loads((Path(folder) / name).read_text())
 
