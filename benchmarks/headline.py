@@ -79,7 +79,13 @@ def four_bit(bench):
     conversion_heading("To 4 bits, with the search on, beside the peer's plain rounding")
     eight_bit = bench.compare("fp8 to w8a8", bench.work / "fp8", "--to", "w8a8")
     times = {}
-    for kind, target in (("fp8", "int4"), ("fp8", "nvfp4a16"), ("fp8", "mxfp4"), ("bf16", "int4"), ("bf16", "nvfp4a16")):
+    for kind, target in (
+        ("fp8", "int4"),
+        ("fp8", "nvfp4a16"),
+        ("fp8", "mxfp4"),
+        ("bf16", "int4"),
+        ("bf16", "nvfp4a16"),
+    ):
         options = "--to", target, "--rule", f"*={target}"
         times[kind, target] = bench.compare(f"{kind} to {target}", bench.work / kind, *options, pair=(kind, target))
     for target in ("w4afp8", "ascend-w4a8"):

@@ -150,9 +150,13 @@ class Case(NamedTuple):
         """A GPU with no FP8 instructions runs FP8 linears in the Marlin kernel, which SGLang does not pad for."""
         if self.scheme.element != E4M3 or self.is_expert or not (self.deployment.card and self.deployment.lacks_fp8):
             return False
+        return self.rows_on_a_rank(parallel) % MARLIN_ROWS != 0
+
+    def rows_on_a_rank(self, parallel: Parallel) -> int:
+        """Of its fused matrix."""
         members = (self._replace(layer=member) for member in self._members)
         splits = ((member.split(parallel), member.layer.rows) for member in members)
-        return sum(split.size if split and split.axis == "rows" else rows for split, rows in splits) % MARLIN_ROWS != 0
+        return sum(split.size if split and split.axis == "rows" else rows for split, rows in splits)
 
     @property
     def seen_cut(self) -> str | int | None:
@@ -200,10 +204,11 @@ class Case(NamedTuple):
 
     @property
     def failure_of_every_linear(self) -> Failure | None:
-        """transformers decodes all that it merges, such as float experts, by the first scheme, and fails on INT8."""
+        """transformers decodes all that it merges, such as float experts, by the first scheme. Some fail on that."""
         deployment = self.deployment
         has_own_scheme = deployment.routed_formats and not deployment.has_float_experts
-        is_spared = self.engine is TRANSFORMERS and self.is_int8 and (has_own_scheme or not deployment.starts_with_int8)
+        may_fail = self.is_int8 or not self.is_8_bit
+        is_spared = self.engine is TRANSFORMERS and may_fail and (has_own_scheme or deployment.starts_with_fp8)
         return None if self.is_expert or is_spared else self._failure_of(EVERY_LINEAR)
 
     @property

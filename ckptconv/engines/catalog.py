@@ -101,7 +101,6 @@ SGLANG = Engine(
         (CompressedTensors, "mxfp4"): Support(80),
         (CompressedTensors, "int4"): Support(80),
         (ModelOpt, "fp8"): Support(89),
-        (ModelOpt, "mxfp8"): Support(90),
         (ModelOpt, "fp4"): Support(80, 100),
         **_W4AFP8,
     },

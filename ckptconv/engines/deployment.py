@@ -94,10 +94,11 @@ class Deployment:
         return any(layer.scheme is None and expert_of(layer.name) for layer in self.layers)
 
     @cached_property
-    def starts_with_int8(self) -> bool:
+    def starts_with_fp8(self) -> bool:
         """Whether the first of a compressed-tensors config's schemes is."""
         groups = section(self.settings, "config_groups")
-        return all(word(section(section(groups, name), "weights").get("type")) == "int" for name in list(groups)[:1])
+        firsts = (section(section(groups, name), "weights") for name in list(groups)[:1])
+        return any(word(first.get("type")) != "int" and first.get("num_bits", 8) == 8 for first in firsts)
 
     @cached_property
     def is_all_dynamic_int8(self) -> bool:

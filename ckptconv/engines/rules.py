@@ -240,6 +240,12 @@ _WRITTEN = (
     ),
     Rule(
         (SGLANG,),
+        "it takes INT4 experts only in a checkpoint with no other format",
+        lambda c: c.is_expert and c.scheme.element == INT4 and c.deployment.has_named_groups,
+        _CT,
+    ),
+    Rule(
+        (SGLANG,),
         "it has room for only one static INT8 input scale in a fused layer",
         lambda c: c.is_int8 and c.scheme.is_static and fused_name(c.layer.name) != c.layer.name,
         _CT,

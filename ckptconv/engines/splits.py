@@ -9,6 +9,7 @@ from ckptconv.engines.cards import FIRST_FP8_GPU
 from ckptconv.engines.case import MARLIN_ROWS, Case
 from ckptconv.engines.catalog import SGLANG, TOKENSPEED, VLLM, VLLM_ASCEND, Engine
 from ckptconv.engines.deployment import Deployment
+from ckptconv.engines.tiles import misfit_of_tiles
 from ckptconv.errors import Code, Fault
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.modelslim import BIAS_SLICES
@@ -95,6 +96,8 @@ def _misfit(case: Case, parallel: Parallel) -> tuple[Code, str] | None:
         ways = split.parts[0][1]
         if "scale_bias" in layer.parts and BIAS_SLICES % ways:
             return Code.ENGINE_PARALLEL, f"has a scale_bias in {BIAS_SLICES} slices, which {ways} ranks cannot share"
+    if layer.scheme and layer.scheme.packing and (misfit := misfit_of_tiles(case, parallel, split)):
+        return Code.ENGINE_PARALLEL, misfit
     if engine is SGLANG and layer.scheme and parallel.tp > 1 and case.misses_marlins_tiles(parallel):
         return Code.ENGINE_PARALLEL, f"has rows on each rank that are no multiple of {MARLIN_ROWS}, as FP8 needs here"
     side = WHOLE if layer.scheme is None else getattr(layer.scheme.block, split.axis)

@@ -1,4 +1,4 @@
-"""NVIDIA ModelOpt's FP8 and NVFP4. NVFP4 is written too, alone or beside MXFP8."""
+"""NVIDIA ModelOpt's FP8 and NVFP4. Only NVFP4 is written."""
 
 from __future__ import annotations
 
@@ -16,7 +16,6 @@ from ckptconv.formats.dialect import (
     code_element,
     evident_block,
     packed_weight,
-    packing_objection,
     unsupported,
 )
 from ckptconv.formats.fp8 import SkipList
@@ -42,7 +41,7 @@ from ckptconv.storage.jsonfile import Json, read_json
 
 _SIDECAR = "hf_quant_config.json"
 _PRODUCER = {"name": "modelopt", "version": "0.49.0"}  # engines know the layout by it
-MIXED = "MIXED_PRECISION"
+_MIXED = "MIXED_PRECISION"
 _CLAIMS = {"fp8": "fp8", "mxfp8": "fp8", "nvfp4": "fp4", "w4a16_nvfp4": "fp4"}
 
 
@@ -106,32 +105,25 @@ class ModelOpt(Dialect):
         ]
 
 
-def algorithm_of(scheme: Scheme) -> str:
-    """The `quant_algo` of a scheme that is written."""
-    return "MXFP8" if not scheme.packing else "NVFP4" if scheme.is_static else "W4A16_NVFP4"
+def _algorithm(scheme: Scheme) -> str:
+    return "NVFP4" if scheme.is_static else "W4A16_NVFP4"
 
 
 class ModelOptWriter(Writer):
-    dialect = ModelOpt
-    also_holds = ("mxfp8",)  # vLLM and SGLang want the scales of its block FP8 under different names
+    """It has block FP8 and MXFP8 too, but engines look for their scales under different names."""
 
-    def objection(self, layer: Layer, scheme: Scheme) -> str | None:
-        if layer.cols % scheme.block.cols:
-            return f"its {layer.cols} columns are not a multiple of {scheme.block.cols}"
-        return packing_objection(layer, scheme)
+    dialect = ModelOpt
 
     def as_stored(self, scheme: Scheme) -> Scheme:
-        return scheme._replace(second_scale=scheme.second_scale and SecondScale.MULTIPLIES)
+        return scheme._replace(second_scale=SecondScale.MULTIPLIES)
 
     def parts(self, layer: Layer, scheme: Scheme, model_dtype: Element) -> Parts:
         name = layer.name
         parts: dict[Part, Tensor] = {
-            "weight": Tensor(f"{name}.weight", scheme.element.dtype, layer.shape),
+            "weight": packed_weight(f"{name}.weight", "U8", layer, COLUMN_PAIRS),
             "scale": Tensor(f"{name}.weight_scale", scheme.scale_dtype, layer.grid_shape(scheme.block)),
+            "second_scale": Tensor(f"{name}.weight_scale_2", "F32", ()),
         }
-        if scheme.packing:
-            parts["weight"] = packed_weight(f"{name}.weight", "U8", layer, scheme.packing)
-            parts["second_scale"] = Tensor(f"{name}.weight_scale_2", "F32", ())
         if scheme.is_static:
             parts["input_scale"] = Tensor(f"{name}.input_scale", "F32", ())
         return parts
@@ -144,12 +136,12 @@ class ModelOptWriter(Writer):
         own = list(dict.fromkeys(map(_listed_name, output.unquantized)))
         skipped = own + output.aliases.of(own)
         (first, *others), groups = members, dict[str, Json]()
-        common: Json = {"quant_algo": MIXED if others else algorithm_of(first), "group_size": NV_BLOCK.cols}
+        common: Json = {"quant_algo": _MIXED if others else _algorithm(first), "group_size": NV_BLOCK.cols}
         for scheme, modules in members.items():
             targets = [*modules, *output.aliases.of(list(modules))] if others else ["Linear"]
             groups[f"group_{len(groups)}"] = describe_group(scheme, targets)
             if others:
-                entry = {"quant_algo": algorithm_of(scheme), "group_size": scheme.block.cols}
+                entry = {"quant_algo": _algorithm(scheme), "group_size": scheme.block.cols}
                 common.setdefault("quantized_layers", {}).update(dict.fromkeys(targets, entry))
         settings = {"quant_method": self.dialect.name, **common, "ignore": skipped, "config_groups": groups}
         sidecar = common | {"kv_cache_quant_algo": None, "exclude_modules": skipped}

@@ -76,7 +76,7 @@ def scale_stats(reader: BandReader, layer: Layer, code_budget: int) -> ScaleStat
 
 def _scales(reader: BandReader, matrix: Matrix, rows: range) -> HostArray:
     """INT4's may have either sign, so it is their sizes that count."""
-    scales = reader.grid(matrix, rows, range(matrix.cols)).scales
+    scales: HostArray = reader.grid(matrix, rows, range(matrix.cols)).scales
     return np.abs(scales) if matrix.element == INT4 else scales
 
 

@@ -121,7 +121,7 @@ class Cpu:
     def search(self, groups: HostArray, source: Element, search: Search, peaks: HostArray, multiplier: float) -> None:
         assert peaks.size == len(groups)
         columns = self.buffer("columns", (groups.shape[1], min(len(groups), SEARCH_LANES)), source)
-        work = self.buffer("search", (1, (RUN + 4 + 4 * len(search.trials)) * SEARCH_LANES), F32).view(np.float32)
+        work = self.buffer("search", (1, (RUN + 2 + 4 * len(search.trials)) * SEARCH_LANES), F32).view(np.float32)
         multipliers = np.array([[multiplier]], np.float32)
         run(("search_loop", source, search), groups, peaks.reshape(1, -1), multipliers, columns, work)
 

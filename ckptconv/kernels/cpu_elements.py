@@ -74,8 +74,8 @@ def accumulate(_: Any, total: Any, term: Any) -> Any:
 
 @intrinsic
 def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
-    """`a * b + c`, fused and reordered at will: only for results that are exact."""
-    flags = ["reassoc", "contract"]
+    """`a * b + c`, fused if the CPU can: only for results that are exact."""
+    flags = ["contract"]
     return a(a, a, a), lambda _, builder, __, args: builder.fadd(
         builder.fmul(*args[:2], flags=flags), args[2], flags=flags
     )

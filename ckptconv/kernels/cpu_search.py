@@ -19,8 +19,8 @@ from ckptconv.kernels.search import LEVELS, RUN, SMALLEST_PEAK, Search
 from ckptconv.schemes import Element
 
 _MAGNITUDE, _SIGN = 0x7FFFFFFF, -0x80000000
-# The scratch has rows of `LANES` numbers: a run of weights, four rows for the groups, and four more for each trial.
-_UNIT, _SQUARES, _LEAST_COST, _BEST, _TRIALS = range(RUN, RUN + 5)
+# The scratch has rows of `LANES` numbers: a run of weights, two rows for the groups, and four for each trial.
+_UNIT, _SQUARES, _TRIALS = range(RUN, RUN + 3)
 _SCALE, _INVERSE, _PRODUCTS, _CODE_SQUARES = range(4)
 
 
@@ -87,6 +87,15 @@ def search_loop(source: Element, search: Search) -> Loop:
                 work[0, _at(own + _PRODUCTS, lane)] = work[0, _at(own + _CODE_SQUARES, lane)] = 0
 
     @inlined
+    def four_columns(work: HostArray, first: int, lane: Any, inverse: Any) -> Any:
+        products, squares = f32(-0.0), f32(-0.0)
+        for col in range(first, first + 4):
+            level = work[0, _at(col, lane)]
+            code = nearest_code(level * inverse)
+            products, squares = multiply_add(code, level, products), multiply_add(code, code, squares)
+        return products, squares
+
+    @inlined
     def add_run(columns: HostArray, work: HostArray, left: Any, lanes: Any) -> None:
         width = smaller(index(RUN), index(columns.shape[0]) - left)
         for col in range(width):
@@ -103,32 +112,26 @@ def search_loop(source: Element, search: Search) -> Loop:
         for trial in range(count):
             own = _TRIALS + 4 * trial
             for lane in range(lanes):
-                inverse, products, squares = work[0, _at(own + _INVERSE, lane)], f32(0), f32(0)
-                for col in range(RUN):
-                    level = work[0, _at(col, lane)]
-                    code = nearest_code(level * inverse)
-                    products, squares = multiply_add(code, level, products), multiply_add(code, code, squares)
-                work[0, _at(own + _PRODUCTS, lane)] += products
-                work[0, _at(own + _CODE_SQUARES, lane)] += squares
+                inverse = work[0, _at(own + _INVERSE, lane)]
+                # Sums of four, since one long chain of additions would wait on itself.
+                a, b = four_columns(work, 0, lane, inverse), four_columns(work, 4, lane, inverse)
+                c, d = four_columns(work, 8, lane, inverse), four_columns(work, 12, lane, inverse)
+                work[0, _at(own + _PRODUCTS, lane)] += (a[0] + b[0]) + (c[0] + d[0])
+                work[0, _at(own + _CODE_SQUARES, lane)] += (a[1] + b[1]) + (c[1] + d[1])
 
     @inlined
     def choose(peaks: HostArray, multiplier: Any, work: HostArray, top: Any, lanes: Any) -> None:
         for lane in range(lanes):
-            work[0, _at(_LEAST_COST, lane)], work[0, _at(_BEST, lane)] = np.inf, work[0, _at(_TRIALS + _SCALE, lane)]
-        for trial in range(count):
-            own = _TRIALS + 4 * trial
-            for lane in range(lanes):
-                scale, squares = work[0, _at(own + _SCALE, lane)], work[0, _at(_SQUARES, lane)]
-                size = scale * multiplier * abs(work[0, _at(_UNIT, lane)])
-                products, code_squares = work[0, _at(own + _PRODUCTS, lane)], work[0, _at(own + _CODE_SQUARES, lane)]
+            squares, unit = work[0, _at(_SQUARES, lane)], work[0, _at(_UNIT, lane)]
+            least, best = f32(np.inf), work[0, _at(_TRIALS + _SCALE, lane)]
+            for trial in range(count):
+                own = _TRIALS + 4 * trial
+                scale, products = work[0, _at(own + _SCALE, lane)], work[0, _at(own + _PRODUCTS, lane)]
+                size, code_squares = scale * multiplier * abs(unit), work[0, _at(own + _CODE_SQUARES, lane)]
                 along = squares - size * products
                 cost = (along - size * (products - size * code_squares)) * squares + emphasis * along * along
-                least, best = work[0, _at(_LEAST_COST, lane)], work[0, _at(_BEST, lane)]
-                work[0, _at(_LEAST_COST, lane)] = cost if cost < least else least
-                work[0, _at(_BEST, lane)] = scale if cost < least else best
-        for lane in range(lanes):
-            sign = as_bits(peaks[0, top + lane]) & _SIGN
-            peaks[0, top + lane] = as_float(as_bits(work[0, _at(_BEST, lane)]) | sign)
+                least, best = (cost, scale) if cost < least else (least, best)
+            peaks[0, top + lane] = as_float(as_bits(best) | (as_bits(unit) & _SIGN))
 
     @inlined
     def run(groups: HostArray, peaks: HostArray, multipliers: HostArray, columns: HostArray, work: HostArray) -> int:

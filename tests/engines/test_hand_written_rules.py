@@ -17,7 +17,8 @@ from ckptconv.formats.compressed_tensors import CompressedTensors as CT
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Layer
 from ckptconv.formats.modelslim import ModelSlim
-from ckptconv.schemes import BF16, F32, INT4, ROW_PAIRS, Block
+from ckptconv.formats.w4afp8 import W4afp8
+from ckptconv.schemes import BF16, F32, Block
 from ckptconv.storage.headers import Tensor
 
 SCHEMES = {name: found.scheme_for(BF16) for name, found in FORMATS.items()} | {"float": None}
@@ -25,7 +26,6 @@ SCHEMES |= {
     "asymmetric": SCHEMES["w8a8"]._replace(zero_point=True),
     "w8a16": SCHEMES["w8a8"]._replace(activations="float"),
     "64x64": SCHEMES["fp8-block"]._replace(block=Block(64, 64)),
-    "w4a8": SCHEMES["ascend-w8a8-dynamic"]._replace(element=INT4, packing=ROW_PAIRS),
 }
 DOWN, EXPERT, STACK = "mlp.down_proj", "mlp.experts.0.down_proj", "mlp.experts.down_proj"
 GATE_UP, QUERY, KEY = "mlp.gate_proj mlp.up_proj", "self_attn.q_proj", "self_attn.indexer.wk"
@@ -91,6 +91,12 @@ ROWS = [
     row("not all that is stored for each", ascend(ModelSlim, DYNAMIC, QUERY, config=LLAMA4), names=DOWN),
     row("no INT8 scale", vllm(CT, "w8a8", "attn.wo_a", config=V4), format=BLOCK),
     row("chunks of Q, K and V", vllm(CT, "w8a8", "self_attn.qkv_proj", config=MIMO), dialect=Fp8, format=BLOCK),
+    row("only for NVIDIA's Hopper", vllm(W4afp8, "w4afp8", EXPERT, gpu="mi300x"), gpu="h100"),
+    row("every routed expert for INT4", vllm(W4afp8, "float", EXPERT), format="w4afp8"),
+    row(
+        "INT4 experts only in a checkpoint", sglang(CT, "int4", EXPERT, beside=(QUERY, BLOCK)), beside=(QUERY, "float")
+    ),
+    row("drops the global scales", library(CT, "nvfp4a16", EXPERT), names=DOWN),
     row("would end past", vllm(Fp8, BLOCK, GATE_UP, (448, 256)), shape=(480, 256)),
     row("other blocks than 128x128", vllm(Fp8, "64x64"), format=BLOCK),
     row("expands only FP8 there", vllm(CT, "w8a8", KEY), format=BLOCK),
@@ -127,8 +133,12 @@ ROWS = [
     row("an input offset", ascend(CT, "w8a8-static"), format="w8a8"),
     row("only in blocks", ascend(Fp8, "fp8-tensor"), format=BLOCK),
     row("a 310P", ascend(ModelSlim, "ascend-w8a16", gpu="310p"), gpu="910b"),
-    row("positive `group_size`", ascend(ModelSlim, "w4a8", settings={"group_size": 128}), settings={"group_size": 0}),
-    row("no `version`", ascend(ModelSlim, "w4a8"), settings={"version": "1.0.0"}),
+    row(
+        "positive `group_size`",
+        ascend(ModelSlim, "ascend-w4a8", settings={"group_size": 128}),
+        settings={"group_size": 0},
+    ),
+    row("no `version`", ascend(ModelSlim, "ascend-w4a8"), settings={"version": "1.0.0"}),
     row("only an Ascend 950", ascend(CT, CHANNEL), gpu="950"),
     row(
         "no lm_head.weight",

@@ -57,7 +57,9 @@ def test_norm_biases_are_sound_but_not_convertible(fixtures, out):
     refused(fixtures / "modelslim-v0-mix-normbias", out, "input_layernorm.bias")
 
 
-@pytest.mark.parametrize("name", [*ROUNDED[:11], "modelslim-w8a8-dynamic", "modelslim-w8a8-mxfp8", "modelslim-w4a8-moe"])
+@pytest.mark.parametrize(
+    "name", [*ROUNDED[:11], "modelslim-w8a8-dynamic", "modelslim-w8a8-mxfp8", "modelslim-w4a8-moe"]
+)
 def test_to_bf16_and_back_like_the_original(fixtures, tmp_path, out, name):
     convert(fixtures / name, tmp_path / "bf16", "bf16")
     convert(tmp_path / "bf16", out, like=fixtures / name)
@@ -102,7 +104,11 @@ def test_our_layout_is_msmodelslims_with_no_more_error(fixtures, tmp_path, out, 
 
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("w4a16", {"to": "int4", "block": "1x128"}), ("nvfp4", {"to": "nvfp4", "input_scale": 1}), ("mxfp4", {"to": "mxfp4"})],
+    [
+        ("w4a16", {"to": "int4", "block": "1x128"}),
+        ("nvfp4", {"to": "nvfp4", "input_scale": 1}),
+        ("mxfp4", {"to": "mxfp4"}),
+    ],
 )
 def test_our_four_bit_layout_is_llm_compressors_with_less_error(fixtures, out, name, options):
     theirs = fixtures / f"ct-{name}"

@@ -25,7 +25,6 @@ def moe(folder, **sizes):
         ("fp8-block", {"to": "int4"}, "fp8-block"),
         ("fp8-channel", {"to": "mxfp4"}, "fp8-channel"),
         ("ascend-w8a8-dynamic", {"to": "int4"}, "w8a8"),
-        ("mxfp8", {"to": "nvfp4a16", "dialect": "modelopt"}, "mxfp8"),
         ("fp8-block", {"to": "nvfp4a16", "dialect": "modelopt"}, "bf16"),
         ("bf16", {"to": "w4afp8"}, "fp8-block"),
         ("int4", {"to": "ascend-w4a8"}, "ascend-w8a8-dynamic"),

@@ -103,7 +103,8 @@ def _four_bit(*, is_for_npu, is_for_server, with_rules):
     found += [{"to": "nvfp4", "dialect": "modelopt"}, {"to": "w4afp8"}] if is_for_server else []
     if with_rules:
         found += [{"to": "nvfp4a16"}, {"to": "int4", "via": "fp8-block"}]
-        found += [{"to": "nvfp4a16", "dialect": "modelopt", "via": "mxfp8"}] if is_for_server else []
+        mixed = {"to": "nvfp4", "dialect": "modelopt", "rules": {"*": "nvfp4", "*.layers.0.*": "nvfp4a16"}}
+        found += [mixed] if is_for_server else []
     return found
 
 

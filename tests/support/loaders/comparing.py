@@ -134,6 +134,12 @@ def _is_four_bit(model, name):
     return _four_bit(model.get_submodule(parent), leaf.partition("input_")[0] + "weight") is not None
 
 
+def _without_padding(experts, shape, halves):
+    """Some kernels round the sizes of experts up."""
+    _, rows, cols = shape
+    return experts.unflatten(1, (halves, -1))[:, :, : rows // halves, :cols].flatten(1, 2)
+
+
 def differences(model, source, stored, limit=None):
     """Each parameter that is wrong, and how. Codes must be within a step of the source's values, or within `limit`.
 
@@ -155,6 +161,9 @@ def differences(model, source, stored, limit=None):
             yield name, "it was never loaded"
     for name, expected in source.items():
         found, bits = decoded(model, name)
+        if bits == 4 and found.ndim == 3 and len(found) == len(expected):
+            is_gated = expected.shape[1] == 2 * source.get(name.replace("w13", "w2"), expected).shape[2]
+            found = _without_padding(found, expected.shape, halves=2 if "w13" in name and is_gated else 1)
         if found.shape != expected.shape:
             yield name, f"it is not {list(expected.shape)} as from the source"
             continue

@@ -248,7 +248,7 @@ def lines_for(engine, work, only=()):
     with ExitStack() as stack:
         judges = {None: stack.enter_context(Judge(engine, CARDS[engine], work / "answers"))}
         if engine == "sglang":
-            judges["mxfp8"] = stack.enter_context(Judge(engine, "b200", work / "answers"))
+            judges["mxfp8"] = judges["nvfp4"] = stack.enter_context(Judge(engine, "b200", work / "answers"))
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()), "probe")
         implemented = {name: {} for name in only} or judges[None].architectures()
         if engine == "transformers":  # it implements hundreds that no server does

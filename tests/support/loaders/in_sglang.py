@@ -145,8 +145,10 @@ class Load:
 
         tp, ep, self._rank = place
         self._tp, self._ep = tp, tp if ep else 1
-        if Path(folder, "hf_quant_config.json").exists() and torch.cuda.get_device_capability() < (10, 0):
-            flags = flags | {"moe_runner_backend": "marlin"}  # as it picks there by itself
+        if Path(folder, "hf_quant_config.json").exists() and "expert" in Path(folder, "config.json").read_text():
+            flags = flags | {
+                "moe_runner_backend": "marlin"
+            }  # of those for ModelOpt's experts, the one that is installed
         with _OnTheCpu():
             self._arguments = ServerArgs(model_path=folder, tp_size=tp, ep_size=self._ep, **_OPTIONS | flags)
             ranks = runtime_context.SpawnRanks(self._rank, gpu_id=0)

@@ -46,7 +46,13 @@ def packed_parts(name, weight, dialect, format):
 def packed_settings(dialect, format, targets, skipped):
     if dialect == "modelopt":
         algorithm, producer = "NVFP4" if format == "nvfp4" else "W4A16_NVFP4", {"name": dialect, "version": "0.49.0"}
-        return {"quant_method": dialect, "quant_algo": algorithm, "group_size": 16, "ignore": [], "producer": producer}
+        return {
+            "quant_method": dialect,
+            "quant_algo": algorithm,
+            "group_size": 16,
+            "ignore": ["lm_head"] * (len(targets) == 1),
+            "producer": producer,
+        }
     name, weights = {
         128: ("pack-quantized", {"type": "int", "strategy": "group"}),
         32: ("mxfp4-pack-quantized", {"type": "float", "strategy": "group", "scale_dtype": "torch.uint8"}),

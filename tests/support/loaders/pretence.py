@@ -46,8 +46,9 @@ def _require_loopback(host):
         raise PermissionError(f"an engine tried to reach {host}")
 
 
-def is_about_a_stand_in(error):
-    return _AnyClass.__name__ in str(error)
+def is_about_what_is_absent(error):
+    """A stand-in, or a kernel that vLLM picks only because FlashInfer is not installed."""
+    return _AnyClass.__name__ in str(error) or "VLLM_CUTLASS" in str(error)
 
 
 class _AnyClass(type):

@@ -130,7 +130,10 @@ class Model:
         config = self.config | ({"quantization_config": settings} if settings else {})
         (folder / "config.json").write_text(json.dumps(config))
         if settings and settings["quant_method"] == "modelopt":
-            sidecar = {"producer": settings["producer"], "quantization": settings | {"exclude_modules": []}}
+            sidecar = {
+                "producer": settings["producer"],
+                "quantization": settings | {"exclude_modules": settings["ignore"]},
+            }
             (folder / "hf_quant_config.json").write_text(json.dumps(sidecar))
         return folder
 

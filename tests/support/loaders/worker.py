@@ -69,7 +69,7 @@ class Rank:
                 if can_finish:
                     load.finish(model)
         except Exception as error:
-            if is_comparing or pretence.is_about_a_stand_in(error):
+            if is_comparing or pretence.is_about_what_is_absent(error):
                 raise
             return {"outcome": "refuses", "error": describe(error), "wrong": wrong}
         return {"outcome": "misreads" if wrong else "loads", "wrong": wrong, "is_finished": can_finish}
