@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 
 from benchmarks.timing import heading, row
 from ckptconv import convert, iter_tensors, verify
+from ckptconv.formats.catalog import FORMATS
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 UNSEEN_TEXT = Path("/usr/share/common-licenses/GFDL-1.3")
@@ -139,7 +140,8 @@ def measure(work, original, target, method):
         return right == len(FACTS)
 
     show("the fine-tune, in BF16", after)
-    show("rounded to nearest", rounded_to_nearest(after, release))
+    if not FORMATS[target].scheme.packing:
+        show("rounded to nearest", rounded_to_nearest(after, release))
     is_taught = True
     for label, options in (("`--like`", {"like": release}), (f"`--to {target}`", {"to": target})):
         result = convert(tuned, work / "returned", overwrite=True, **options)
@@ -155,15 +157,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=MODEL, help="a small chat model on the hub")
     parser.add_argument("--folder", help="where to write the checkpoints")
+    parser.add_argument("--only", nargs="+", metavar="FORMAT")
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     original = Path(snapshot_download(arguments.model, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
     columns = "release, training", "weights", "update left", "reported", "loss", "answers", "KL from the fine-tune"
     heading(f"{STEPS} steps of training on {len(FACTS)} made-up facts", *columns)
-    runs = ("fp8-block", "LoRA"), ("fp8-block", "all weights"), ("w8a8", "LoRA")
+    runs = ("fp8-block", "LoRA"), ("fp8-block", "all weights"), ("w8a8", "LoRA"), ("int4", "LoRA"), ("nvfp4a16", "LoRA")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as work:
-        results = [measure(Path(work), original, target, method) for target, method in runs]
+        results = [
+            measure(Path(work), original, target, method)
+            for target, method in runs
+            if target in (arguments.only or [target])
+        ]
     if not all(results):
         sys.exit("a returned model has forgotten a fact, or fails `verify --against`")
 

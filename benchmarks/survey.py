@@ -10,7 +10,6 @@ from benchmarks import checkpoints
 from benchmarks.headline import Bench, arguments, conversion_heading, reading_heading
 from benchmarks.timing import ckptconv, heading, python, row, shard_sizes, timed, touch_free_memory
 from ckptconv.formats.catalog import FORMATS
-from ckptconv.storage.headers import Tensor
 
 SHAPE, COUNT = (4864, 4608), 40  # 0.9 G weights
 STACK = {"leaf": "mlp.experts.gate_up_proj"}
@@ -57,32 +56,9 @@ print(time.perf_counter() - start)
 """
 
 
-def four_bit(folder, kind):
-    rows, cols = SHAPE
-    group, packed, scale = {"mxfp4": (32, "U8", "U8"), "nvfp4": (16, "U8", "F8_E4M3"), "int4": (32, "I32", "BF16")}[
-        kind
-    ]
-    parts = {
-        "weight_packed": (packed, (rows, cols // (8 if packed == "I32" else 2))),
-        "weight_scale": (scale, (rows, cols // group)),
-    }
-    parts |= {"weight_global_scale": ("F32", (1,))} if kind == "nvfp4" else {}
-    tensors = [
-        Tensor(f"model.layers.{n}.mlp.down_proj.{suffix}", *layout)
-        for n in range(COUNT)
-        for suffix, layout in parts.items()
-    ]
-    weights = {"num_bits": 4, "type": "int" if kind == "int4" else "float", "strategy": "group", "group_size": group}
-    settings = {
-        "quant_method": "compressed-tensors",
-        "config_groups": {"group_0": {"targets": ["Linear"], "weights": weights}},
-    }
-    return checkpoints.write(folder, tensors, {"quantization_config": settings})
-
-
 def formats(bench, sources):
     conversion_heading("Formats, 0.9 G weights")
-    dynamic = [name for name, found in FORMATS.items() if not found.dynamic]
+    dynamic = [name for name, found in FORMATS.items() if not found.dynamic and name != "w4afp8"]  # that needs experts
     from_fp8 = ("bf16", "fp16", "fp32", *(name for name in dynamic if name not in ("ascend-w8a16", "ascend-mxfp8")))
     for kind, targets in {"bf16": ("fp16", *dynamic), "fp8": from_fp8}.items():
         for target in targets:
@@ -96,11 +72,8 @@ def formats(bench, sources):
         bench.compare(f"{label} to fp8-block", other, "--to", "fp8-block")
         checkpoints.tune_lightly(other)
     shutil.rmtree(other)
-    for kind in ("w8a8", "mxfp8", "ascend-w8a8-dynamic", "mxfp4", "nvfp4", "int4"):
-        if kind in FORMATS:
-            subprocess.run(ckptconv("convert", sources["bf16"], other, "--to", kind), check=True, capture_output=True)
-        else:
-            four_bit(other, kind)
+    for kind in ("w8a8", "mxfp8", "ascend-w8a8-dynamic", "mxfp4", "nvfp4a16", "int4"):
+        subprocess.run(ckptconv("convert", sources["bf16"], other, "--to", kind), check=True, capture_output=True)
         bench.compare(f"{kind} to bf16", other, "--to", "bf16", pair=(kind, "bf16"))
         shutil.rmtree(other)
 

@@ -121,7 +121,7 @@ FORMATS = {
 READ_ONLY = {
     "other FP8": "e4m3fnuz, e5m2 and e5m2fnuz weights; `quant_method: mxfp8`; ModelOpt FP8",
     "other INT8": "asymmetric, per-tensor or per-group weights; ModelSlim's older layout",
-    "other 4-bit": "MXFP4 with quantized inputs; gpt-oss; DeepSeek V4's experts; INT4 per row or with 8-bit inputs",
+    "other 4-bit": "MXFP4 and INT4 with quantized inputs; gpt-oss; DeepSeek V4's experts",
 }
 
 

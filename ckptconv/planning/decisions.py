@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 from ckptconv.checkpoint.opening import Checkpoint
@@ -14,7 +13,7 @@ from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.rules import Planned
 from ckptconv.engines.verdicts import Objections
 from ckptconv.errors import CkptconvError, Code, Fault, raise_if_any, refusal
-from ckptconv.formats.catalog import FLOAT_FORMATS, FLOAT_NAMES, FORMATS, WRITERS, Format, holds
+from ckptconv.formats.catalog import FLOAT_FORMATS, FLOAT_NAMES, FORMATS
 from ckptconv.formats.dialect import Writer
 from ckptconv.formats.layer import NO_PARTS, Layer
 from ckptconv.model.groups import decoder_layer, expert_of, fused_name, scheme_group
@@ -26,6 +25,7 @@ from ckptconv.planning.notes import examples
 from ckptconv.planning.overrides import Guard, Overrides, split_group
 from ckptconv.planning.parts_of_model import PartsOfModel
 from ckptconv.planning.recipe import Override, Recipe
+from ckptconv.planning.rest_of_moe import rest_of
 from ckptconv.planning.static import Calibrated, StaticInputs
 from ckptconv.schemes import Element, Scheme
 
@@ -42,44 +42,6 @@ _UNQUANTIZED_ROLES: dict[Kind, Why] = {
     "conv1d": Reason.CONV1D.told(),
     "unknown": Reason.UNKNOWN_ROLE.told(),
 }
-
-
-def able_writers(recipe: Recipe) -> list[Writer | None]:
-    """The dialects that hold every format asked for, the usual one first. A float output has None."""
-    asked = {name: FORMATS[name] for name in (recipe.to, *(rule.format for rule in recipe.rules)) if name in FORMATS}
-    _check_options(recipe, list(asked.values()))
-    if not asked:
-        if recipe.dialect:
-            raise refusal(Code.BAD_OPTION, "--dialect", "a float checkpoint has no dialect", "leave --dialect out")
-        return [None]
-    able = [
-        name
-        for name, writer in WRITERS.items()
-        if all(holds(writer, format) for format in asked)
-        and any(writer.dialect in found.dialects for found in asked.values())
-        and (writer.mixes_schemes or len(asked) == 1)
-    ]
-    name = recipe.dialect or next(iter(asked.values())).dialects[0].name
-    if name in able:
-        return [WRITERS[each] for each in dict.fromkeys([name] if recipe.dialect else [name, *able])]
-    hint = f"pass --dialect {able[0]}" if able else "use formats that `ckptconv formats` gives one dialect for"
-    raise refusal(Code.BAD_MIX, name, f"the {name} dialect cannot hold {' with '.join(map(str, asked))}", hint)
-
-
-def _check_options(recipe: Recipe, formats: list[Format]) -> None:
-    """An option that no format would heed is a misunderstanding."""
-    if recipe.block and not any(format.takes(recipe.block) for format in formats):
-        if groups := next((format.groups for format in formats if format.groups), None):
-            hint = f"use --block {', '.join(map(str, groups[:-1]))} or {groups[-1]}"
-            raise refusal(Code.BAD_OPTION, "--block", f"engines take no {recipe.block} groups of int4", hint)
-        message = "--block is only for fp8-block, fp8-block-ue8m0 and int4"
-        raise refusal(Code.BAD_OPTION, "--block", message, "leave it out")
-    if recipe.signed_scales and not any(format.groups for format in formats):
-        raise refusal(Code.BAD_OPTION, "--signed-scales", "--signed-scales is only for int4", "leave it out")
-    if recipe.input_scale and not any(
-        it.scheme.packing and (it.scheme.is_static or it.may_be_static) for it in formats
-    ):
-        raise refusal(Code.BAD_OPTION, "--input-scale", "--input-scale is only for nvfp4 and w4afp8", "leave it out")
 
 
 class _Choice(NamedTuple):
@@ -110,6 +72,7 @@ class _Decider:
         self._schemes = {name: self._scheme(name) for name in FORMATS}
         self._defaults: dict[object, _Choice] = {}
         self._float_modules: dict[str, str] = {}
+        self._rest = writer and rest_of(source, recipe, writer)
         if writer:
             self._static = StaticInputs(source, writer, calibrated, recipe.input_scale)
             self._engines = recipe.serving.engines_for(writer.dialect)
@@ -129,17 +92,12 @@ class _Decider:
         """Groups start out as the smallest, which fit the most layers."""
         format, block = FORMATS[name], self._recipe.block
         scheme = format.scheme_for(self._dtype)
-        is_for_groups = block and block.rows == 1 and self._has_groups and not format.groups
-        if block and format.takes(block) and not is_for_groups:
+        is_a_group = any(block in asked.groups for asked in self._recipe.quantized_formats.values())
+        if block and format.takes(block) and is_a_group == bool(format.groups):
             scheme = scheme._replace(block=block)
         elif format.groups:
             scheme = scheme._replace(block=format.groups[-1])
         return self._writer.as_stored(scheme) if self._writer else scheme
-
-    @property
-    def _has_groups(self) -> bool:
-        asked = (self._recipe.to, *(rule.format for rule in self._recipe.rules))
-        return any(FORMATS[name].groups for name in asked if name in FORMATS)
 
     def decisions(self) -> dict[str, Decision]:
         layers = self._source.layers
@@ -174,8 +132,8 @@ class _Decider:
             return _Choice(override.format, Reason.OVERRIDE.told(rule=override), override)
         if self._recipe.to not in FORMATS:
             return _Choice(None, _TARGET)
-        has_bias, is_draft = f"{layer.name}_bias" in self._source.tensors, self._has_a_rest and self._is_draft(layer)
-        alike = pattern_of(layer.name), layer.shape, layer.scheme, has_bias, is_draft
+        has_bias, is_rest = f"{layer.name}_bias" in self._source.tensors, self._rest and self._rest.includes(layer)
+        alike = pattern_of(layer.name), layer.shape, layer.scheme, has_bias, is_rest
         if alike not in self._defaults:  # thousands of experts are
             self._defaults[alike] = self._default(layer, self._recipe.to)
         return self._defaults[alike]
@@ -184,44 +142,18 @@ class _Decider:
         if guard := self._guard(layer):
             return _Choice(None, guard.why)
         is_expert = expert_of(layer.name) is not None
-        is_rest = self._has_a_rest and (not is_expert or self._is_draft(layer))
-        # A release that quantizes only its experts says nothing about which of the other linears are sensitive.
-        is_open = is_rest and FORMATS[format].rest and not self._quantizes_its_rest
-        if layer.scheme is None and self._source.is_quantized and not is_open:
+        rest = self._rest if self._rest and self._rest.includes(layer) else None
+        if layer.scheme is None and self._source.is_quantized and not (rest and rest.takes_floats):
             return _Choice(None, Reason.FLOAT_IN_SOURCE.told())
         choice = _Choice(format, _TARGET)
-        if is_rest:
-            rest = self._format_of_rest(layer, FORMATS[format])
-            if not is_expert:
-                choice = _Choice(rest, Reason.REST_OF_MOE.told())
-            elif not self._objection(layer, rest):
-                choice = _Choice(rest, Reason.DRAFT_EXPERT.told())
+        if rest and not is_expert:
+            choice = _Choice(rest.format_of(layer), Reason.REST_OF_MOE.told())
+        elif rest and not self._objection(layer, rest.format_of(layer)):
+            choice = _Choice(rest.format_of(layer), Reason.DRAFT_EXPERT.told())
         elif is_expert and FORMATS[format].dynamic and not FORMATS[format].scheme.packing:
             choice = _Choice(FORMATS[format].dynamic, Reason.ROUTED_EXPERT.told())
         objection = self._objection(layer, choice.format)
         return _Choice(None, Reason.OBJECTION.told(objection=objection)) if objection else choice
-
-    @cached_property
-    def _has_a_rest(self) -> bool:
-        """Whether the target is only for routed experts. They are nearly all of a MoE, and its least sensitive part."""
-        return bool(FORMATS[self._recipe.to or ""].scheme.packing) and any(map(expert_of, self._source.layers))
-
-    @cached_property
-    def _quantizes_its_rest(self) -> bool:
-        return any(layer.scheme and not expert_of(name) for name, layer in self._source.layers.items())
-
-    def _is_draft(self, layer: Layer) -> bool:
-        return self._source.has_draft_layers and self._source.is_mtp(layer.name)
-
-    def _format_of_rest(self, layer: Layer, target: Format) -> str | None:
-        """The target's own choice, or else what the layer has now, if the dialect can say that."""
-        scheme, writer = layer.scheme, self._writer
-        if target.rest or scheme is None or writer is None:
-            return target.rest
-        if scheme.packing:
-            return self._recipe.to
-        same = (name for name, format in FORMATS.items() if format.is_that_of(scheme) and holds(writer, name))
-        return None if self._recipe.float_rest else next(same, None)
 
     def _guard(self, layer: Layer) -> Guard | None:
         for word, objection in self._float_modules.items():
@@ -315,9 +247,9 @@ class _Decider:
         first = next(quantized, None)
         if first is None:
             raise self._nothing_to_do(choices)
-        if (to := self._recipe.to) in FORMATS and self._has_a_rest:
+        if self._rest:
             experts = {name: choice for name, choice in choices.items() if expert_of(name)}
-            if not any(choice.format == to or choice.override for choice in experts.values()):
+            if not any(choice.format == self._recipe.to or choice.override for choice in experts.values()):
                 raise self._nothing_to_do(experts)
         self._check_mostly_known(choices)
         may_be_loaded = self._recipe.dialect is None and source.config.architectures
@@ -334,6 +266,8 @@ class _Decider:
         hint = "a layer that you know to be an nn.Linear can be named: --rule '*.NAME=FORMAT'"
         if any(f"{name}_bias" in source.tensors for name in choices if expert_of(name)):
             hint = "to write its experts as its MXFP4 release has them, pass that release to --like"
+        elif self._writer and self._writer.also_holds and not self._rest:
+            hint = "this format is for models with routed experts; use --to int4"
         elif source.config.family.conv1d:
             hint = "this architecture can only be converted between float types"
         return refusal(Code.NOTHING_TO_DO, source.folder.location, f"nothing would be quantized ({why})", hint)

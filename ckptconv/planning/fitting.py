@@ -23,13 +23,13 @@ from ckptconv.formats.catalog import FLOAT_FORMATS
 from ckptconv.formats.layer import FrozenParts, Layer
 from ckptconv.model.groups import expert_of
 from ckptconv.model.parallel import Parallel
-from ckptconv.planning.decisions import able_writers
 from ckptconv.planning.draft import Draft, Reason
 from ckptconv.planning.layouts import other_layouts
 from ckptconv.planning.plan import EngineOutcome, LayerJob, ScalesFrom
 from ckptconv.planning.recipe import Recipe
 from ckptconv.planning.static import Calibrated
 from ckptconv.planning.to_format import draft_to_format
+from ckptconv.planning.writers import able_writers
 
 
 class Judged(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ckptconv import limits
 from ckptconv.engines.serving import Serving
 from ckptconv.errors import CkptconvError, Code, refusal, unknown_name
-from ckptconv.formats.catalog import WRITERS, format_name
+from ckptconv.formats.catalog import FORMATS, WRITERS, Format, format_name
 from ckptconv.schemes import Block
 from ckptconv.storage.files import Location, io_failure, local_path
 from ckptconv.storage.jsonfile import check_size
@@ -69,6 +69,10 @@ class Recipe(NamedTuple):
     @property
     def serving(self) -> Serving:
         return Serving.named(self.engine, self.gpu, self.tp, self.ep)
+
+    @property
+    def quantized_formats(self) -> dict[str, Format]:
+        return {name: FORMATS[name] for name in (self.to, *(rule.format for rule in self.rules)) if name in FORMATS}
 
     def for_serving(self, serving: Serving) -> Recipe:
         engine, card, (tp, ep) = serving

@@ -66,7 +66,7 @@ def test_a_terminal_gets_a_progress_bar_and_80_columns(source, out):
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("ver", "verify"), ("convert --to mx", "mxfp8"), ("verify --engine sg", "sglang"), ("verify --gpu t", "t4")],
+    [("ver", "verify"), ("convert --to w4", "w4afp8"), ("verify --engine sg", "sglang"), ("verify --gpu t", "t4")],
 )
 def test_shell_completion(typed, offered):
     variables = os.environ | {

@@ -55,6 +55,13 @@ def address():
         nodes.shutdown()
 
 
+def test_two_nodes_agree_on_a_global_scale_whose_group_spans_shards(source, out, tmp_path, address):
+    options = {"to": "nvfp4a16", "max_shard_size": "50KB"}
+    convert(write(source, *build.model(layers=1)), tmp_path / "local", **options)
+    convert(source, out, ray=address, **options)
+    assert files(out) == files(tmp_path / "local")
+
+
 def test_two_nodes_survive_a_killed_worker(source, out, tmp_path, expected, address, monkeypatch):
     marks, shown = tmp_path / "marks", []
     marks.mkdir()

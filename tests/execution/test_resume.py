@@ -86,6 +86,14 @@ def test_a_resumed_run_skips_finished_work_and_reports_the_same_errors(source, o
     assert resumed.formats == convert(source, out, "fp8-block", **OPTIONS).formats
 
 
+@pytest.mark.parametrize("to", ["int4", "nvfp4a16", "ascend-w4a8"])
+def test_a_four_bit_run_resumes_to_the_same_bytes(source, out, clean, tmp_path, to):
+    convert(source, tmp_path / "whole", to, **OPTIONS)
+    interrupt(source, out, to)
+    assert convert(source, out, to, **OPTIONS).bytes_resumed > 0
+    assert files(out) == files(tmp_path / "whole")
+
+
 @pytest.mark.parametrize("change", ["target", "source", "source with its old time", "version", "lost shard"])
 def test_old_work_is_never_mixed_with_new(source, out, clean, monkeypatch, change):
     interrupt(source, out, "fp8-block-ue8m0" if change == "target" else "fp8-block")

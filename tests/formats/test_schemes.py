@@ -4,18 +4,18 @@ import pytest
 
 from ckptconv.formats.catalog import Format
 from ckptconv.formats.compressed_tensors import CompressedTensors
-from ckptconv.schemes import COLUMN_PAIRS, E4M3, FP4, INT4, INT8, MX_BLOCK, PER_ROW, Scheme, SecondScale
+from ckptconv.schemes import COLUMN_PAIRS, DEFAULT_BLOCK, E4M3, FP4, INT4, INT8, MX_BLOCK, PER_ROW, Scheme, SecondScale
 
 
 def test_four_bit_elements_have_their_own_ranges():
     assert [FP4.min_value, *map(FP4.value, range(2, FP4.max_code + 1))] == [0.5, 1, 1.5, 2, 3, 4, 6]
-    assert (INT4.max_value, INT4.is_integer, INT4.carrier, FP4.carrier) == (7.5, True, INT8, E4M3)
+    assert (INT4.max_value, INT4.is_integer, FP4.overflow_value) == (7.5, True, 7)
 
 
 @pytest.mark.parametrize(
     "scheme",
     [
-        Scheme(FP4, MX_BLOCK, "U8", power_of_two=True, packing=COLUMN_PAIRS),
+        Scheme(FP4, DEFAULT_BLOCK, "U8", power_of_two=True, packing=COLUMN_PAIRS),
         Scheme(INT8, PER_ROW, zero_point=True),
         Scheme(E4M3, MX_BLOCK, second_scale=SecondScale.DIVIDES),
     ],

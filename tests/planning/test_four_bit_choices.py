@@ -91,7 +91,7 @@ def test_a_layer_that_is_no_whole_number_of_groups_stays_in_float(source, out):
         ({"to": "nvfp4", "input_scale": 0}, ("no input scale",)),
         ({"to": "nvfp4", "input_scale": float("nan")}, ("no input scale",)),
         ({"to": "int4", "dialect": "modelopt"}, ("--dialect compressed-tensors",)),
-        ({"to": "w4afp8"}, ("routed experts only",)),
+        ({"to": "w4afp8"}, ("routed experts only", "use --to int4")),
     ],
 )
 def test_options_that_do_not_go_together_are_refused(source, out, options, words):

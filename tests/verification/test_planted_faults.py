@@ -47,7 +47,7 @@ def sound(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["dense", "moe"])
-@pytest.mark.parametrize("name", [*FLOAT_FORMATS, *FORMATS])
+@pytest.mark.parametrize("name", [*FLOAT_FORMATS, *(name for name in FORMATS if name not in ("mxfp4", "w4afp8"))])
 def test_nothing_is_found_in_what_we_write(sound, tmp_path, name, kind):
     checkpoint, source = sound(name, kind)
     assert verify(checkpoint, against=source).findings == []
