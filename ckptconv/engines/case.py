@@ -24,6 +24,7 @@ from ckptconv.formats.catalog import FORMATS, format_of
 from ckptconv.formats.compressed_tensors import describes
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Layer
+from ckptconv.formats.modelslim import bias_slices
 from ckptconv.model.config import ModelConfig
 from ckptconv.model.groups import expert_of
 from ckptconv.model.parallel import Parallel, Split, split_by, usual_cut
@@ -162,6 +163,11 @@ class Case(NamedTuple):
     def seen_cut(self) -> str | int | None:
         """As in `Architecture.cuts`."""
         return self._architecture.cuts.get(self._place.row or "", _UNSEEN) if self._architecture else _UNSEEN
+
+    @property
+    def bias_slices(self) -> int:
+        stored = self.layer.parts.get("scale_bias")
+        return stored.numel // self.layer.rows if stored else bias_slices(self.layer.name)
 
     @property
     def has_several_parts(self) -> bool:

@@ -390,6 +390,13 @@ _WRITTEN = (
     ),
     Rule(
         (VLLM_ASCEND,),
+        "it splits this layer by columns, and so wants its scale_bias in slices",
+        lambda c: c.scheme.element == INT4 and c.seen_cut == "cols" and c.bias_slices == 1,
+        (ModelSlim,),
+        planned=Planned.KEPT_IF_FEW,
+    ),
+    Rule(
+        (VLLM_ASCEND,),
         "it refuses W4A8 beside a positive `group_size`",
         lambda c: c.scheme.element == INT4 and whole_number(c.deployment.settings.get("group_size")),
         (ModelSlim,),
@@ -492,6 +499,7 @@ _WRITTEN = (
         (TRANSFORMERS,),
         "it drops the global scales of NVFP4 experts",
         lambda c: c.is_expert and c.scheme.second_scale,
+        hint="for it, convert the source --to int4",
         harm=Harm.SILENT,
     ),
     Rule(

@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 
 from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, tiles
+from ckptconv.checkpoint.damage import bad_scale
 from ckptconv.execution.encoding import Encoding
 from ckptconv.execution.scale_choice import band_peaks, still_fit
 from ckptconv.formats.layer import Matrix
@@ -14,7 +15,7 @@ from ckptconv.kernels.cpu import Cpu
 from ckptconv.kernels.group_scales import searched_scales, second_level_for
 from ckptconv.kernels.interface import DeviceArray, HostArray
 from ckptconv.kernels.scales import SecondLevel
-from ckptconv.schemes import E4M3, FP4, Element, SecondScale
+from ckptconv.schemes import E4M3, FP4, SMALLEST_SCALE, Element, SecondScale
 
 
 class FourBitEncoding(Encoding):
@@ -38,13 +39,19 @@ class FourBitEncoding(Encoding):
         """The same for every matrix of its fused group."""
         policy = self._policy
         peak = self._shared.of_pieces(self._reader, policy.second_scale_spans, signed=False).item()
-        matrices = (piece.layer.matrix(0) for piece in policy.shared_in_reference)
-        priors = [it for it in map(self._reader.second_level, matrices) if it and 0 < it.multiplier < np.inf]
+        priors = [self._prior_level(piece.layer.matrix(0)) for piece in policy.shared_in_reference]
         if not priors:
             return second_level_for(peak, effect)
         second = max(priors, key=lambda it: it.multiplier).stored_as(effect)
         while peak > FP4.overflow_value * E4M3.max_value * second.multiplier:
             second = second.doubled()  # which leaves the reference's scales storable
+        return second
+
+    def _prior_level(self, prior: Matrix) -> SecondLevel:
+        second = self._reader.second_level(prior)
+        assert second and prior.second_scale
+        if not SMALLEST_SCALE <= second.multiplier < np.inf:
+            raise bad_scale(prior.second_scale.tensor.name, float(second.value))
         return second
 
     def _reused(self, prior: Matrix, rows: range, cols: range, values: DeviceArray, element: Element) -> HostArray:

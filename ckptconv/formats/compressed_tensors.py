@@ -315,7 +315,8 @@ def _targets(modules: list[str], aliases: Aliases) -> list[str]:
     parents = list(dict.fromkeys(expert.parent for module in modules if (expert := expert_of(module))))
     dense = [module for module in modules if not expert_of(module)]
     fused = [fused_name(module) for module in dense]  # some loaders know no others
-    targets = list(dict.fromkeys(modules + fused))
+    firsts = [module for module in modules if not ((expert := expert_of(module)) and expert.number)]
+    targets = list(dict.fromkeys(firsts + fused))  # the regex below has the other experts, of which there are thousands
     if parents:  # a loader that stacks the experts finds their group by a regex that mentions them
         targets.append(f"re:{any_of(parents)}[.]")
     if others := aliases.of(list(dict.fromkeys(dense + fused + parents))):

@@ -269,7 +269,12 @@ class ModelSlimWriter(Writer):
     ) -> dict[Part, HostArray]:
         derived: dict[Part, HostArray] = {"zero_point": np.zeros_like(scales)}
         if "scale_bias" in layer.parts:
-            derived["scale_bias"] = INPUT_SHIFT * scales[:, None] * row_sums.reshape(len(scales), -1).astype(np.float32)
+            sums = row_sums.reshape(len(scales), -1).astype(np.float32)
+            with np.errstate(all="ignore"):
+                derived["scale_bias"] = INPUT_SHIFT * scales[:, None] * sums
+            if not np.isfinite(derived["scale_bias"]).all():
+                message = f"{layer.name}.scale_bias overflows float32"
+                raise refusal(Code.OVERFLOW, layer.name, message, "its weights are damaged: get a sound copy")
         if inputs is None:
             return derived
         derived["deq_scale"] = deq_scale = scales * np.float32(inputs.scale)

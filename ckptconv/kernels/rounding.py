@@ -34,7 +34,7 @@ _FOUR_BIT_MAGNITUDES = 9  # from 0 to 8
 # A search picks the scale that puts a group's weights nearest to their codes. By that alone, n ordinary weights have a
 # first wave of up to half of this over the square root of n.
 _BY_SEARCH = 1.0
-_SAME_FOUR_BIT_GRID = 0.8
+_SAME_FOUR_BIT_GRID = 0.95  # an update that leaves a group few magnitudes is under a last bit, so all stay this close
 _TWIN_SLOTS = 256  # two for each of INT8's steps
 _GOLDEN = 0x9E3779B1  # 2^32 over the golden ratio
 
@@ -235,7 +235,7 @@ class Survey:
         limit = max(_UNEVEN.means[0], _BY_SEARCH / math.sqrt(self.grid.block.cols))
         if spread.first <= max(limit * spread.weights, _SURE * math.sqrt(_WAVE_VARIANCE * spread.weights)):
             return None
-        if spread.closeness < _SAME_FOUR_BIT_GRID and self._has_few_magnitudes():  # a release in another 4-bit format
+        if spread.closeness < _SAME_FOUR_BIT_GRID and self._has_few_magnitudes():  # a release on another 4-bit grid
             return None
         _, moved = self._offsets()
         return Update(self, moved == 0, spares_runs=False) if moved.any() else None

@@ -245,12 +245,10 @@ class _Decider:
         source = self._source
         quantized = (self._as_quantized(source.layers[n], c.format) for n, c in choices.items() if c.format in FORMATS)
         first = next(quantized, None)
+        if self._rest and not any(it.format == self._recipe.to or it.override for it in choices.values()):
+            raise self._no_four_bit_experts(choices)
         if first is None:
             raise self._nothing_to_do(choices)
-        if self._rest:
-            experts = {name: choice for name, choice in choices.items() if expert_of(name)}
-            if not any(choice.format == self._recipe.to or choice.override for choice in experts.values()):
-                raise self._nothing_to_do(experts)
         self._check_mostly_known(choices)
         may_be_loaded = self._recipe.dialect is None and source.config.architectures
         objection = may_be_loaded and Objections(self._output, self._engines, Planned.REFUSED).to(first)
@@ -259,14 +257,20 @@ class _Decider:
             hint = "use --to fp8-block; or, for another engine, name it with --engine"
             raise refusal(Code.UNSUPPORTED, kind, f"this dialect is not safe for {kind} models: {objection}", hint)
 
+    def _no_four_bit_experts(self, choices: dict[str, _Choice]) -> CkptconvError:
+        name = next(name for name in choices if expert_of(name))
+        message = f"no routed expert can be {self._recipe.to} ({name}: {choices[name].why.text})"
+        hint = "try smaller groups, with --to int4 --block 1x32 or --to nvfp4a16; or choose an 8-bit format"
+        if f"{name}_bias" in self._source.tensors:
+            hint = "such experts are written only as floats, or from a fine-tune with --like and the MXFP4 release"
+        return refusal(Code.NOTHING_TO_DO, name, message, hint)
+
     def _nothing_to_do(self, choices: dict[str, _Choice]) -> CkptconvError:
         source = self._source
         firsts = {c.why.text: name for name, c in reversed(choices.items()) if source.role(name).kind != "embedding"}
         why = "; ".join(f"{name}: {text}" for text, name in list(firsts.items())[-3:]) or "it has no matrices"
         hint = "a layer that you know to be an nn.Linear can be named: --rule '*.NAME=FORMAT'"
-        if any(f"{name}_bias" in source.tensors for name in choices if expert_of(name)):
-            hint = "to write its experts as its MXFP4 release has them, pass that release to --like"
-        elif self._writer and self._writer.also_holds and not self._rest:
+        if self._writer and self._writer.also_holds and not self._rest:
             hint = "this format is for models with routed experts; use --to int4"
         elif source.config.family.conv1d:
             hint = "this architecture can only be converted between float types"

@@ -65,7 +65,7 @@ class Judged(NamedTuple):
 def _outcome(engine: Engine, verdicts: list[Verdict]) -> EngineOutcome:
     if fatal := next((verdict for verdict in verdicts if verdict.is_fatal), None):
         mending = None if fatal.harm is Harm.LACKS_FORMAT else f"for it, convert with --engine {engine.name}"
-        hint = mending if fatal.code is Code.ENGINE_FORMAT else None
+        hint = (mending and (fatal.hint or mending)) if fatal.code is Code.ENGINE_FORMAT else None
         return EngineOutcome(engine.name, str(engine), False, (fatal.message + (f"; {hint}" if hint else ""),))
     first_of_each = {(verdict.code, verdict.hint): verdict for verdict in reversed(verdicts)}
     remarks = (it.message + (f"; {it.hint}" if it.hint else "") for it in reversed(first_of_each.values()))
@@ -92,8 +92,7 @@ def best_draft(
     if obstacle and any(why.reason is Reason.REST_OF_MOE for why in best.draft.whys) and source.is_quantized:
         decoded = _best_dialect(source, recipe._replace(float_rest=True), calibrated, expert_grid)
         if not _obstacle(decoded, recipe):
-            note = f"Beside the experts, 8-bit linears are decoded, because otherwise {obstacle.message}."
-            decoded.draft.notes.append(note)
+            decoded.draft.notes.append(f"They could not keep their 8 bits, because {obstacle.message}.")
             return decoded
     return best
 
@@ -120,6 +119,8 @@ def _best_dialect(source: Checkpoint, recipe: Recipe, calibrated: Calibrated | N
         if not any(found[-1].shortfall[1]):
             break
     best = min(found, key=lambda each: each.shortfall)
+    if recipe.engine and any(best.shortfall[1]):  # it will be refused, and the usual dialect's cause is the one to give
+        best = found[0]
     if usual and best is not usual:
         best.draft.notes.append(_why_not(usual, best))
     return best

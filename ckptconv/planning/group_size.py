@@ -23,18 +23,21 @@ _NEAR_A_GRID = 0.5
 def default_group(
     source: Checkpoint, layers: list[Layer], scheme: Scheme, groups: tuple[Block, ...], parallel: Parallel
 ) -> Block:
-    """The largest of `groups` that no rank's share of these layers cuts, and that keeps any grid which they lie on."""
+    """The largest of `groups` that no rank's share of these layers cuts, unless their weights lie on a grid."""
     kinds = list({(layer.name.rpartition(".")[2], layer.shape, layer.scheme): layer for layer in layers}.values())
-    heads = source.config.heads or 1
-    splits = [parallel] if parallel != Parallel() else [Parallel(tp) for tp in _USUAL_RANKS if heads % tp == 0]
-    for split in (*splits, Parallel()):
+
+    def fitting(split: Parallel) -> list[Block]:
         widths = [_columns_on_a_rank(source, layer, split) for layer in kinds]
         widths += [layer.scheme.block.cols for layer in kinds if layer.scheme and layer.scheme.element == INT4]
-        if fitting := [group for group in groups if math.gcd(*widths) % group.cols == 0]:
-            floats = [layer for layer in layers if layer.scheme is None]
-            trained = _grid_of(floats[len(floats) // 2], scheme, fitting) if floats and len(fitting) > 1 else None
-            return trained or fitting[0]
-    return groups[-1]
+        return [group for group in groups if math.gcd(*widths) % group.cols == 0]
+
+    allowed = fitting(parallel) or [groups[-1]]
+    grids = [_grid_of(layer, scheme, allowed) for layer in kinds if layer.scheme is None and len(allowed) > 1]
+    if found := [grid for grid in grids if grid]:
+        return min(found)
+    heads = source.config.heads or 1
+    usual = (fitting(Parallel(tp)) for tp in _USUAL_RANKS if heads % tp == 0 and parallel == Parallel())
+    return next(filter(None, usual), allowed)[0]
 
 
 def _columns_on_a_rank(source: Checkpoint, layer: Layer, parallel: Parallel) -> int:

@@ -16,6 +16,7 @@ from ckptconv.schemes import PER_TENSOR
 
 _MOST_FOLDED = 7
 _UNKNOWN = (Reason.UNKNOWN_ROLE, Reason.UNKNOWN_STACK)
+_REST = (Reason.REST_OF_MOE, Reason.DRAFT_EXPERT)
 _DYNAMIC = (Reason.ROUTED_EXPERT, Reason.NO_STATIC_SCALE, Reason.NO_TOKENS, Reason.STATIC_ERROR)
 
 
@@ -30,6 +31,7 @@ def layer_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:
     yield from _dynamic_notes(draft)
     yield from _one_scale_notes(draft)
     yield from _optional_scale_notes(draft)
+    yield from _decoded_notes(source, draft)
     if draft.factors:
         yield "Smoothed: per-channel factors moved between norms and linears. The model computes the same."
 
@@ -91,6 +93,13 @@ def _dynamic_notes(draft: Draft) -> Iterator[str]:
             folded = [label for label, _ in fold(names, str, lambda _: None)]
             more = " and more" if len(folded) > _MOST_FOLDED else ""
             yield f"{len(names)} layers are dynamic, because {why.text}: {', '.join(folded[:_MOST_FOLDED])}{more}."
+
+
+def _decoded_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:
+    rest = {name for why, names in draft.whys.items() if why.reason in _REST for name in names}
+    decoded = [it.name for it in draft.outcomes if it.name in rest and it.format not in FORMATS] if rest else []
+    if names := [name for name in decoded if source.layers[name].scheme]:
+        yield f"Beside the 4-bit experts, {len(names)} 8-bit linears are decoded to floats: {examples(names)}."
 
 
 def _optional_scale_notes(draft: Draft) -> Iterator[str]:

@@ -109,9 +109,9 @@ class Recipe(NamedTuple):
 
 def _checked_input_scale(scale: float) -> float:
     lowest, highest = _INPUT_SCALES
-    if not lowest <= scale <= highest:
+    if not (isinstance(scale, int | float) and lowest <= scale <= highest):
         hint = f"give a number from {lowest:g} to {highest:g}; NVIDIA's recipes use 1"
-        raise refusal(Code.BAD_OPTION, "--input-scale", f"{scale} is no input scale", hint)
+        raise refusal(Code.BAD_OPTION, "--input-scale", f"{scale!r} is no input scale", hint)
     return float(scale)
 
 

@@ -30,6 +30,8 @@ class RestOfMoe:
             return self._fixed
         if scheme.packing:
             return self._target
+        if scheme.activations == "mix" or (scheme.is_static and type(self._source.dialect) is not self._writer.dialect):
+            scheme = scheme._replace(activations="dynamic")  # another dialect's input scales may not carry over
         same = (name for name, format in FORMATS.items() if format.is_that_of(scheme) and holds(self._writer, name))
         return next(same, None) if self._keeps_8_bits else None
 

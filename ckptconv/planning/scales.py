@@ -52,7 +52,7 @@ def policy_for(layer: Layer, scheme: Scheme, pieces: tuple[Piece, ...], *, signe
     if scheme.second_scale:  # it may differ within a fused group of the source, so their scales are only reused
         own = pieces[0].layer
         is_alike = own.shape == layer.shape and _is_in_scheme(pieces[0], scheme)
-        if is_alike and own.scheme and own.scheme.scale_dtype == scheme.scale_dtype:
+        if is_alike and own.scheme and own.scheme.second_scale and own.scheme.scale_dtype == scheme.scale_dtype:
             return ScalePolicy(ScalesFrom.REFERENCE, own)
     elif _has_codes_for(layer, scheme, pieces):
         return COPIED

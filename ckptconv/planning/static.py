@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shlex
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +11,14 @@ import numpy as np
 from ckptconv.checkpoint.fingerprint import fingerprint
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.smoothing import misfit
+from ckptconv.engines.misplaced import fused_groups
 from ckptconv.errors import CkptconvError, Code, refusal
 from ckptconv.formats.calibration_file import Calibration, Factors, InputRange, quantizer_name, read_calibration
 from ckptconv.formats.dialect import InputScale, Writer
 from ckptconv.formats.layer import Layer
 from ckptconv.kernels.cpu import choose_scales
 from ckptconv.kernels.scales import widen
-from ckptconv.model.groups import input_group
+from ckptconv.model.groups import fused_name, input_group
 from ckptconv.planning.draft import Reason, Why
 from ckptconv.schemes import E4M3, F32, Scheme, SecondScale
 from ckptconv.storage.files import LocalFile, Location, io_failure, local_path
@@ -70,6 +72,14 @@ def input_scale(low: float, high: float, scheme: Scheme, *, asymmetric: bool) ->
     return InputScale(scale, min(round(-low / scale) - 128, 127) if asymmetric else 0)
 
 
+def _stored_input(layer: Layer) -> InputScale:
+    stored = layer.parts["input_scale"], layer.parts.get("input_zero_point")
+    with Reader(sequential=False) as reader:
+        scale, zero = (float(widen(reader.bits(t), t.dtype).max()) if t else 0.0 for t in stored)
+    is_inverted = scale and layer.scheme and layer.scheme.second_scale is SecondScale.DIVIDES
+    return InputScale(1 / scale if is_inverted else scale, int(zero) if np.isfinite(zero) else 0)
+
+
 class StaticInputs:
     def __init__(self, source: Checkpoint, writer: Writer, calibrated: Calibrated | None, fixed: float | None) -> None:
         """`fixed` is the input scale of every 4-bit layer that has one, if the user gave it."""
@@ -77,6 +87,10 @@ class StaticInputs:
         schemes = {layer.scheme for layer in source.layers.values()}
         self._static_elements = {found.inputs_as for found in schemes if found and found.is_static}
         self._carried: dict[str, InputScale] = {}
+
+    @cached_property
+    def _fused(self) -> dict[str, list[Layer]]:
+        return fused_groups(self._source.layers.values())
 
     def can_give(self, scheme: Scheme) -> bool:
         return bool(self._calibrated or (self._fixed and scheme.packing)) or scheme.inputs_as in self._static_elements
@@ -106,11 +120,10 @@ class StaticInputs:
 
     def _carry_over(self, layer: Layer, scheme: Scheme) -> InputScale:
         """A static source's own input scale, so that a change of dialect needs no calibration."""
-        stored = layer.parts["input_scale"], layer.parts.get("input_zero_point")
-        with Reader(sequential=False) as reader:
-            scale, zero = (float(widen(reader.bits(t), t.dtype).max()) if t else 0.0 for t in stored)
-        scale = 1 / scale if scale and scheme.second_scale is SecondScale.DIVIDES else scale
-        found = InputScale(scale, int(zero) if np.isfinite(zero) else 0)
+        found = _stored_input(layer)
+        if scheme.second_scale:  # engines keep one for a fused group, so it must cover the inputs of each member
+            found = max(_stored_input(it) for it in self._fused[fused_name(layer.name)] if "input_scale" in it.parts)
+        scale, zero = found
         is_shared = (
             not self._writer.asymmetric_inputs or self._carried.setdefault(input_group(layer.name), found) == found
         )

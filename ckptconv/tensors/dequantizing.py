@@ -11,11 +11,11 @@ from ckptconv.checkpoint.bands import Bands, Segment, grid_span
 from ckptconv.checkpoint.damage import not_finite, overflow
 from ckptconv.checkpoint.pairing import scale_fits, scale_misfit
 from ckptconv.errors import CkptconvError, Code, refusal, show_shape
-from ckptconv.formats.catalog import FORMATS, Format, format_name
+from ckptconv.formats.catalog import FORMATS, WRITERS, Format, format_name
 from ckptconv.formats.dialect import code_element, config_block, evident_block, unpacked_shape, unsupported
 from ckptconv.formats.layer import Layer, Matrix
 from ckptconv.kernels.interface import Device, DeviceArray, Grid
-from ckptconv.schemes import DEFAULT_BLOCK, EXPONENT_DTYPES, Element, Scheme
+from ckptconv.schemes import DEFAULT_BLOCK, E4M3, EXPONENT_DTYPES, F32, FLOATS, Element, Scheme
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Window
 from ckptconv.tensors.placement import DeviceName, Placement, check_matrix, matrix_count
@@ -90,9 +90,12 @@ def decode_layer(
 def _packed_layer(weight: Tensor, scale: Tensor, format: Format, block: tuple[int, int] | None) -> Layer:
     """A group's size is evident here, since 4-bit groups are always whole."""
     scheme = format.scheme
-    if weight.dtype not in ("I8", "U8", "I32"):
-        raise unsupported("codes", f"{weight.dtype} as 4-bit codes")
     layer = Layer("codes", {"weight": weight, "scale": scale}, unpacked_shape(weight, scheme), scheme)
+    wanted = WRITERS[format.dialects[0].name].parts(layer._replace(shape=layer.shape[-2:]), scheme, F32)
+    scale_dtypes = FLOATS if scheme.element.is_integer else EXPONENT_DTYPES if scheme.power_of_two else (E4M3.dtype,)
+    if weight.dtype != wanted["weight"].dtype or scale.dtype not in scale_dtypes:
+        message = f"{weight.dtype} codes with {scale.dtype} scales are not those of that format"
+        raise refusal(Code.BAD_OPTION, "format", message, "give the format that they were quantized to")
     groups = [config_block({"block": block}, "block") or scheme.block] if block else format.groups or [scheme.block]
     for group in groups:
         if scale_fits(layer, group, scale):
@@ -109,7 +112,7 @@ def dequantize(
     zero_point: torch.Tensor | None = None,
     device: DeviceName = None,
     format: str | None = None,
-    global_scale: torch.Tensor | None = None,
+    global_scale: torch.Tensor | float | None = None,
 ) -> torch.Tensor:
     """`(codes - zero_point) * scale`, multiplied in float32 and rounded once to `dtype`.
 
@@ -128,10 +131,14 @@ def dequantize(
     if named and named.scheme.packing and zero_point is None:
         layer = _packed_layer(weight, stored, named, block)
         if global_scale is not None:
-            if global_scale.numel() not in (1, layer.stack):
+            overall = torch.as_tensor(global_scale, dtype=torch.float32, device=scale.device).reshape(-1, 1)
+            if len(overall) not in (1, layer.stack):
                 raise refusal(Code.SCALE_SHAPE, "global_scale", "global_scale does not fit", "give one for each matrix")
-            scale = scale.float().view(layer.stack, -1) / global_scale.float().view(-1, 1).to(scale.device)
+            scale = scale.float().reshape(layer.stack, -1) / overall
         return decode_layer(layer, codes.contiguous().view(torch.int8), scale, None, float_element(dtype), device)
+    if weight.dtype in ("U8", "I32"):
+        message = f"{weight.dtype} codes are packed, in a way that their type does not tell"
+        raise refusal(Code.UNSUPPORTED, "codes", message, 'name their format, as in `format="int4"`')
     asked = block and config_block({"block": block}, "block")
     shape = asked or evident_block(weight, stored) or DEFAULT_BLOCK
     layer = Layer("codes", {"weight": weight, "scale": stored}, weight.shape, Scheme(code_element(weight), shape))

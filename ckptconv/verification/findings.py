@@ -85,7 +85,7 @@ MEANINGS = {
     Code.SCALE_BIAS: Meaning(ERROR, "W4A8's `scale_bias` contradicts the weights."),
     Code.IGNORED_OFFSET: Meaning(ERROR, "`weight_offset` is not zero in a layer whose kernel ignores it."),
     Code.ASYMMETRIC_W8A16: Meaning(WARNING, "W8A16 has offsets, whose sign msmodelslim and the NPU read differently."),
-    Code.UNEQUAL_GLOBAL_SCALES: Meaning(ERROR, "Fused NVFP4 linears differ in the global scale that they must share."),
+    Code.UNEQUAL_GLOBAL_SCALES: Meaning(ERROR, "Fused NVFP4 linears differ in a global scale that they must share."),
     Code.UNEQUAL_INPUT_SCALES: Meaning(ERROR, "Fused Ascend linears differ in the input scale that they must share."),
     Code.UNEQUAL_SCALES: Meaning(
         WARNING, "Fused linears have different per-tensor scales, so engines requantize them."

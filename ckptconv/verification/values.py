@@ -142,7 +142,9 @@ def _shared(checkpoint: Checkpoint, group: str, members: list[Layer], reader: Ba
             yield from _positive(layer.parts["input_scale"], reader)
         if (offset := layer.parts.get("input_zero_point")) and not (np.abs(reader.floats(offset) + 0.5) < 128).all():
             yield Fault(Code.BAD_SCALE, offset.name, f"{offset.name} is outside -128 to 127", CONVERT_AGAIN)
-    if all(layer.scheme and layer.scheme.packing for layer in members) and differ("second_scale"):
+    if all(layer.scheme and layer.scheme.second_scale and layer.scheme.packing for layer in members) and differ(
+        "second_scale", "input_scale"
+    ):
         message = f"the linears of {group} have different global scales, and engines use one of them for all"
         yield Fault(Code.UNEQUAL_GLOBAL_SCALES, group, message, "convert it to its own format, which gives them one")
     elif checkpoint.dialect.is_for_npu and differ("input_scale", "input_zero_point"):

@@ -138,6 +138,11 @@ ROWS = [
         ascend(ModelSlim, "ascend-w4a8", settings={"group_size": 128}),
         settings={"group_size": 0},
     ),
+    row(
+        "scale_bias in slices",
+        ascend(ModelSlim, "ascend-w4a8", "laurel.linear_right", config={"architectures": ["Gemma3nForCausalLM"]}),
+        format=DYNAMIC,
+    ),
     row("no `version`", ascend(ModelSlim, "ascend-w4a8"), settings={"version": "1.0.0"}),
     row("only an Ascend 950", ascend(CT, CHANNEL), gpu="950"),
     row(

@@ -107,13 +107,21 @@ def test_a_fused_group_has_one_global_scale_and_each_expert_its_own(source, out)
     assert found[f"{EXPERT}.gate"] == found[f"{EXPERT}.up"] < found[f"{L}.mlp.experts.0.up"] / 16
 
 
-def test_unequal_global_scales_fail_verify_and_a_conversion_gives_them_one(moe, tmp_path, out):
-    convert(moe, broken := tmp_path / "broken", "nvfp4a16")
-    build.rewrite(broken, lambda tensors: tensors[f"{EXPERT}.up_proj.weight_global_scale"].mul_(2))
+@pytest.mark.parametrize("of", ["weight", "input"])
+def test_unequal_global_scales_fail_verify_and_a_conversion_gives_them_one(moe, tmp_path, out, of):
+    convert(moe, broken := tmp_path / "broken", "nvfp4", input_scale=1)
+    build.rewrite(broken, lambda tensors: tensors[f"{EXPERT}.up_proj.{of}_global_scale"].mul_(2))
     assert ["different global scales" in message for message in errors_of(broken)] == [True]
-    convert(broken, out, "nvfp4a16")
+    convert(broken, out, "nvfp4")
+    assert read(out)[f"{EXPERT}.up_proj.input_global_scale"] == 1  # the wider range
     assert errors_of(out) == []
     assert_same_tensors(weights(out), weights(broken))
+
+
+def test_a_reference_with_a_damaged_global_scale_is_named(moe, tmp_path, out):
+    convert(moe, release := tmp_path / "release", "nvfp4a16")
+    build.rewrite(release, lambda tensors: tensors[f"{EXPERT}.up_proj.weight_global_scale"].zero_())
+    refused(moe, out, "up_proj.weight_global_scale holds a zero", to=None, like=release)
 
 
 def test_a_matrix_that_its_groups_global_scale_would_wipe_out_is_refused(source, out):
@@ -148,10 +156,21 @@ def trained_in_int4(tensors):
     return tensors
 
 
-def test_floats_that_were_trained_for_int4_keep_their_groups_and_values(source, out):
-    tensors, config = build.model(experts=2, layers=1, size=1024)
-    convert(write(source, trained_in_int4(tensors), config), out, "int4")
-    assert_same_tensors(dict(iter_tensors(out)), tensors)
+@pytest.mark.parametrize("rules", [{}, {"*": "int4"}])
+def test_floats_that_were_trained_for_int4_keep_their_groups_and_values(source, out, rules):
+    tensors, config = build.model(experts=1, layers=1, hidden=512, size=512)
+    convert(write(source, trained_in_int4(tensors), config), out, "int4", rules=rules)
+    for name, found in iter_tensors(out):
+        assert found.equal(tensors[name]) != bool(
+            rules and name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight", "o_proj.weight"))
+        )
+
+
+def test_a_grid_of_large_groups_is_kept_although_smaller_ones_would_split_further(source, tmp_path, out):
+    convert(write(source, *build.model(layers=1)), tmp_path / "release", "int4", block="1x128")
+    convert(tmp_path / "release", tmp_path / "floats", "bf16")
+    convert(tmp_path / "floats", out, "int4")
+    assert_same_tensors(dict(iter_tensors(out)), read(tmp_path / "floats"))
 
 
 @pytest.mark.parametrize(
@@ -206,10 +225,14 @@ def test_a_light_fine_tune_survives(source, tmp_path, out, name, size, with_refe
 
 
 @pytest.mark.parametrize("name", ["int4", "nvfp4", "mxfp4", "ascend-w4a8"])
-@pytest.mark.parametrize("start", ["bf16", "fp8-block", "w8a8", "mxfp4", "nvfp4a16", "int4"])
+@pytest.mark.parametrize("start", ["bf16", "fp8-block", "w8a8", "mxfp4", "nvfp4a16", "int4", "signed"])
 def test_untuned_weights_are_never_rounded_by_chance(source, tmp_path, out, name, start):
     write(source, {f"{P}.weight": build.random(256, 1024)})
-    convert(source, tmp_path / "release", start)
+    convert(
+        source,
+        tmp_path / "release",
+        **{"to": start} | ({"to": "int4", "block": "1x32", "signed_scales": True} if start == "signed" else {}),
+    )
     convert(tmp_path / "release", tmp_path / "floats", "bf16")
     assert convert(tmp_path / "floats", out, **TARGETS[name]).formats[0].tuned_layers == 0
 

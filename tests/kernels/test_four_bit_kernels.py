@@ -145,8 +145,10 @@ def test_a_non_finite_weight_is_refused(device, name, bad):
         (lambda: quantize(random(4, 64), "int4", block=(1, 16)), "1x128, 1x64, 1x32"),
         (lambda: quantize(random(4, 64), "mxfp4", signed_scales=True), "no signed scales"),
         (lambda: dequantize(*quantize(random(4, 64), "nvfp4")[:2], format="nvfp4"), "needs its `global_scale`"),
-        (lambda: dequantize(*quantize(random(4, 64), "int4"), format="mxfp4"), "scale is 4x1"),
-        (lambda: dequantize(*quantize(random(4, 64), "int4")), "unknown packing"),
+        (lambda: dequantize(*quantize(random(4, 64), "int4"), format="mxfp4"), "not those of that format"),
+        (lambda: dequantize(*quantize(random(4, 128), "w4afp8"), format="int4"), "not those of that format"),
+        (lambda: dequantize(*quantize(random(4, 64), "int4"), (1, 32), format="int4"), "scale is 4x1"),
+        (lambda: dequantize(*quantize(random(4, 64), "int4")), "name their format"),
     ],
 )
 def test_what_cannot_be_packed_or_unpacked_is_refused(call, words):

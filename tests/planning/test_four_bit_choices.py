@@ -47,7 +47,13 @@ def test_the_rest_is_decoded_for_an_engine_that_takes_no_such_mix(tiny, tmp_path
     assert "fp8-block" in formats(convert(release, out, "int4", dry_run=True)).values()
     result = convert(release, out, "int4", engine="sglang", gpu="a100")
     assert "fp8-block" not in formats(result).values()
-    assert "8-bit linears are decoded, because otherwise SGLang" in result.notes[0]
+    assert "linears are decoded to floats" in result.notes[0] and "because SGLang" in result.notes[1]
+
+
+def test_another_dialects_static_rest_becomes_dynamic(source, tmp_path, out):
+    calibration = made_up_calibration(moe(source), tmp_path / "calibration")
+    convert(source, tmp_path / "static", "ascend-w8a8", calibration=calibration)
+    assert formats(convert(tmp_path / "static", out, "int4"))[QUERY] == "w8a8"
 
 
 def test_draft_layers_stay_out_of_four_bits(source, out):

@@ -187,7 +187,13 @@ def trial(judge, source, folder, setting, *, is_default):
 
 def _is_unseen(error, is_finished):
     """No kernel runs here, nor vllm-ascend's own attention, nor the forward pass of a model that takes no text."""
-    unseen = ("that needs", "need sm_", "requires kv_b_proj", *(() if is_finished else ("cannot quantize inputs",)))
+    unseen = (
+        "that needs",
+        "need sm_",
+        "requires kv_b_proj",
+        "kernel for ascend",
+        *(() if is_finished else ("cannot quantize inputs",)),
+    )
     return any(words in error for words in unseen)
 
 

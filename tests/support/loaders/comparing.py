@@ -10,6 +10,7 @@ CACHE_SCALE = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$")
 SCALE = re.compile(r"((weight|input|proj)_(scale(_inv|_2)?|global_scale|offset)|deq_scale|quant_bias|scale_bias)$")
 _INPUT_SCALES = ("input_scale", "input_global_scale")
 MAX_RELATIVE_RMS = {8: 0.04, 4: 0.17}  # by the bits of a code
+_WHOLE_ROWS_RMS = 0.26  # in four bits, a rank's share of a row can be much smaller than the rest
 _E2M1_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -170,6 +171,8 @@ def differences(model, source, stored, limit=None):
         was_packed = has_packed_experts and ".experts." in name  # transformers decodes them as it loads
         found, most = found.float(), limit or MAX_RELATIVE_RMS[bits or (4 if was_packed else 8)]
         parent, _, leaf = name.rpartition(".")
+        if bits == 4 and not limit and any(each.endswith("scale_bias") for each in stored):
+            most = _WHOLE_ROWS_RMS
         if bits == 4 and _has_a_wrong_scale_bias(model.get_submodule(parent), leaf, found):
             yield name, "its scale_bias is not that of its weights"
         if torch.equal(found, expected):

@@ -64,5 +64,6 @@ def packed_settings(dialect, format, targets, skipped):
     weights |= {"num_bits": 4, "symmetric": True, "group_size": FOUR_BIT[format], "dynamic": False}
     inputs = weights | {"dynamic": "local"} if format == "nvfp4" else None
     group = {"targets": targets, "format": name, "weights": weights, "input_activations": inputs}
-    settings = {"quant_method": dialect, "format": name, "quantization_status": "compressed", "ignore": skipped}
+    tied = ["re:.*(lm_head|proj_out)$"] if skipped and len(targets) == 1 else []
+    settings = {"quant_method": dialect, "format": name, "quantization_status": "compressed", "ignore": skipped + tied}
     return settings | {"config_groups": {"group_0": group}}
