@@ -10,8 +10,10 @@ from ckptconv.checkpoint.side_files import missing_files, side_files
 from ckptconv.checkpoint.workers import batches
 from ckptconv.errors import Code, refusal
 from ckptconv.formats.calibration_file import SMOOTHING_RECORD, Factors, record_metadata
+from ckptconv.formats.catalog import FORMATS
 from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.fp8 import Undeclared
+from ckptconv.model.groups import expert_of
 from ckptconv.planning.fitting import Judged, best_draft, judged, require_loading
 from ckptconv.planning.like import draft_like
 from ckptconv.planning.notes import folder_notes, layer_notes
@@ -73,7 +75,8 @@ def make_plan(source: Checkpoint, request: Request) -> Plan:
 def _draft(source: Checkpoint, request: Request) -> Judged:
     recipe, calibrated = request.recipe, None
     if request.calibration:
-        calibrated = Calibrated(load_calibration(request.calibration, source), request.smooth, request.max_static_error)
+        smooth = request.smooth and _gains_from_smoothing(source, recipe)
+        calibrated = Calibrated(load_calibration(request.calibration, source), smooth, request.max_static_error)
     if request.like:
         fitted = judged(source, draft_like(source, request.like), recipe.serving)
     else:
@@ -81,6 +84,18 @@ def _draft(source: Checkpoint, request: Request) -> Judged:
     if recipe.serving.is_named or not request.like:  # whoever serves the reference can serve its like
         require_loading(source, fitted, recipe)
     return fitted
+
+
+def _gains_from_smoothing(source: Checkpoint, recipe: Recipe) -> bool:
+    """It moves only dense linears. Under a 4-bit target, those may otherwise come through exactly."""
+    target = FORMATS.get(recipe.to or "")
+    if target is None or not target.scheme.packing:
+        return True
+    dense = [layer for name, layer in source.layers.items() if not expert_of(name)]
+    if any(layer.scheme and layer.scheme.packing for layer in dense):
+        return False
+    gets_int8 = bool(target.rest and FORMATS[target.rest].scheme.element.is_integer)
+    return len(dense) == len(source.layers) or gets_int8 or any(rule.format in FORMATS for rule in recipe.rules)
 
 
 def _smoothing_record(factors: Factors) -> tuple[Shard, ...]:

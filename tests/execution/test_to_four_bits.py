@@ -15,7 +15,7 @@ TARGETS = {
     "signed": {"to": "int4", "block": "1x64", "signed_scales": True},
     "nvfp4": {"to": "nvfp4", "input_scale": 0.25},
     "modelopt": {"to": "nvfp4a16", "dialect": "modelopt"},
-    "mxfp4": {"to": "mxfp4"},
+    "mxfp4": {"to": "mxfp4", "engine": "vllm"},
     "w4afp8": {"to": "w4afp8"},
     "ascend-w4a8": {"to": "ascend-w4a8"},
     "ascend-mxfp4": {"to": "ascend-mxfp4"},
@@ -39,7 +39,7 @@ def errors_of(folder, **options):
 @pytest.mark.parametrize("name", TARGETS)
 @pytest.mark.parametrize("start", ["bf16", "fp8-block", "mxfp4"])
 def test_any_source_converts_and_verifies_whatever_the_bands_and_threads(moe, tmp_path, out, name, start, request):
-    convert(moe, first := tmp_path / "first", start)
+    convert(moe, first := tmp_path / "first", start, engine="vllm")
     convert(first, out, **TARGETS[name])
     assert errors_of(out, against=first) == []
     wanted, found = (weights(folder)[f"{EXPERT}.down_proj.weight"] for folder in (first, out))
@@ -176,8 +176,8 @@ def test_a_grid_of_large_groups_is_kept_although_smaller_ones_would_split_furthe
 @pytest.mark.parametrize(
     ("first", "second"),
     [
-        ({"to": "mxfp4"}, {"to": "nvfp4a16"}),
-        ({"to": "mxfp4"}, {"to": "ascend-mxfp4"}),
+        (TARGETS["mxfp4"], {"to": "nvfp4a16"}),
+        (TARGETS["mxfp4"], {"to": "ascend-mxfp4"}),
         ({"to": "int4", "block": "1x128"}, {"to": "int4", "block": "1x32"}),
         ({"to": "int4", "block": "1x128"}, {"to": "w4afp8"}),
         ({"to": "int4", "block": "1x32", "signed_scales": True}, {"to": "int4"}),

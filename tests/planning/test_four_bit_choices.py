@@ -5,7 +5,7 @@ import pytest
 from build import L, read, read_json, refused, write
 from loaders.audit import made_up_calibration
 
-from ckptconv import convert, iter_tensors, verify
+from ckptconv import calibrate, convert, evaluate, iter_tensors, verify
 
 QUERY, EXPERT = f"{L}.self_attn.q_proj", f"{L}.mlp.experts.1.down_proj"
 
@@ -23,7 +23,7 @@ def moe(folder, **sizes):
     [
         ("bf16", {"to": "int4"}, "bf16"),
         ("fp8-block", {"to": "int4"}, "fp8-block"),
-        ("fp8-channel", {"to": "mxfp4"}, "fp8-channel"),
+        ("fp8-channel", {"to": "mxfp4", "engine": "vllm"}, "fp8-channel"),
         ("ascend-w8a8-dynamic", {"to": "int4"}, "w8a8"),
         ("fp8-block", {"to": "nvfp4a16", "dialect": "modelopt"}, "bf16"),
         ("bf16", {"to": "w4afp8"}, "fp8-block"),
@@ -127,6 +127,37 @@ def test_measured_input_scales_reach_every_expert(source, tmp_path):
     result = convert(source, tmp_path / "w4afp8", "w4afp8", calibration=calibration)
     assert read(tmp_path / "w4afp8")[f"{EXPERT}.input_scale"].item() == pytest.approx(4 / 448, rel=0.01)
     assert result.notes == [] and "--calibration" in convert(source, tmp_path / "bare", "w4afp8").notes[0]
+
+
+@pytest.mark.parametrize(
+    ("experts", "start", "is_smoothed"), [(0, "bf16", True), (0, "mxfp4", False), (2, "fp8-block", False)]
+)
+def test_smoothing_is_left_out_where_it_would_only_round_again(source, tmp_path, out, experts, start, is_smoothed):
+    text = build.with_tokenizer(write(source, *build.model(experts=experts, layers=1)))
+    convert(source, first := tmp_path / "first", start)
+    calibrate(first, tmp_path / "calibration", text)
+    convert(first, out, "nvfp4", calibration=tmp_path / "calibration")
+    before, after = (dict(iter_tensors(folder))[f"{QUERY}.weight"] for folder in (first, out))
+    assert (out / "ckptconv" / "smoothing.safetensors").exists() == is_smoothed != before.equal(after)
+    assert verify(out, against=first).ok
+
+
+def test_eval_gives_nvfp4_its_four_bit_inputs(source, tmp_path):
+    text, scores = build.with_tokenizer(write(source, *build.model(layers=1))), {}
+    for name, options in {
+        "float": {"to": "nvfp4a16"},
+        "divides": {"to": "nvfp4", "input_scale": 0.125},
+        "multiplies": {"to": "nvfp4", "input_scale": 0.125, "dialect": "modelopt"},
+        "clipped": {"to": "nvfp4", "input_scale": 1e-5},
+    }.items():
+        convert(source, tmp_path / name, **options)
+        scores[name] = evaluate(tmp_path / name, source, text, max_tokens=256).kl
+    assert (
+        1.3 * scores["float"]
+        < scores["divides"]
+        == scores["multiplies"]
+        < min(3 * scores["float"], scores["clipped"] / 3)
+    )
 
 
 def test_a_w4afp8_release_with_input_scales_under_other_names_is_read(source, tmp_path, out):

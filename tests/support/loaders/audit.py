@@ -119,7 +119,7 @@ def _is_large(checkpoint, name):
 def made_up_calibration(source, path):
     """Every input has one range. Nothing is smoothed, so the weights stay comparable."""
     checkpoint = open_checkpoint(source)
-    ranges = {"smoothed": dict.fromkeys(("int8", "int8-asymmetric", "fp8"), (-3, 4, 0))}
+    ranges = dict.fromkeys(("smoothed", "plain"), dict.fromkeys(("int8", "int8-asymmetric", "fp8"), (-3, 4, 0)))
     inputs = {input_group(name): ranges for name in checkpoint.layers}
     content = {"fingerprint": fingerprint(checkpoint), "factors": {}, "inputs": inputs}
     path.parent.mkdir(exist_ok=True)
