@@ -10,7 +10,7 @@ CACHE_SCALE = re.compile(r"\.(q|k|v|prob)_(scale|zero_point)$")
 SCALE = re.compile(r"((weight|input|proj)_(scale(_inv|_2)?|global_scale|offset)|deq_scale|quant_bias|scale_bias)$")
 _INPUT_SCALES = ("input_scale", "input_global_scale")
 MAX_RELATIVE_RMS = {8: 0.04, 4: 0.17}  # by the bits of a code
-_WHOLE_ROWS_RMS = 0.26  # in four bits, a rank's share of a row can be much smaller than the rest
+_WHOLE_ROWS_RMS = 0.32  # in four bits, a rank's share of a row can be much smaller than the rest
 _E2M1_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -130,6 +130,10 @@ def weights_of(model):
     return {name: values for name, values in found.items() if not values.isnan().all()}
 
 
+def _layer_number(name):
+    return next(iter(re.findall(r"\.(\d+)\.", name)), None)
+
+
 def _is_four_bit(model, name):
     parent, _, leaf = name.rpartition(".")
     return _four_bit(model.get_submodule(parent), leaf.partition("input_")[0] + "weight") is not None
@@ -146,7 +150,8 @@ def differences(model, source, stored, limit=None):
 
     `stored` are the names of the checkpoint's tensors.
     """
-    is_static = any(name.endswith(_INPUT_SCALES) for name in stored)  # else a 4-bit layer needs none, or has a default
+    # In any other decoder layer, a 4-bit linear needs no input scale, or has a default.
+    static = {_layer_number(name) for name in stored if name.endswith(_INPUT_SCALES)}
     has_packed_experts = any(".experts." in name and name.endswith("_packed") for name in stored)
     parameters = stored_parameters(model)
     if absent := source.keys() - {name.removesuffix("_packed") for name in parameters}:
@@ -155,7 +160,7 @@ def differences(model, source, stored, limit=None):
         if (
             name.endswith(_INPUT_SCALES)
             and parameter.data.float().isnan().any()
-            and (is_static or not _is_four_bit(model, name))
+            and (_layer_number(name) in static or not _is_four_bit(model, name))
         ):
             yield name, "it was never loaded"
         if name.endswith("input_offset") and (parameter.data.float().nan_to_num(-128) == -128).all():

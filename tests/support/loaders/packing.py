@@ -50,7 +50,7 @@ def packed_settings(dialect, format, targets, skipped):
             "quant_method": dialect,
             "quant_algo": algorithm,
             "group_size": 16,
-            "ignore": ["lm_head"] * (len(targets) == 1),
+            "ignore": ["lm_head", "proj_out"] * (len(targets) == 1),
             "producer": producer,
         }
     name, weights = {

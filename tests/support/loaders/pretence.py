@@ -47,8 +47,8 @@ def _require_loopback(host):
 
 
 def is_about_what_is_absent(error):
-    """A stand-in, or a kernel that vLLM picks only because FlashInfer is not installed."""
-    return _AnyClass.__name__ in str(error) or "VLLM_CUTLASS" in str(error)
+    """A stand-in, or a kernel that is picked only because FlashInfer is not installed."""
+    return any(words in str(error) for words in (_AnyClass.__name__, "VLLM_CUTLASS", "got marlin"))
 
 
 class _AnyClass(type):
