@@ -20,6 +20,7 @@ from ckptconv.formats.compressed_tensors import CompressedTensors
 from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.gpt_oss import GptOss
+from ckptconv.formats.modelopt import ModelOpt
 from ckptconv.formats.modelslim import ModelSlim
 from ckptconv.formats.w4afp8 import W4afp8
 from ckptconv.model.config import whole_number, word
@@ -237,6 +238,13 @@ _WRITTEN = (
         lambda c: c.is_8_bit and c.is_expert and c.scheme.block == MX_BLOCK,
         _CT,
         harm=Harm.LACKS_FORMAT,
+    ),
+    Rule(
+        (SGLANG,),
+        "in this dialect it builds this model's tied head quantized, whatever the skip list says",
+        lambda _: True,
+        (ModelOpt,),
+        ("whisper",),
     ),
     Rule(
         (SGLANG,),

@@ -47,7 +47,7 @@ def search_for(scheme: Scheme) -> Search:
     """The trials include each scale that a group would have had if it was decoded from the same format."""
     rounding, element = scheme.scale_rounding, scheme.element
     if scheme.scale_dtype in EXPONENT_DTYPES:
-        return Search(element, (Trial(4, -1), Trial(4)), 4, *rounding)
+        return Search(element, (Trial(4, -1), Trial(4)), 1, *rounding)
     if scheme.scale_dtype == E4M3.dtype:
         return Search(element, tuple(Trial(6, offset) for offset in range(-1, 7)), 3, *rounding, E4M3.max_value)
     if scheme.block == PER_ROW:

@@ -16,6 +16,7 @@ from ckptconv.formats.catalog import FORMATS
 from ckptconv.formats.compressed_tensors import CompressedTensors as CT
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Layer
+from ckptconv.formats.modelopt import ModelOpt
 from ckptconv.formats.modelslim import ModelSlim
 from ckptconv.formats.w4afp8 import W4afp8
 from ckptconv.schemes import BF16, F32, Block
@@ -97,6 +98,7 @@ ROWS = [
         "INT4 experts only in a checkpoint", sglang(CT, "int4", EXPERT, beside=(QUERY, BLOCK)), beside=(QUERY, "float")
     ),
     row("drops the global scales", library(CT, "nvfp4a16", EXPERT), names=DOWN),
+    row("tied head quantized", sglang(ModelOpt, "nvfp4", config={"model_type": "whisper"}), dialect=CT),
     row("would end past", vllm(Fp8, BLOCK, GATE_UP, (448, 256)), shape=(480, 256)),
     row("other blocks than 128x128", vllm(Fp8, "64x64"), format=BLOCK),
     row("expands only FP8 there", vllm(CT, "w8a8", KEY), format=BLOCK),

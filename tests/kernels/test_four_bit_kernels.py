@@ -84,7 +84,7 @@ def trials_of(name, weight, overall):
     return [(peaks / divisor).bfloat16().float() for divisor in divisors]
 
 
-@pytest.mark.parametrize(("name", "emphasis"), [("int4", 16), ("nvfp4", 3), ("mxfp4", 4), ("ascend-w4a8", 100)])
+@pytest.mark.parametrize(("name", "emphasis"), [("int4", 16), ("nvfp4", 3), ("mxfp4", 1), ("ascend-w4a8", 100)])
 def test_the_search_keeps_the_trial_that_costs_least(name, emphasis):
     weight = random(64, 512)
     _, *scales = quantize(weight, name)
