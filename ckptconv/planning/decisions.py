@@ -53,11 +53,7 @@ class _Choice(NamedTuple):
 
 
 def decide(
-    source: Checkpoint,
-    recipe: Recipe,
-    writer: Writer | None,
-    dtype: Element,
-    calibrated: Calibrated | None,
+    source: Checkpoint, recipe: Recipe, writer: Writer | None, dtype: Element, calibrated: Calibrated | None
 ) -> dict[str, Decision]:
     """A decision for each of the source's layers. `dtype` is the output's."""
     return _Decider(source, recipe, writer, dtype, calibrated).decisions()
@@ -118,9 +114,9 @@ class _Decider:
         return decisions
 
     def _widen_groups(self, choices: dict[str, _Choice]) -> None:
-        for name, format in FORMATS.items():
-            is_open = format.groups and self._recipe.block not in format.groups
-            if layers := [self._source.layers[it] for it in choices if choices[it].format == name] if is_open else []:
+        for name, format in self._recipe.quantized_formats.items():
+            layers = [self._source.layers[layer] for layer, choice in choices.items() if choice.format == name]
+            if layers and format.groups and self._recipe.block not in format.groups:
                 scheme, parallel = self._schemes[name], self._recipe.serving.parallel
                 group = default_group(self._source, layers, scheme, format.groups, parallel)
                 self._schemes[name] = scheme._replace(block=group)
@@ -245,7 +241,8 @@ class _Decider:
         source = self._source
         quantized = (self._as_quantized(source.layers[n], c.format) for n, c in choices.items() if c.format in FORMATS)
         first = next(quantized, None)
-        if self._rest and not any(it.format == self._recipe.to or it.override for it in choices.values()):
+        is_asked = (it.override and (it.format or expert_of(name)) for name, it in choices.items())
+        if self._rest and not (any(it.format == self._recipe.to for it in choices.values()) or any(is_asked)):
             raise self._no_four_bit_experts(choices)
         if first is None:
             raise self._nothing_to_do(choices)

@@ -56,11 +56,7 @@ def policy_for(layer: Layer, scheme: Scheme, pieces: tuple[Piece, ...], *, signe
             return ScalePolicy(ScalesFrom.REFERENCE, own)
     elif _has_codes_for(layer, scheme, pieces):
         return COPIED
-    return (
-        ScalePolicy(ScalesFrom.SEARCH, signed=signed and scheme.activations == "float")
-        if scheme.packing
-        else FROM_PEAKS
-    )
+    return ScalePolicy(ScalesFrom.SEARCH, signed=signed) if scheme.packing else FROM_PEAKS
 
 
 def _has_codes_for(layer: Layer, scheme: Scheme, pieces: tuple[Piece, ...]) -> bool:

@@ -10,7 +10,7 @@ from ckptconv.engines.deployment import built_as_linears
 from ckptconv.engines.misplaced import misplaced_groups, requantized_groups
 from ckptconv.engines.names import LoaderNames
 from ckptconv.errors import Code, refusal
-from ckptconv.formats.catalog import FLOAT_FORMATS
+from ckptconv.formats.catalog import FLOAT_FORMATS, FORMATS
 from ckptconv.formats.dialect import Description, Output, Writer
 from ckptconv.formats.fp8 import Undeclared
 from ckptconv.formats.layer import NO_PARTS, FrozenParts, Layer
@@ -193,7 +193,7 @@ class _Drafter:
             chunks = 1  # the grid is the same without them
         if chunks != layer.chunks:
             layer = Layer(layer.name, NO_PARTS, layer.shape, None, layer.transposed, chunks)
-        scales = policy_for(layer, scheme, pieces, signed=self._signed_scales and scheme.element.is_integer)
+        scales = policy_for(layer, scheme, pieces, signed=self._signed_scales and bool(FORMATS[decision.format].groups))
         if scales is COPIED:
             dtypes = {writer.scale_dtype(scheme, piece.layer.scheme or scheme) for piece in pieces}
             scheme = scheme._replace(scale_dtype=dtypes.pop() if len(dtypes) == 1 else "F32")
