@@ -11,6 +11,7 @@ from benchmarks.peers import MSE, peer_command
 from benchmarks.timing import ckptconv, floor, heading, python, row, shard_sizes, timed
 
 SECTIONS = ("four-bit", "conversions", "start-up")
+BESIDE_THE_PEER = (("fp8", "int4"), ("bf16", "int4"), ("bf16", "nvfp4a16"))
 FROM_PYTHON = "import sys, ckptconv; ckptconv.convert(*sys.argv[1:], 'bf16')"
 
 
@@ -79,21 +80,16 @@ def four_bit(bench):
     conversion_heading("To 4 bits, with the search on, beside the peer's plain rounding")
     eight_bit = bench.compare("fp8 to w8a8", bench.work / "fp8", "--to", "w8a8")
     times = {}
-    for kind, target in (
-        ("fp8", "int4"),
-        ("fp8", "nvfp4a16"),
-        ("fp8", "mxfp4"),
-        ("bf16", "int4"),
-        ("bf16", "nvfp4a16"),
-    ):
+    for kind, target in (*BESIDE_THE_PEER, ("fp8", "nvfp4a16"), ("fp8", "mxfp4")):
         options = "--to", target, "--rule", f"*={target}"
-        times[kind, target] = bench.compare(f"{kind} to {target}", bench.work / kind, *options, pair=(kind, target))
+        pair = (kind, target) if (kind, target) in BESIDE_THE_PEER else None
+        times[kind, target] = bench.compare(f"{kind} to {target}", bench.work / kind, *options, pair=pair)
     for target in ("w4afp8", "ascend-w4a8"):
         times["fp8", target] = bench.compare(f"fp8 to {target}", bench.work / "fp8", "--to", target)
     ratios = (f"{target} {seconds / eight_bit:.1f}x" for (kind, target), seconds in times.items() if kind == "fp8")
     print(f"\nOver fp8 to w8a8: {', '.join(ratios)}")
-    small = checkpoints.repeated(bench.work / "small", (2048, 7168), 16, fp8=False, shard_bytes=1 << 27)
-    conversion_heading("0.5 GB, beside the peer's MSE observer")
+    small = checkpoints.repeated(bench.work / "small", (2048, 7168), 4, fp8=False, shard_bytes=1 << 26)
+    conversion_heading("0.1 GB, beside the peer's MSE observer")
     for target in ("int4", "nvfp4a16"):
         bench.compare(f"bf16 to {target}", small, "--to", target, pair=("bf16", target), weights=MSE)
 

@@ -35,6 +35,7 @@ FOUR_BIT = [
     ("b200", {"to": "nvfp4", "input_scale": 1, "dialect": "modelopt"}),
 ]
 FOUR_BIT_FOR_NPUS = [("910b", {"to": "ascend-w4a8"}), ("950", {"to": "ascend-mxfp4"}), ("910b", {"to": "ascend-w4a8"})]
+CANNOT_BE_POSED = ("sglang", "b200", "DeepseekV3ForCausalLM")  # it queries a real driver through NVML
 EACH_ENGINE = [pytest.param(engine, marks=pytest.mark.xdist_group(engine)) for engine in audit.CARDS]
 
 
@@ -64,14 +65,16 @@ def test_every_rank_gets_the_stored_weights_in_each_four_bit_format(engine, work
     with ExitStack() as stack:
         judges = {card: stack.enter_context(Judge(engine, card)) for card in audit.CARDS[engine]}
         for name in ("LlamaForCausalLM", "DeepseekV3ForCausalLM"):
-            convert(tiny_models.cached(name, "aligned", work), release := tmp_path / name, "fp8-block")
+            convert(tiny_models.cached(name, "four heads", work), release := tmp_path / name, "fp8-block")
             for number, (card, options) in enumerate(FOUR_BIT_FOR_NPUS if engine == "vllm-ascend" else FOUR_BIT):
-                if options["to"] != "w4afp8" or name != "LlamaForCausalLM":
-                    out, floats = tmp_path / f"{name}-{number}", tmp_path / f"{name}-{number}-bf16"
-                    convert(release, out, engine=engine, gpu=card, tp=2, **options)
-                    convert(out, floats, "bf16", engine=engine)
-                    answers = judges[card].check_every_rank(out, floats, 2, ep=number % 3 == 2 and "Deep" in name)
-                    assert [answer["outcome"] for answer in answers] == ["loads"] * 2, (name, options, answers)
+                has_no_experts_for_it = options["to"] == "w4afp8" and name == "LlamaForCausalLM"
+                if has_no_experts_for_it or (engine, card, name) == CANNOT_BE_POSED:
+                    continue
+                out, floats = tmp_path / f"{name}-{number}", tmp_path / f"{name}-{number}-bf16"
+                convert(release, out, engine=engine, gpu=card, tp=2, **options)
+                convert(out, floats, "bf16", engine=engine)
+                answers = judges[card].check_every_rank(out, floats, 2, ep=number % 3 == 2 and "Deep" in name)
+                assert [answer["outcome"] for answer in answers] == ["loads"] * 2, (name, options, answers)
 
 
 def _swap(tensors, first, second):

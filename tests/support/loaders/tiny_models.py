@@ -36,6 +36,8 @@ SIZES = {
     "cut by ranks": Sizes(4, 2, 64, 384, 384),  # Qwen3-30B-A3B's 768 on four ranks
     "ragged hidden": Sizes(5, 5, 64, 480, 224),  # SmolLM2's 576; gpt-oss's 2,880
 }
+# DeepSeek's heads are 192 wide, so each of two ranks needs a pair of them to hold whole blocks.
+_ALL_SIZES = SIZES | {"four heads": Sizes(4, 4, 128, 512, 512)}
 _TASKS = "CAUSAL_LM IMAGE_TEXT_TO_TEXT MULTIMODAL_LM SPEECH_SEQ_2_SEQ SEQ_TO_SEQ_CAUSAL_LM"
 _MOST_WEIGHTS = 40_000_000
 _EXPERTS = 4
@@ -117,7 +119,7 @@ def _particular(settings, sizes):
 def build(name, sizes, folder):
     """Every row and every 32 columns has a size of its own, so that a misplaced scale shows."""
     cls = getattr(transformers, name)
-    settings = _particular(_shrunk(cls.config_class().to_dict(), SIZES[sizes], is_tower=False), SIZES[sizes])
+    settings = _particular(_shrunk(cls.config_class().to_dict(), _ALL_SIZES[sizes], is_tower=False), _ALL_SIZES[sizes])
     with torch.device("meta"):
         model = cls._from_config(cls.config_class.from_dict(settings), dtype=torch.bfloat16)
     if (count := model.num_parameters()) > _MOST_WEIGHTS:
@@ -129,7 +131,7 @@ def build(name, sizes, folder):
     model.generation_config = transformers.GenerationConfig()
     model.save_pretrained(folder)
     # transformers drops the settings that it has renamed, which engines still read.
-    (folder / "config.json").write_text(json.dumps(_particular(config_of(folder), SIZES[sizes])))
+    (folder / "config.json").write_text(json.dumps(_particular(config_of(folder), _ALL_SIZES[sizes])))
     if rewrite := AS_RELEASED.get(model.config.model_type):
         file = folder / "model.safetensors"
         save_file(dict(rewrite(*item) for item in load_file(file).items()), file, {"format": "pt"})
