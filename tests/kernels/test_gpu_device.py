@@ -123,7 +123,7 @@ def test_asking_for_an_absent_gpu_is_an_error_and_not_a_fallback(source, out):
 def test_the_kernels_compile_ahead_of_time(target):
     done = run_compiled(ROOT / "tests" / "support" / "compile_ahead.py", *target.split())
     assert done.returncode == 0, done.stderr[-3000:]
-    assert set(done.stdout.split()) == {"rescale", "measure", "choose_scales", "unpack"}
+    assert set(done.stdout.split()) == {"rescale", "measure", "choose_scales", "search", "unpack"}
 
 
 @triton.jit(do_not_specialize=["first"])

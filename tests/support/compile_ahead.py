@@ -7,7 +7,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ckptconv.formats.catalog import FORMATS
-from ckptconv.kernels import gpu
+from ckptconv.kernels import gpu, gpu_tiles
 from ckptconv.kernels.interface import Grid
 from ckptconv.kernels.search import search_for
 from ckptconv.schemes import BF16, CODES, COLUMN_PAIRS, DEFAULT_BLOCK, F16, F32, INT8, ROW_PAIRS
@@ -40,6 +40,8 @@ def zeros(element):
 
 
 gpu.launch = compile_instead
+# Host memory would get the interpreter's tile, which takes minutes to compile.
+gpu_tiles.groups_to_search = lambda size, tile=gpu_tiles.groups_to_search, **_: tile(size, is_interpreted=False)
 device, scales = gpu.Gpu(torch.device("cpu")), torch.ones(2, 4)
 for element, wide in zip(CODES.values(), (BF16, F16, F32, BF16, BF16), strict=True):
     device.decode(
