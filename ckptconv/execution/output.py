@@ -63,7 +63,7 @@ class MatrixOutput:
         self._row_scales: list[HostArray] = []
         parts = job.target.parts
         # Ascend derives tensors from the sums of each row's codes, or of equal slices of them.
-        self._slices = parts["scale_bias"].numel // target.rows if "scale_bias" in parts else int("deq_scale" in parts)
+        self._slices = job.target.row_slices if "scale_bias" in parts or "deq_scale" in parts else 0
         self._sums = np.zeros(len(rows) * self._slices, np.int32)
         self.second_level: SecondLevel | None = None
 

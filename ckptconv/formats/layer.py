@@ -207,6 +207,11 @@ class Layer(NamedTuple):
         length = self.chunks * rows
         return Window(tensor, (expert * cols * length + chunk * rows) * itemsize, length * itemsize, transposed=True)
 
+    @property
+    def row_slices(self) -> int:
+        """The equal slices of each row that have their own `scale_bias`."""
+        return self.parts["scale_bias"].numel // self.rows if "scale_bias" in self.parts else 1
+
     def whole(self) -> Piece:
         return Piece(self.name, self, 0, self.rows)
 

@@ -204,8 +204,7 @@ def _check_writable(reference: Checkpoint) -> None:
 def _can_be_written(layer: Layer, scheme: Scheme, *, is_for_npu: bool) -> bool:
     if is_for_npu:
         # A dynamic layer's offsets are zeros. What the others derive from their weights cannot be copied.
-        slices = layer.parts["scale_bias"].numel // layer.rows if "scale_bias" in layer.parts else 1
-        if scheme.activations != "dynamic" or not slices or layer.cols % slices:
+        if scheme.activations != "dynamic" or not layer.row_slices or layer.cols % layer.row_slices:
             return False
         scheme = scheme._replace(zero_point=False)
     is_stacked = len(layer.shape) > 2 and scheme.second_scale

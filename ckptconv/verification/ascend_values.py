@@ -35,7 +35,7 @@ def check_static(checkpoint: Checkpoint, layer: Layer, rows: range, sums: HostAr
 def check_scale_bias(layer: Layer, reader: BandReader) -> Iterator[Fault]:
     """W4A8's kernel shifts its inputs, and adds this back: 8 times the sum of each row's weights."""
     stored, rows = layer.parts["scale_bias"], range(min(layer.rows, _SAMPLED_ROWS))
-    slices = stored.numel // layer.rows
+    slices = layer.row_slices
     if stored.dtype not in FLOATS or not slices or stored.numel % layer.rows:
         yield Fault(Code.SCALE_BIAS, stored.name, f"{stored.name} does not fit its weight", CONVERT_AGAIN)
         return
