@@ -10,8 +10,8 @@ __version__ = "0.1.0"
 if TYPE_CHECKING:
     from ckptconv.calibration.calibrate import calibrate
     from ckptconv.calibration.evaluate import evaluate
+    from ckptconv.conversion import convert
     from ckptconv.errors import CkptconvError
-    from ckptconv.execution.api import convert
     from ckptconv.inspection.api import inspect
     from ckptconv.tensors.dequantizing import dequantize
     from ckptconv.tensors.fused import fused_experts
@@ -38,7 +38,7 @@ __all__ = [
 _HOMES = {
     "CkptconvError": "errors",
     "calibrate": "calibration.calibrate",
-    "convert": "execution.api",
+    "convert": "conversion",
     "dequantize": "tensors.dequantizing",
     "dequantize_stream": "tensors.stream",
     "evaluate": "calibration.evaluate",

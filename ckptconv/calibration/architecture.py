@@ -18,7 +18,7 @@ from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.engines.catalog import TRANSFORMERS
 from ckptconv.errors import CkptconvError, Code, refusal, require_extra
 from ckptconv.model.config import CONFIG_NAME
-from ckptconv.storage.files import Location, read_bytes
+from ckptconv.storage.files import Location, io_failure, read_bytes
 from ckptconv.storage.jsonfile import encode_json
 
 _TOKENIZER_FILES = ("tokenizer", "special_tokens", "added_tokens", "vocab", "merges", "spiece", "tekken")
@@ -56,6 +56,8 @@ def model_failures(checkpoint: Checkpoint) -> Iterator[None]:
         yield
     except CkptconvError:
         raise
+    except OSError as error:
+        raise io_failure("use", error.filename or checkpoint.folder.location, error) from error
     except Exception as error:
         location, version = checkpoint.folder.location, _transformers().__version__
         message = f"transformers {version} cannot run {location}: {type(error).__name__}: {error!s:.300}"

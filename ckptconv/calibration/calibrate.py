@@ -60,7 +60,22 @@ def calibrate(
     path = _destination(output, checkpoint)
     with model_failures(checkpoint):
         tokens = token_batch(checkpoint, text, max_tokens)
-        model = StreamedModel(checkpoint, resolved)
+    groups, smoothed = measure(checkpoint, tokens, path, resolved, progress)
+    notes = []
+    if tokens.numel() < min(_ENOUGH_TOKENS, max_tokens // 2):
+        notes.append(
+            "So few tokens make ranges that real inputs will exceed. "
+            "Give about 8,000, like those that the model will see."
+        )
+    return Calibrated(os.fspath(output), tokens.numel(), groups, smoothed, time.perf_counter() - started, notes)
+
+
+def measure(
+    checkpoint: Checkpoint, tokens: torch.Tensor, path: Path, device: str, progress: Callable[[int, int], None] | None
+) -> tuple[int, int]:
+    """Write the calibration file. Returns how many inputs were measured, and how many of those are smoothed."""
+    with model_failures(checkpoint):
+        model = StreamedModel(checkpoint, device)
         *earlier, last = in_passes(tokens)
         recorder, count = _Recorder(model, tokens), counting(progress, (len(earlier) + 1) * len(model.layers))
         for batch in earlier:
@@ -77,16 +92,8 @@ def calibrate(
     try:
         write_whole(path, safetensors.torch.save(recorder.tensors, metadata_for(CALIBRATION, content)))
     except OSError as error:
-        raise io_failure("write", output, error) from error
-    notes = []
-    if tokens.numel() < min(_ENOUGH_TOKENS, max_tokens // 2):
-        notes.append(
-            "So few tokens make ranges that real inputs will exceed. "
-            "Give about 8,000, like those that the model will see."
-        )
-    return Calibrated(
-        os.fspath(output), tokens.numel(), len(recorder.inputs), recorder.smoothed, time.perf_counter() - started, notes
-    )
+        raise io_failure("write", path, error) from error
+    return len(recorder.inputs), recorder.smoothed
 
 
 def _destination(output: Location, checkpoint: Checkpoint) -> Path:

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 import torch
 
 from ckptconv.calibration.streamed import StreamedModel
+from ckptconv.formats.dialect import InputScale
 from ckptconv.formats.layer import Layer, Piece
 from ckptconv.model.groups import expert_of
 from ckptconv.planning.plan import TensorJob
-from ckptconv.schemes import E4M3, FP4, INT8, PER_TENSOR, SMALLEST_SCALE, Scheme, SecondScale
+from ckptconv.planning.static import stored_input_scale
+from ckptconv.schemes import E4M3, FP4, INT8, PER_TENSOR, SMALLEST_SCALE, Scheme
 from ckptconv.tensors.torch_types import TORCH_DTYPES
 
 _EXACT_COLUMNS = 1024  # float32 adds this many products of two int8s exactly
@@ -19,6 +21,15 @@ _EXACT_COLUMNS = 1024  # float32 adds this many products of two int8s exactly
 def quantizes_inputs(scheme: Scheme) -> bool:
     """As on the newest hardware. Older GPUs leave the inputs of FP4 layers in float."""
     return scheme.activations != "float"
+
+
+def rounded_inputs(inputs: torch.Tensor, scheme: Scheme, static: InputScale | None) -> torch.Tensor:
+    """What a layer's weights are multiplied by, once its inputs have been quantized."""
+    if not quantizes_inputs(scheme):
+        return inputs
+    if scheme.inputs_as == FP4:
+        return _to_fp4(inputs, scheme.block.cols, static.scale if static else None)
+    return _static(inputs, scheme, static) if static else _dynamic(inputs, scheme)
 
 
 class Emulation:
@@ -59,27 +70,15 @@ class Emulation:
             scheme.activations == "mix" and self._decode and not expert_of(piece.name)
         )
         is_ascend = self._model.checkpoint.dialect.is_for_npu and scheme.element == INT8
-        if not quantizes_inputs(scheme):
-            output = inputs @ weight.T
-        elif scheme.inputs_as == FP4:
-            overall = self._stored(layer, "input_scale").get("input_scale")
-            if overall is not None and scheme.second_scale is SecondScale.DIVIDES:
-                overall = 1 / overall
-            output = _to_fp4(inputs, scheme.block.cols, None if overall is None else overall.float().max()) @ weight.T
-        elif is_ascend and is_static:
+        if is_ascend and is_static:
             return self._as_loaded(self._ascend_static(layer, inputs))  # its bias is inside quant_bias
-        elif is_ascend:
+        if is_ascend and quantizes_inputs(scheme):
             stored, (codes, step) = self._stored(layer, "weight", "scale"), _int8_per_token(inputs)
             output = (
                 _integer_product(codes, stored["weight"]).float() * self._as_loaded(stored["scale"].flatten()) * step
             )
-        elif is_static:
-            stored = self._stored(layer, "input_scale", "input_zero_point")
-            output = (
-                _static(inputs, scheme, stored["input_scale"].float().max(), stored.get("input_zero_point")) @ weight.T
-            )
         else:
-            output = _dynamic(inputs, scheme) @ weight.T
+            output = rounded_inputs(inputs, scheme, stored_input_scale(layer) if is_static else None) @ weight.T
         return self._as_loaded(output if bias is None else output + bias)
 
     def _ascend_static(self, layer: Layer, inputs: torch.Tensor) -> torch.Tensor:
@@ -102,11 +101,11 @@ def _int8_per_token(inputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return (inputs / step).round(), step
 
 
-def _to_fp8(inputs: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+def _to_fp8(inputs: torch.Tensor, scale: torch.Tensor | float) -> torch.Tensor:
     return (inputs / scale).clamp(-E4M3.max_value, E4M3.max_value).to(torch.float8_e4m3fn).float() * scale
 
 
-def _to_fp4(inputs: torch.Tensor, width: int, overall: torch.Tensor | None) -> torch.Tensor:
+def _to_fp4(inputs: torch.Tensor, width: int, overall: float | None) -> torch.Tensor:
     """Each group's scale is an e4m3 times `overall`, or with none, a power of two."""
     groups = inputs.reshape(*inputs.shape[:-1], -1, width)
     wanted = groups.abs().amax(-1, keepdim=True) / FP4.max_value
@@ -116,10 +115,10 @@ def _to_fp4(inputs: torch.Tensor, width: int, overall: torch.Tensor | None) -> t
     return ((quotients / steps).round() * steps * scales).flatten(-2)
 
 
-def _static(inputs: torch.Tensor, scheme: Scheme, scale: torch.Tensor, zero_point: torch.Tensor | None) -> torch.Tensor:
+def _static(inputs: torch.Tensor, scheme: Scheme, static: InputScale) -> torch.Tensor:
+    scale, zero = static
     if not scheme.inputs_as.is_integer:
         return _to_fp8(inputs, scale)
-    zero = 0.0 if zero_point is None else float(zero_point.flatten()[0])
     return ((inputs / scale).round().add(zero).clamp(-128, 127) - zero) * scale
 
 

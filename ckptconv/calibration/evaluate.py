@@ -79,7 +79,7 @@ def evaluate(
             found = {name: model.hidden_states(batch, path, counted) for name, path in paths.items()}
             with reference.running(plain_linear, head_only=True):
                 for name, path in paths.items():
-                    sums[name] += _sums(batch, (reference, wanted), (model, found[name]), path)
+                    sums[name] += score_sums(batch, (reference, wanted), (model, found[name]), path)
     _check_all_emulated(converted, next(iter(paths.values())))
     scores = [_score(name, own / tokens[:, 1:].numel(), converted) for name, own in sums.items()]
     worst = max(score.kl for score, _ in scores)
@@ -88,7 +88,7 @@ def evaluate(
     )
 
 
-def _sums(
+def score_sums(
     tokens: torch.Tensor, reference: tuple[StreamedModel, Any], converted: tuple[StreamedModel, Any], path: Emulation
 ) -> torch.Tensor:
     """Of the two losses, the divergence and the agreement. One sequence at a time, since logits are large."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,14 +15,14 @@ from torch.overrides import TorchFunctionMode
 from ckptconv.calibration.architecture import WITHOUT_RUNNING, empty_model, renamer, tied_weights
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.errors import Code, refusal, show_shape
+from ckptconv.formats.calibration_file import Factors
 from ckptconv.formats.layer import NO_PARTS, Layer, Piece
 from ckptconv.kernels import devices
 from ckptconv.model.groups import decoder_layer, expert_of
 from ckptconv.planning import layouts
-from ckptconv.planning.jobs import float_job
-from ckptconv.planning.plan import Job, TensorJob
+from ckptconv.planning.jobs import float_job, smoothed, tensor_job
+from ckptconv.planning.plan import Job
 from ckptconv.schemes import F32, FLOATS
-from ckptconv.storage.headers import Tensor
 from ckptconv.tensors.loading import load
 
 # Computes a linear: the stored matrices that it stands for, its input, its float32 weight and its bias.
@@ -50,9 +51,23 @@ def counting(progress: Callable[[int, int], None] | None, total: int) -> AroundL
     return counted
 
 
+@contextmanager
+def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """Within this, calling the module calls `wrapper`, with what it would have called and the arguments."""
+    earlier = vars(module).get("forward")
+    module.forward = partial(wrapper, module.forward)
+    try:
+        yield
+    finally:
+        del module.forward
+        if earlier:
+            module.forward = earlier
+
+
 class StreamedModel:
-    def __init__(self, checkpoint: Checkpoint, device: str) -> None:
-        self.checkpoint, self._device = checkpoint, device
+    def __init__(self, checkpoint: Checkpoint, device: str, factors: Factors | None = None) -> None:
+        """With `factors`, it has the weights that smoothing gives it."""
+        self.checkpoint, self.device_name, self._factors = checkpoint, device, factors or {}
         self.device = devices.torch_device(device)
         self.model = empty_model(checkpoint, self.device)
         self._blank = dict(self.model.state_dict(keep_vars=True))
@@ -62,6 +77,7 @@ class StreamedModel:
         # By `id` of a parameter: what it is in the checkpoint. A stack of experts is never loaded whole.
         self._loaded: dict[int, str] = {}
         self._stacks = {id(self._blank[name]): name for name in self._pieces if self._is_lazy(name)}
+        self._last_expert: dict[tuple[str, int], torch.Tensor] = {}
         modules = dict(self.model.named_modules())
         stack = self._decoder_stack(modules)
         self.layers = {f"{stack}.{name}": layer for name, layer in modules[stack].named_children()}
@@ -100,11 +116,11 @@ class StreamedModel:
             arranged += [] if checkpoint.is_mtp(parent) else layouts.stacked(checkpoint, parent, members)
         for found in arranged:
             if (name := rename(found.float_name)) in self._blank:
-                self._jobs[name] = float_job(found, F32)
+                self._jobs[name] = float_job(found._replace(pieces=smoothed(found.pieces, self._factors)), F32)
                 self._pieces[name] = tuple(linear for piece in found.pieces for linear in piece.layer.linears())
         for tensor in checkpoint.others:
             dtype = F32.dtype if tensor.dtype in FLOATS else tensor.dtype
-            self._jobs[rename(tensor.name)] = TensorJob(Tensor(tensor.name, dtype, tensor.shape), tensor)
+            self._jobs[rename(tensor.name)] = tensor_job(tensor, dtype, self._factors)
         for tied, original in tied_weights(self.model).items():
             if tied not in self._jobs and original in self._jobs:
                 self._jobs[tied] = self._jobs[original]
@@ -128,7 +144,7 @@ class StreamedModel:
         return self._pieces[name][0].name if name in self._pieces else self._jobs[name].weight.name
 
     def read(self, jobs: list[Job]) -> list[torch.Tensor]:
-        return [tensor for _, tensor in load(jobs, self._device)]
+        return [tensor for _, tensor in load(jobs, self.device_name)]
 
     def _set(self, name: str, tensor: torch.Tensor) -> None:
         owner, _, leaf = name.rpartition(".")
@@ -155,19 +171,26 @@ class StreamedModel:
                 del self._loaded[id(tensor)]
                 self._set(name, self._blank[name])
 
-    @contextmanager
-    def _streaming(self, module: nn.Module, names: list[str], around: AroundLayer | None) -> Iterator[None]:
-        forward = module.forward
+    def holding(self, module: str) -> AbstractContextManager[None]:
+        """Within this, the module has its weights, but for stacks of experts."""
+        return self._holding(self._names(module, recurse=True))
 
-        def streamed(*args: Any, **kwargs: Any) -> Any:
+    def expert_modules(self, layer: str) -> dict[str, list[Piece]]:
+        """The layer's modules that run routed experts one at a time, and the stored matrices of each."""
+        found: dict[str, list[Piece]] = {}
+        for name in self._stacks.values():
+            if name.startswith(f"{layer}."):
+                found.setdefault(name.rpartition(".")[0], []).extend(self._pieces[name])
+        return found
+
+    def _streaming(
+        self, module: nn.Module, names: list[str], around: AroundLayer | None
+    ) -> AbstractContextManager[None]:
+        def streamed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with self._holding(names):
                 return around(module, lambda: forward(*args, **kwargs)) if around else forward(*args, **kwargs)
 
-        module.forward = streamed
-        try:
-            yield
-        finally:
-            del module.forward
+        return wrapped(module, streamed)
 
     def _watched(self, weight: torch.Tensor) -> tuple[Sequence[Piece], torch.Tensor] | None:
         """The stored matrices behind a linear's weight, and its values."""
@@ -178,12 +201,21 @@ class StreamedModel:
         count = len(self._pieces[name]) // len(self._blank[name])
         expert = int(weight.storage_offset()) // weight.numel()
         pieces = self._pieces[name][expert * count : (expert + 1) * count]
-        arranged = layouts.Arranged(Layer(name, NO_PARTS, tuple(weight.shape)), pieces, name)
-        return pieces, self.read([float_job(arranged, F32)])[0]
+        if (name, expert) not in self._last_expert:  # calibrated rounding runs one expert many times in a row
+            self._last_expert = {
+                key: values
+                for key, values in self._last_expert.items()
+                if key[1] == expert and key[0].rpartition(".")[0] == name.rpartition(".")[0]
+            }
+            arranged = layouts.Arranged(
+                Layer(name, NO_PARTS, tuple(weight.shape)), smoothed(pieces, self._factors), name
+            )
+            self._last_expert[name, expert] = self.read([float_job(arranged, F32)])[0]
+        return pieces, self._last_expert[name, expert]
 
     @contextmanager
-    def running(self, linear: Linear, around: AroundLayer | None = None, *, head_only: bool = False) -> Iterator[None]:
-        """Within this, the model can be called. Every stored linear goes through `linear`."""
+    def intercepting(self, linear: Linear) -> Iterator[None]:
+        """Within this, every stored linear goes through `linear`."""
         watched = self._watched
 
         class Interception(TorchFunctionMode):
@@ -192,6 +224,12 @@ class StreamedModel:
                     return linear(found[0], args[0], found[1], args[2] if len(args) > 2 else (kwargs or {}).get("bias"))
                 return function(*args, **(kwargs or {}))
 
+        with torch.no_grad(), Interception():
+            yield
+
+    @contextmanager
+    def outer_modules(self, *, head_only: bool = False) -> Iterator[None]:
+        """Within this, the modules outside the decoder layers can be called."""
         with ExitStack() as stack:
             base = set(self.model.base_model.modules())
             for name, module in self._outer.items():
@@ -202,10 +240,16 @@ class StreamedModel:
                     stack.enter_context(self._holding(names))
                 else:
                     stack.enter_context(self._streaming(module, names, None))
+            yield
+
+    @contextmanager
+    def running(self, linear: Linear, around: AroundLayer | None = None, *, head_only: bool = False) -> Iterator[None]:
+        """Within this, the model can be called. Every stored linear goes through `linear`."""
+        with ExitStack() as stack:
+            stack.enter_context(self.outer_modules(head_only=head_only))
             for name, layer in () if head_only else self.layers.items():
                 stack.enter_context(self._streaming(layer, self._names(name, recurse=True), around))
-            stack.enter_context(torch.no_grad())
-            stack.enter_context(Interception())
+            stack.enter_context(self.intercepting(linear))
             yield
 
     def hidden_states(self, tokens: torch.Tensor, linear: Linear, around: AroundLayer | None = None) -> Any:

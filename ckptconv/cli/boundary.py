@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import datetime
 import functools
+import math
 import os
 import signal
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import typer
 
@@ -18,6 +21,7 @@ from ckptconv.cli.text import console, print_json, say
 from ckptconv.errors import SHOWN_FAULTS, CkptconvError, Fault
 
 _SHOWN_ALIKE = 2
+_SECONDS_BETWEEN_LINES = 60
 
 
 @contextmanager
@@ -78,27 +82,57 @@ def _varied(error: CkptconvError) -> list[Fault]:
     return shown
 
 
+class _Bars:
+    """Draws on stderr, one step of the work after another."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack, self._description = stack, ""
+
+    def __call__(self, description: str, done: int, total: int, *, in_bytes: bool = False) -> None:
+        from rich import progress
+
+        if description != self._description:
+            self._stack.close()
+            sizes = progress.DownloadColumn(), progress.TransferSpeedColumn()
+            amounts: tuple[progress.ProgressColumn, ...] = sizes if in_bytes else (progress.MofNCompleteColumn(),)
+            bar = progress.Progress(
+                description,
+                progress.BarColumn(),
+                *amounts,
+                progress.TimeRemainingColumn(),
+                console=console(stderr=True),
+                transient=True,
+                redirect_stdout=False,
+                speed_estimate_period=30 if in_bytes else math.inf,  # one layer may take an hour
+            )
+            self._bar, self._description = self._stack.enter_context(bar), description
+            self._task = bar.add_task(description, total=total, completed=done)  # so that the rate leaves that out
+        self._bar.update(self._task, completed=done, total=total)
+
+
+class _Lines:
+    """For a log: a line now and then, through work that is counted in layers and may take hours."""
+
+    def __init__(self) -> None:
+        self._starts: dict[str, tuple[float, int]] = {}
+        self._latest = time.monotonic()
+
+    def __call__(self, description: str, done: int, total: int, *, in_bytes: bool = False) -> None:
+        now = time.monotonic()
+        started, first = self._starts.setdefault(description, (now, done))
+        if not in_bytes and first < done < total and now - self._latest >= _SECONDS_BETWEEN_LINES:
+            left = datetime.timedelta(seconds=round((now - started) / (done - first) * (total - done)))
+            say(f"{description}: {done} of {total} layers, {left} left.", stderr=True)
+            self._latest = now
+
+
 @contextmanager
-def progress_bar(description: str, *, in_bytes: bool = True) -> Iterator[Callable[[int, int], None] | None]:
-    """A callback that draws on stderr; None where that is no terminal."""
-    if not sys.stderr.isatty():
-        yield None
-        return
-    from rich import progress
+def progress_bars() -> Iterator[_Bars | _Lines]:
+    with ExitStack() as stack:
+        yield _Bars(stack) if sys.stderr.isatty() else _Lines()
 
-    amounts: tuple[progress.ProgressColumn, ...] = (
-        (progress.DownloadColumn(), progress.TransferSpeedColumn()) if in_bytes else (progress.MofNCompleteColumn(),)
-    )
-    columns = (progress.BarColumn(), *amounts, progress.TimeRemainingColumn())
-    with progress.Progress(
-        description, *columns, console=console(stderr=True), transient=True, redirect_stdout=False
-    ) as bar:
-        tasks: list[progress.TaskID] = []
 
-        def advance(done: int, total: int) -> None:
-            if not tasks:  # starting from what was resumed keeps the rate true
-                tasks.append(bar.add_task(description, total=total, completed=done))
-            else:
-                bar.update(tasks[0], completed=done, total=total)
-
-        yield advance
+@contextmanager
+def progress_bar(description: str, *, in_bytes: bool = True) -> Iterator[Callable[[int, int], None]]:
+    with progress_bars() as bars:
+        yield functools.partial(bars, description, in_bytes=in_bytes)

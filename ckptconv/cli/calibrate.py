@@ -9,14 +9,12 @@ from ckptconv.cli import FOUND_FAULT, options
 from ckptconv.cli.boundary import progress_bar, reporting
 from ckptconv.cli.text import count, print_json, say, table
 
-MaxTokens = Annotated[int, Option(metavar="N", help="Use at most this many tokens of the text.")]
-
 
 def calibrate(
     source: options.Source,
     output: Annotated[str, Argument(metavar="OUT.safetensors", help="The calibration file to write.")],
     text: options.Text,
-    max_tokens: MaxTokens = 8192,
+    max_tokens: options.MaxTokens = 8192,
     device: options.Device = "auto",
     as_json: options.AsJson = False,
 ) -> None:
@@ -49,7 +47,7 @@ def evaluate(
     against: Annotated[str, Option(metavar="SRC", help="The model that it was converted from.")],
     text: options.Text,
     max_kl: Annotated[float | None, Option(metavar="X", help="Exit 1 if any path's KL divergence is higher.")] = None,
-    max_tokens: MaxTokens = 2048,
+    max_tokens: options.MaxTokens = 2048,
     device: options.Device = "auto",
     as_json: options.AsJson = False,
 ) -> None:

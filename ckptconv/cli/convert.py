@@ -1,16 +1,17 @@
 """`convert`, `fp8-to-bf16` and `formats`."""
 
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
 from ckptconv.cli import options
-from ckptconv.cli.boundary import progress_bar, reporting
+from ckptconv.cli.boundary import progress_bars, reporting
 from ckptconv.cli.text import count, print_json, say, table
 from ckptconv.units import show_size
 
 if TYPE_CHECKING:
-    from ckptconv.execution.summary import Conversion
+    from ckptconv.execution.summary import Conversion, Rounding
 
 _ELEMENT_WORDS = {"float8_e4m3fn": "e4m3", "float4_e2m1fn": "e2m1"}
 
@@ -73,6 +74,10 @@ def convert(
         float | None, Option(metavar="X", help="Fix the input scales of nvfp4 or w4afp8, with no calibration.")
     ] = None,
     expert_grid: options.ExpertGrid = None,
+    text: Annotated[
+        str | None, Option(metavar="FILE", help="Sample text to fit the rounding on, and to measure input scales on.")
+    ] = None,
+    max_tokens: options.MaxTokens = 32768,
     calibration: Annotated[str | None, Option(metavar="FILE", help="From `ckptconv calibrate`.")] = None,
     no_smooth: Annotated[bool, Option("--no-smooth", help="Leave out the calibration's smoothing.")] = False,
     max_static_error: Annotated[
@@ -96,6 +101,7 @@ def convert(
       ckptconv convert model-fp8/ out/ --to w8a8 --keep '*.o_proj'
       ckptconv convert model/ out/ --to fp8-block --engine sglang --tp 8
       ckptconv convert model-fp8/ out/ --to int4
+      ckptconv convert model-fp8/ out/ --to int4 --text samples.txt
       ckptconv convert tuned/ tuned-fp8/ --like model-fp8/
     """
     arguments: dict[str, Any] = locals() | {"keep": keep or (), "rules": rules or (), "smooth": not no_smooth}
@@ -105,10 +111,11 @@ def convert(
 
 def _run(as_json: bool, **arguments: Any) -> None:
     with reporting(as_json=as_json, resumes=not arguments["dry_run"]):
-        from ckptconv.execution.api import convert
+        from ckptconv.conversion import convert
 
-        with progress_bar("Converting") as progress:
-            result = convert(**arguments, progress=progress)
+        with progress_bars() as bars:
+            written = partial(bars, "Converting", in_bytes=True)
+            result = convert(**arguments, progress=written, layer_progress=bars)
         if as_json:
             print_json({"ok": True, **vars(result)})
         else:
@@ -140,12 +147,27 @@ def _show(result: "Conversion") -> None:
             kept = "the update on average" if found.update_kept is None else f"{found.update_kept:.0%} of the update"
             layers = count(found.tuned_layers, "layer")
             say(f"    {layers} with a light fine-tune: rounded without bias, which keeps {kept}")
+    if result.rounding:
+        _show_rounding(result.rounding)
     if loading := [found.release for found in result.engines if found.loads and not found.remarks]:
         say(f"  Loads in {', '.join(loading)}.")
     for remark in (remark for found in result.engines for remark in found.remarks):
         say(f"  {remark}.")
     for note in result.notes:
         say(note, "note:", "bold yellow")
+
+
+def _show_rounding(rounding: "Rounding") -> None:
+    from ckptconv.model.folding import folded_list
+
+    held_back, fitted = count(rounding.held_back, "held-back token"), count(rounding.fitted, "linear")
+    say(f"  KL {rounding.kl:.4f} on {held_back}, where plain rounding gives {rounding.plain_kl:.4f}.")
+    say(f"  Fitted {fitted} on {count(rounding.tokens, 'token')}.")
+    if rounding.experts:
+        few, none = rounding.experts_with_few_tokens, rounding.experts_with_no_tokens
+        say(f"  Of {count(rounding.experts, 'routed expert')}, {few:,} saw few tokens and {none:,} saw none.")
+    for why, names in rounding.fallbacks.items():
+        say(f"  Plain rounding for {count(len(names), 'linear')}, because {why}: {folded_list(names)}.")
 
 
 def formats(as_json: options.AsJson = False) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ckptconv.checkpoint.bands import BandReader, band_shape, overlaps, tiles
 from ckptconv.errors import Code, refusal
-from ckptconv.execution.output import MatrixOutput, ShardFile
+from ckptconv.execution.output import OpenOutput
 from ckptconv.execution.tasks import oriented
 from ckptconv.formats.dialect import Writer
 from ckptconv.formats.layer import Matrix
@@ -19,12 +19,12 @@ from ckptconv.schemes import F32
 class BandLoop:
     """Some rows of one target matrix."""
 
-    def __init__(self, reader: BandReader, file: ShardFile, job: LayerJob, index: int, rows: range) -> None:
+    def __init__(self, reader: BandReader, output: OpenOutput, job: LayerJob, index: int, rows: range) -> None:
         self._reader, self._device, self._job, self._index, self._rows = reader, reader.device, job, index, rows
         self._target, self._segments = oriented(job, index)
         self._matrices = [self._target, *(segment.matrix for segment in self._segments)]
         self._band_elements = reader.device.band_elements
-        self._output = MatrixOutput(file, reader, job, self._target, rows)
+        self._output = output(reader, job, self._target, rows)
 
 
 class Decoding(BandLoop):

@@ -1,14 +1,16 @@
-"""Running a plan as Ray tasks, one for each output shard, over a shared file system."""
+"""Running work as Ray tasks over a shared file system: a plan, with one for each output shard, or any other items."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import logging
 import os
 import signal
 import threading
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any, NamedTuple
 
 from ckptconv import __version__
 from ckptconv.checkpoint.workers import thread_count
@@ -23,6 +25,7 @@ from ckptconv.storage.staging import sync
 _PROBE_SECONDS = 120
 _RETRIES = 5  # of a task whose worker died; writing the same bytes again is harmless
 _SHARE_PATHS = "mount the source and the output's folder at the same paths on every node"
+Worker = Callable[[Any, str, int], Any]  # takes an item, a device and a number of threads
 
 
 @contextmanager
@@ -70,34 +73,91 @@ def _connected(address: str) -> Iterator[Any]:
         ray.shutdown()
 
 
-def run_on_ray(works: list[Work], *, address: str, device: str, threads: int | None) -> Generator[Done, None, None]:
+class _Cluster(NamedTuple):
+    ray: Any
+    resources: dict[str, int]  # that each task takes
+    most_tasks: int  # at once
+    device: str
+    threads: int
+
+
+@contextmanager
+def _cluster(works: list[Work], address: str, device: str, threads: int | None) -> Iterator[_Cluster]:
+    """Connected, and known to reach the files."""
     resource = "GPU" if device.startswith("cuda") else "CPU"
     device = "cuda" if resource == "GPU" else device  # Ray picks each task's GPU
     with _connected(address) as ray:
         nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(resource, 0) >= 1]
         if not nodes:
             raise refusal(Code.CLUSTER, address, f"no node of the cluster has a {resource}", "add workers to it")
-        running: list[Any] = []
         try:
             _check_nodes(ray, nodes, works)
             cores = min(thread_count(threads), *(int(node["Resources"].get("CPU", 0)) for node in nodes))
-            task = ray.remote(num_cpus=cores, num_gpus=int(resource == "GPU"), max_retries=_RETRIES)(_write_shard)
-            running = [task.remote(work, device, threads or cores) for work in works]
-            while running:
-                finished, running = ray.wait(running)
-                result = ray.get(finished[0])
-                if isinstance(result, CkptconvError):
-                    raise result
-                yield from result
+            each = 1 if resource == "GPU" else cores
+            most = sum(int(node["Resources"][resource]) // each for node in nodes)
+            yield _Cluster(ray, {"num_cpus": cores, "num_gpus": int(resource == "GPU")}, most, device, threads or cores)
         except ray.exceptions.RayError as error:
             message = f"a Ray task failed: {str(error).strip().splitlines()[-1]:.300}"
             hint = "check that every node has this ckptconv, and run the same command again"
             raise refusal(Code.CLUSTER, address, message, hint) from error
-        finally:
-            for left in running:  # nothing may write once the output's lock is released
-                ray.cancel(left, force=True)
-            if running:
-                ray.wait(running, num_returns=len(running), timeout=_PROBE_SECONDS)
+
+
+def _results(ray: Any, started: Iterator[Any], most_running: int | None = None) -> Generator[Any, None, None]:
+    """Of tasks that return their errors, in the order that they end."""
+    running: list[Any] = []
+    try:
+        while running := running + list(itertools.islice(started, most_running and most_running - len(running))):
+            finished, running = ray.wait(running)
+            result = ray.get(finished[0])
+            if isinstance(result, CkptconvError):
+                raise result
+            yield result
+    finally:
+        for left in running:  # nothing may write once the output's lock is released
+            ray.cancel(left, force=True)
+        if running:
+            ray.wait(running, num_returns=len(running), timeout=_PROBE_SECONDS)
+
+
+def run_on_ray(works: list[Work], *, address: str, device: str, threads: int | None) -> Generator[Done, None, None]:
+    with _cluster(works, address, device, threads) as cluster:
+        task = cluster.ray.remote(**cluster.resources, max_retries=_RETRIES)(_write_shard)
+        with closing(
+            _results(cluster.ray, (task.remote(it, cluster.device, cluster.threads) for it in works))
+        ) as results:
+            for result in results:
+                yield from result
+
+
+@contextmanager
+def shared_among_workers(
+    worker: Worker, works: list[Work], *, address: str, device: str, threads: int | None
+) -> Iterator[Callable[[list[Any]], Iterator[Any]]]:
+    """A function that gives each item to `worker` on some machine. Each process keeps one copy of it for all."""
+    with _cluster(works, address, device, threads) as cluster, ExitStack() as stack:
+        # With no limit on its calls, a process outlives a task that used a GPU.
+        task = cluster.ray.remote(**cluster.resources, max_retries=_RETRIES, max_calls=0)(_work_on)
+        stored = (cluster.ray.put(worker),)  # in a tuple, so that Ray does not unpack it for each task
+
+        def run(items: list[Any]) -> Iterator[Any]:
+            started = (task.remote(stored, item, cluster.device, cluster.threads) for item in items)
+            return stack.enter_context(closing(_results(cluster.ray, started, 2 * cluster.most_tasks)))
+
+        yield run
+
+
+@functools.lru_cache(maxsize=1)
+def _fetched(reference: Any) -> Any:
+    import ray
+
+    return ray.get(reference)
+
+
+def _work_on(stored: tuple[Any], item: Any, device: str, threads: int) -> Any:
+    try:
+        return _fetched(stored[0])(item, devices.resolve(device), threads)
+    except CkptconvError as error:
+        return error
 
 
 def _inputs(job: Job) -> list[Tensor | None]:

@@ -12,7 +12,7 @@ from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, grid_span
 from ckptconv.checkpoint.damage import overflow
 from ckptconv.errors import Code, refusal
 from ckptconv.execution.band_loops import BandLoop
-from ckptconv.execution.output import ShardFile, read_bias
+from ckptconv.execution.output import OpenOutput, read_bias
 from ckptconv.execution.scale_choice import SharedPeaks, band_peaks, still_fit, strip_peaks
 from ckptconv.formats.dialect import Writer
 from ckptconv.formats.layer import Matrix
@@ -82,9 +82,9 @@ class _ErrorSample:
 
 class Encoding(BandLoop):
     def __init__(
-        self, reader: BandReader, file: ShardFile, job: LayerJob, index: int, rows: range, shared: SharedPeaks
+        self, reader: BandReader, output: OpenOutput, job: LayerJob, index: int, rows: range, shared: SharedPeaks
     ) -> None:
-        super().__init__(reader, file, job, index, rows)
+        super().__init__(reader, output, job, index, rows)
         assert job.target.scheme and job.scales
         self._policy = policy = job.scales
         self._scheme, self._shared = job.target.scheme._replace(block=self._target.block), shared

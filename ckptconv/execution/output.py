@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -54,8 +56,23 @@ def read_bias(reader: BandReader, job: LayerJob, rows: range) -> HostArray:
     return bias
 
 
+class Output(Protocol):
+    """Where some rows of one target matrix go."""
+
+    second_level: SecondLevel | None
+
+    def put_weights(self, rows: range, cols: range, data: HostArray) -> None: ...
+
+    def put_scales(self, rows: range, cols: range, scales: HostArray) -> None: ...
+
+    def finish(self, writer: Writer | None) -> None: ...
+
+
+OpenOutput = Callable[[BandReader, LayerJob, Matrix, range], Output]
+
+
 class MatrixOutput:
-    """Some rows of one target matrix."""
+    """An `Output` into a shard."""
 
     def __init__(self, file: ShardFile, reader: BandReader, job: LayerJob, target: Matrix, rows: range) -> None:
         self._file, self._reader, self._job, self._target, self._rows = file, reader, job, target, rows

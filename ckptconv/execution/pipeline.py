@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,12 +12,12 @@ from ckptconv.checkpoint.plain import CHUNK_BYTES, read_plain
 from ckptconv.execution.band_loops import Decoding, Recoding
 from ckptconv.execution.encoding import Encoding, ErrorSums
 from ckptconv.execution.four_bit import FourBitEncoding
-from ckptconv.execution.output import ShardFile
+from ckptconv.execution.output import MatrixOutput, OpenOutput, ShardFile
 from ckptconv.execution.scale_choice import SharedPeaks
 from ckptconv.execution.tasks import Step
 from ckptconv.formats.dialect import Writer
 from ckptconv.kernels.rounding import added
-from ckptconv.planning.plan import ScalesFrom, TensorJob
+from ckptconv.planning.plan import LayerJob, ScalesFrom, TensorJob
 from ckptconv.schemes import INT8
 from ckptconv.storage.files import io_failure
 
@@ -36,20 +37,26 @@ class ShardWriter(NamedTuple):
         errors: Errors = {}
         try:
             with ShardFile(self.path, self.offsets, self.stopping) as file:
+                output = partial(MatrixOutput, file)
                 for job, index, span, _ in task:
                     if isinstance(job, TensorJob):
                         _copy(reader, file, job, span)
                     elif job.scales is None:
-                        Decoding(reader, file, job, index, span).run()
+                        Decoding(reader, output, job, index, span).run()
                     elif job.scales.origin is ScalesFrom.SOURCE:
-                        Recoding(reader, file, job, index, span).run(self.writer)
+                        Recoding(reader, output, job, index, span).run(self.writer)
                     else:
-                        encoding = FourBitEncoding if job.target.element.bits == 4 else Encoding
-                        sums = encoding(reader, file, job, index, span, self.peaks).run(self.writer)
+                        sums = encoding_of(reader, output, job, index, span, self.peaks).run(self.writer)
                         errors[job.target.name] = added(sums, errors.get(job.target.name, ErrorSums()))
         except OSError as error:
             raise io_failure("write", self.path, error) from error
         return errors
+
+
+def encoding_of(
+    reader: BandReader, output: OpenOutput, job: LayerJob, index: int, rows: range, peaks: SharedPeaks
+) -> Encoding:
+    return (FourBitEncoding if job.target.element.bits == 4 else Encoding)(reader, output, job, index, rows, peaks)
 
 
 def _copy(reader: BandReader, file: ShardFile, job: TensorJob, span: range) -> None:

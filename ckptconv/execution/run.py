@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -102,11 +102,12 @@ def _interleaved(streams: Iterator[Iterator[T]], width: int) -> Iterator[T]:
             yield item
 
 
-def execute(plan: Plan, staging: Staging, runner: Runner, progress: Progress | None) -> tuple[list[Done], int]:
-    """Every task's result, and how many bytes an earlier run had already written."""
+@contextmanager
+def locked(staging: Staging) -> Iterator[None]:
+    """Around all that uses the work folder."""
     try:
         staging.acquire()
-        return _execute(plan, staging, runner, progress)
+        yield
     except CkptconvError as error:
         if error.faults[0].code in _BAD_DATA:
             staging.discard()
@@ -117,7 +118,17 @@ def execute(plan: Plan, staging: Staging, runner: Runner, progress: Progress | N
         staging.release()
 
 
-def _execute(plan: Plan, staging: Staging, runner: Runner, progress: Progress | None) -> tuple[list[Done], int]:
+def execute(
+    plan: Plan,
+    staging: Staging,
+    runner: Runner,
+    progress: Progress | None,
+    refine: Callable[[list[Work]], None] | None = None,
+) -> tuple[list[Done], int]:
+    """Every task's result, and how many bytes an earlier run had already written. Call it within `locked`.
+
+    `refine` may change the staged shards, once all is written.
+    """
     layouts = {shard.name: shard.lay_out() for shard in plan.shards}
     sizes = {name: layout.size for name, layout in layouts.items()}
     entries, is_published = staging.resume(plan.fingerprint(__version__), sizes)
@@ -131,11 +142,15 @@ def _execute(plan: Plan, staging: Staging, runner: Runner, progress: Progress | 
             works[shard.name] = Work(shard, staging.folder / shard.name, offsets, plan.dialect, set())
         for task in done:
             works[task.shard].finished.add(task.task)
+        if resumed < plan.weight_bytes:
+            staging.forget_refinement()
         done += _journalled(runner(list(works.values())), staging, progress, resumed, plan.weight_bytes)
         digests = {name: _copy_file(file, staging.folder / name) for name, file in plan.copies}
         index = {"metadata": {"total_size": plan.data_bytes} | record_of_copies(digests), "weight_map": plan.weight_map}
         for name, content in ((plan.index_name, encode_json(index)), *plan.documents):
             (staging.folder / name).write_bytes(content)
+        if refine:
+            refine(list(works.values()))
         staging.publish()
     staging.discard()
     return sorted(done), resumed

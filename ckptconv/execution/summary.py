@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ckptconv.execution.encoding import ErrorSums
 from ckptconv.execution.run import Done
@@ -18,11 +18,26 @@ class FormatSummary:
 
     format: str
     layers: int
-    error: float | None = None  # None where nothing was rounded to it
+    error: float | None = None  # None where nothing was rounded to it, or weights were moved on purpose
     worst_layer: str | None = None
     worst_error: float | None = None
     tuned_layers: int = 0  # those that hold an update under a step in size, and were rounded so as to keep it
     update_kept: float | None = None  # the share of that update which survives, if a sample is enough to tell
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """What `--text` gained."""
+
+    tokens: int  # that it was fitted on
+    held_back: int  # more tokens, which the two KL divergences are measured on
+    kl: float  # of the source's next-token distribution from the output's
+    plain_kl: float  # the same, before any linear was fitted
+    fitted: int  # linears
+    fallbacks: dict[str, list[str]]  # the other linears, by why they were rounded plainly
+    experts: int  # routed ones that were to be fitted
+    experts_with_few_tokens: int  # of those; they also took others of their layer's tokens
+    experts_with_no_tokens: int
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,7 @@ class Conversion:
     layers: list[Outcome]
     engines: list[EngineOutcome]
     notes: list[str]
+    rounding: Rounding | None = None  # if it was fitted on a text
 
 
 def summarize_formats(plan: Plan, done: list[Done]) -> list[FormatSummary]:
@@ -54,7 +70,10 @@ def summarize_formats(plan: Plan, done: list[Done]) -> list[FormatSummary]:
             layers = sums.setdefault(format_of[name], {})
             layers[name] = added(layers[name], more) if name in layers else more
     counts = Counter(outcome.format for outcome in plan.outcomes).most_common()
-    return [_summary(name, count, sums[name]) if name in sums else FormatSummary(name, count) for name, count in counts]
+    found = [
+        _summary(name, count, sums[name]) if name in sums else FormatSummary(name, count) for name, count in counts
+    ]
+    return [replace(it, error=None, worst_layer=None, worst_error=None) for it in found] if plan.text else found
 
 
 def _summary(name: str, count: int, layers: dict[str, ErrorSums]) -> FormatSummary:

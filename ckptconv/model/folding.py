@@ -8,7 +8,7 @@ from typing import TypeVar
 from ckptconv.model.roles import INDEX
 
 Item = TypeVar("Item")
-_MOST_RUNS = 3
+_MOST_RUNS, _MOST_LABELS = 3, 7
 
 
 def natural(name: str) -> list[str]:
@@ -32,6 +32,11 @@ def fold(
         label = "".join(_runs(column) if at % 2 else column[0] for at, column in columns)
         folded.append((natural("0".join(numbers[0][::2])), natural(min(map("".join, numbers[:50]))), label, members))
     return [(label, members) for *_, label, members in sorted(folded, key=lambda group: group[:2])]
+
+
+def folded_list(names: Iterable[str]) -> str:
+    labels = [label for label, _ in fold(names, str, lambda _: None)]
+    return ", ".join(labels[:_MOST_LABELS]) + (" and more" if len(labels) > _MOST_LABELS else "")
 
 
 def _runs(spelled: Iterable[str]) -> str:

@@ -48,13 +48,17 @@ def without_stale_input_scales(others: list[Tensor], quantized: list[Layer]) -> 
     return [tensor for tensor in others if not is_stale(tensor)]
 
 
+def linears_of(pieces: tuple[Piece, ...]) -> list[Piece]:
+    """The same rows, with a piece for each linear."""
+    is_whole = pieces[0].rows == pieces[0].layer.rows
+    return [linear for piece in pieces for linear in piece.layer.linears()] if is_whole else list(pieces)
+
+
 def smoothed(pieces: tuple[Piece, ...], factors: Factors) -> tuple[Piece, ...]:
     """The same rows, with each linear's factors."""
     if not factors:
         return pieces
-    is_whole = pieces[0].rows == pieces[0].layer.rows
-    linears = [linear for piece in pieces for linear in piece.layer.linears()] if is_whole else pieces
-    return tuple(piece._replace(transforms=factors.get(piece.name, UNSMOOTHED).transforms) for piece in linears)
+    return tuple(it._replace(transforms=factors.get(it.name, UNSMOOTHED).transforms) for it in linears_of(pieces))
 
 
 def tensor_job(tensor: Tensor, dtype: str, factors: Factors) -> TensorJob:

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.side_files import SideFiles
 from ckptconv.formats.catalog import FLOAT_NAMES, FORMATS
-from ckptconv.model.folding import fold
+from ckptconv.model.folding import folded_list
 from ckptconv.model.roles import pattern_of
 from ckptconv.planning.draft import Draft, Reason
 from ckptconv.planning.plan import LayerJob
 from ckptconv.schemes import PER_TENSOR
 
-_MOST_FOLDED = 7
 _UNKNOWN = (Reason.UNKNOWN_ROLE, Reason.UNKNOWN_STACK)
 _REST = (Reason.REST_OF_MOE, Reason.DRAFT_EXPERT)
 _DYNAMIC = (Reason.ROUTED_EXPERT, Reason.NO_STATIC_SCALE, Reason.NO_TOKENS, Reason.STATIC_ERROR)
@@ -90,9 +89,7 @@ def _dynamic_notes(draft: Draft) -> Iterator[str]:
     """Which layers of a static target run dynamic instead, and why."""
     for why, names in draft.whys.items():
         if why.reason in _DYNAMIC:
-            folded = [label for label, _ in fold(names, str, lambda _: None)]
-            more = " and more" if len(folded) > _MOST_FOLDED else ""
-            yield f"{len(names)} layers are dynamic, because {why.text}: {', '.join(folded[:_MOST_FOLDED])}{more}."
+            yield f"{len(names)} layers are dynamic, because {why.text}: {folded_list(names)}."
 
 
 def _decoded_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:
@@ -107,7 +104,7 @@ def _optional_scale_notes(draft: Draft) -> Iterator[str]:
     if any(isinstance(job, LayerJob) and job.format in optional and not job.inputs for job in draft.jobs):
         yield (
             "The experts have no input scales. An engine that wants them takes 1, which clips inputs over 448; "
-            "--calibration measures them."
+            "--text or --calibration measures them."
         )
 
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
 
 from ckptconv.checkpoint.workers import batches
+from ckptconv.formats.calibration_file import FactorPair
 from ckptconv.formats.dialect import InputScale
 from ckptconv.formats.layer import Layer, Piece
+from ckptconv.formats.rounding_record import ROUNDING_RECORD
 from ckptconv.storage.file_kinds import INDEX_SUFFIX
 from ckptconv.storage.files import File
 from ckptconv.storage.headers import Layout, Tensor, lay_out
@@ -136,6 +138,8 @@ class Plan(NamedTuple):
     engines: tuple[EngineOutcome, ...]
     notes: tuple[str, ...]
     data_bytes: int  # in the model's shards
+    factors: Mapping[str, FactorPair]  # the smoothing that the jobs apply
+    text: str | None  # a hash of the tokens that the codes are then fitted on
 
     @property
     def shards(self) -> tuple[Shard, ...]:
@@ -165,6 +169,7 @@ class Plan(NamedTuple):
     @property
     def incoming(self) -> Incoming:
         written = (*(shard.name for shard in self.shards), self.index_name, *(each.name for each in self.documents))
+        written += (ROUNDING_RECORD,) if self.text else ()
         roots = frozenset(job.target.name.partition(".")[0] for shard in self.shards for job in shard.jobs)
         return Incoming({**dict(self.copies), **dict.fromkeys(written)}, roots)
 
@@ -173,6 +178,6 @@ class Plan(NamedTuple):
         digest = hashlib.sha256()
         documents = [(name, content.decode()) for name, content in self.documents]
         jobs = ((shard.name, shard.metadata, run) for shard in self.shards for run in batches(shard.jobs, len, 4096))
-        for value in itertools.chain([version, self.copies, documents], jobs):
+        for value in itertools.chain([version, self.text, self.copies, documents], jobs):
             digest.update(json.dumps(value, check_circular=False, default=vars).encode())
         return digest.hexdigest()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import MappingProxyType
 from typing import NamedTuple
 
 from ckptconv.checkpoint.completeness import require_whole
@@ -20,6 +21,7 @@ from ckptconv.planning.notes import folder_notes, layer_notes
 from ckptconv.planning.plan import Copy, Document, Job, Plan, Shard, TensorJob
 from ckptconv.planning.recipe import Recipe
 from ckptconv.planning.static import DEFAULT_MAX_STATIC_ERROR, Calibrated, load_calibration
+from ckptconv.schemes import E4M3
 from ckptconv.storage.file_kinds import SUFFIX
 from ckptconv.storage.files import File, Location
 from ckptconv.storage.jsonfile import encode_json
@@ -39,6 +41,17 @@ class Request(NamedTuple):
     expert_grid: str | None = None
     max_shard_size: int = 5 * 10**9
     partial: bool = False
+    text: str | None = None  # a hash of the tokens that it is fitted on
+
+    @property
+    def lacks_calibration(self) -> bool:
+        """Whether the text must be measured first: for static input scales, or to smooth inputs of few levels."""
+        formats = self.recipe.quantized_formats.values()
+        schemes = [format.scheme for format in formats]
+        smooths = self.smooth and any(it.activations != "float" and it.inputs_as != E4M3 for it in schemes)
+        needs_ranges = any(it.is_static and not (it.packing and self.recipe.input_scale) for it in schemes)
+        takes_ranges = any(format.may_be_static for format in formats) and not self.recipe.input_scale
+        return bool(self.text and not self.calibration and (smooths or needs_ranges or takes_ranges))
 
 
 def make_plan(source: Checkpoint, request: Request) -> Plan:
@@ -69,14 +82,17 @@ def make_plan(source: Checkpoint, request: Request) -> Plan:
             engines=fitted.outcomes,
             notes=notes,
             data_bytes=_distinct_bytes(shards),
+            factors=MappingProxyType(draft.factors),
+            text=request.text,
         )
 
 
 def _draft(source: Checkpoint, request: Request) -> Judged:
     recipe, calibrated = request.recipe, None
-    if request.calibration:
+    if request.calibration or request.lacks_calibration:
         smooth = request.smooth and _gains_from_smoothing(source, recipe)
-        calibrated = Calibrated(load_calibration(request.calibration, source), smooth, request.max_static_error)
+        calibration = load_calibration(request.calibration, source) if request.calibration else None
+        calibrated = Calibrated(calibration, smooth, request.max_static_error)
     if request.like:
         fitted = judged(source, draft_like(source, request.like), recipe.serving)
     else:

@@ -30,22 +30,24 @@ DEFAULT_MAX_STATIC_ERROR = 0.05
 class Calibrated(NamedTuple):
     """A calibration, and how to use it."""
 
-    calibration: Calibration
+    calibration: Calibration | None  # None while it is still to be measured: any input is then taken to suit
     smooth: bool
     max_error: float
 
     @property
     def factors(self) -> Factors:
-        return self.calibration.factors if self.smooth else {}
+        return self.calibration.factors if self.calibration and self.smooth else {}
 
     def range_of(self, layer: Layer, quantizer: str) -> InputRange | None:
+        if self.calibration is None:
+            return InputRange(-1, 1, 0)
         states = self.calibration.inputs.get(input_group(layer.name), {})
         return states.get("smoothed" if self.smooth else "plain", {}).get(quantizer)
 
 
 def _calibrate_hint(source: Checkpoint) -> str:
     command = f"ckptconv calibrate {shlex.quote(source.folder.location)} calibration.safetensors --text FILE"
-    return f"run `{command}`, then pass --calibration calibration.safetensors"
+    return f"pass --text FILE, or run `{command}` and pass --calibration calibration.safetensors"
 
 
 def load_calibration(path: Location, source: Checkpoint) -> Calibration:
@@ -72,7 +74,7 @@ def input_scale(low: float, high: float, scheme: Scheme, *, asymmetric: bool) ->
     return InputScale(scale, min(round(-low / scale) - 128, 127) if asymmetric else 0)
 
 
-def _stored_input(layer: Layer) -> InputScale:
+def stored_input_scale(layer: Layer) -> InputScale:
     stored = layer.parts["input_scale"], layer.parts.get("input_zero_point")
     with Reader(sequential=False) as reader:
         scale, zero = (float(widen(reader.bits(t), t.dtype).max()) if t else 0.0 for t in stored)
@@ -120,9 +122,11 @@ class StaticInputs:
 
     def _carry_over(self, layer: Layer, scheme: Scheme) -> InputScale:
         """A static source's own input scale, so that a change of dialect needs no calibration."""
-        found = _stored_input(layer)
+        found = stored_input_scale(layer)
         if scheme.second_scale:  # engines keep one for a fused group, so it must cover the inputs of each member
-            found = max(_stored_input(it) for it in self._fused[fused_name(layer.name)] if "input_scale" in it.parts)
+            found = max(
+                stored_input_scale(it) for it in self._fused[fused_name(layer.name)] if "input_scale" in it.parts
+            )
         scale, zero = found
         is_shared = (
             not self._writer.asymmetric_inputs or self._carried.setdefault(input_group(layer.name), found) == found

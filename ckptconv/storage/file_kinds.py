@@ -34,7 +34,8 @@ _PATTERNS = {
     FileKind.WEIGHTS: rf"{_SAFETENSORS}(\.safetensors)?{_SHARD}\.safetensors|(diffusion_)?pytorch_model{_SHARD}\.bin"
     rf"|tf_model{_SHARD}\.h5|flax_model{_SHARD}\.msgpack",
     FileKind.INDEX: rf"({_SAFETENSORS}\.safetensors|pytorch_model\.bin|tf_model\.h5|flax_model\.msgpack)\.index\.json",
-    FileKind.DESCRIPTION: r"(config|(hf_)?quant(ize|ization)?_config|quant_model_description\w*)\.json",
+    FileKind.DESCRIPTION: r"(config|(hf_)?quant(ize|ization)?_config|quant_model_description\w*)\.json"
+    r"|ckptconv/rounding\.json",
     FileKind.OTHER_TOOLS: r"params\.json|(recipe|[^/]*_best_practice)\.yaml",
     FileKind.PREPROCESSING: r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|tekken|normalizer)\.json"
     r"|(vocab|merges)\.txt|(tokenizer|spiece|sentencepiece(\.bpe)?|tiktoken)\.model(\.v\w+)?|[^/]+\.(tiktoken|spm)"

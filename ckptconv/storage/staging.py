@@ -7,6 +7,7 @@ holds:
     lock      held by the one run that may use the folder
     journal   the plan's fingerprint, then a checksum and a JSON value for each task whose bytes are on disk
     new/      the checkpoint being written
+    scratch/  what `--text` has measured, and in `refinement/`, how far it has fitted `new/`
     old/      the files that `--overwrite` replaces, moved here only once `new/` is whole
     cleared   says that the output holds none of those any more
 """
@@ -53,10 +54,12 @@ def write_whole(path: Path, data: bytes, mode: int = 0o666) -> None:
 class Staging:
     def __init__(self, output: Path, incoming: Incoming, *, overwrite: bool) -> None:
         self.output = output
-        self._incoming, self._overwrite = incoming, overwrite
+        self.incoming, self._overwrite = incoming, overwrite
         beside = output.parent / f".{output.name}{WORK_SUFFIX}"
         self._work = output / WORK_SUFFIX if os.path.isdir(output) and not os.path.exists(beside) else beside
         self.folder = self._work / "new"
+        self.scratch = self._work / "scratch"
+        self.refinement = self.scratch / "refinement"
         self._old = self._work / "old"
         self._journal = self._work / "journal"
         self._cleared = self._work / "cleared"
@@ -79,12 +82,12 @@ class Staging:
             if not self._overwrite:
                 hint = "name a new folder, or pass --overwrite to replace the checkpoint in this one"
                 raise refusal(Code.OUTPUT_EXISTS, self.output, f"{self.output} is not empty", hint)
-        return occupants_of(self.output, self._incoming)
+        return occupants_of(self.output, self.incoming)
 
     def free_bytes(self) -> int:
         """The room on the output's disk, counting what an earlier try already holds."""
         existing = next(path for path in (self._work, *self._work.parents) if path.exists())
-        held = sum(path.stat().st_blocks * 512 for path in self.folder.rglob("*")) if self.folder.is_dir() else 0
+        held = sum(path.stat().st_blocks * 512 for folder in (self.folder, self.scratch) for path in folder.rglob("*"))
         return shutil.disk_usage(existing).free + held
 
     def acquire(self) -> None:
@@ -143,6 +146,15 @@ class Staging:
         self.folder.mkdir(exist_ok=True)
         write_whole(self._journal, fingerprint.encode() + b"\n" + _lines(entries))
         return entries, False
+
+    def forget_refinement(self) -> None:
+        """Before a task is run again, since that writes plain codes over any fitted ones."""
+        if self.refinement.exists():
+            forgotten = self.scratch / "forgotten"
+            shutil.rmtree(forgotten, ignore_errors=True)
+            self.refinement.rename(forgotten)  # all at once, or a kill could leave a part to carry on from
+            sync(self.scratch)
+            shutil.rmtree(forgotten)
 
     def create(self, name: str, header: bytes, size: int) -> None:
         """Make a shard at its full size, keeping what an earlier try wrote."""

@@ -13,6 +13,7 @@ from ckptconv.schemes import F32, FLOATS
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Reader
 from ckptconv.verification.elements import SAME_MODEL, linear_units, plain_units
+from ckptconv.verification.fitted import Fitted, fitted_linears, fitted_unit
 from ckptconv.verification.passes import Unit
 
 _COMPUTED = (".position_ids", ".inv_freq", ".masked_bias")  # older checkpoints stored these
@@ -33,14 +34,20 @@ def comparison(checkpoint: Checkpoint, source: Checkpoint, *, reads_values: bool
     try:
         raise_if_any(checkpoint.obstacles)
         factors = smoothing_between(source, checkpoint) if reads_values else {}
+        fitted = fitted_linears(checkpoint, source) if reads_values else {}
     except CkptconvError as error:
         return [fault._replace(code=Code.NOT_COMPARABLE) for fault in error.faults], {}
     units: Units = {}
-    faults = [*_pair_linears(checkpoint, source, factors, units), *_pair_others(checkpoint, source, factors, units)]
+    faults = [
+        *_pair_linears(checkpoint, source, factors, fitted, units),
+        *_pair_others(checkpoint, source, factors, units),
+    ]
     return faults, units if reads_values else {}
 
 
-def _pair_linears(checkpoint: Checkpoint, source: Checkpoint, factors: Factors, units: Units) -> Iterator[Fault]:
+def _pair_linears(
+    checkpoint: Checkpoint, source: Checkpoint, factors: Factors, fitted: Fitted, units: Units
+) -> Iterator[Fault]:
     ours, theirs = dict(checkpoint.linears_named_as(source)), dict(source.linears)
     for name in (name for name in ours.keys() ^ theirs.keys() if name.endswith("lm_head") and source.config.ties_head):
         embeddings = [piece for piece in theirs.values() if piece.name.endswith("embed_tokens")]
@@ -56,7 +63,11 @@ def _pair_linears(checkpoint: Checkpoint, source: Checkpoint, factors: Factors, 
             yield _misshapen(name, (found.rows, found.layer.cols), (wanted.rows, wanted.layer.cols))
         else:
             smoothed = wanted._replace(transforms=factors.get(name, UNSMOOTHED).transforms)
-            units.setdefault(found.layer.name, []).extend(linear_units(found, smoothed, checkpoint.dialect))
+            own = units.setdefault(found.layer.name, [])
+            if found.name in fitted:
+                own.append(fitted_unit(found, smoothed, fitted[found.name]))
+            else:
+                own.extend(linear_units(found, smoothed, checkpoint.dialect))
     yield from _extras(checkpoint, source, ours)
 
 

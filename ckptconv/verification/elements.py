@@ -34,7 +34,8 @@ from ckptconv.verification.passes import UNIT_BYTES, Unit
 
 SAME_MODEL = "check that CKPT is the conversion, and --against what it was made from; if so, convert it again"
 _NOT_ROUNDED = (
-    f"{SAME_MODEL}. GPTQ, AWQ and other tools' smoothing move weights on purpose: judge those with `ckptconv eval`"
+    f"{SAME_MODEL}. AWQ and other tools' smoothing move weights on purpose, as does calibrated rounding that left no "
+    "record: judge those with `ckptconv eval`"
 )
 _BF16_SLACK = 2.0**-7  # tools that divide in BF16 round twice
 _OFFSET_STEPS = 1.25  # with a zero point, those roundings are of the code, which is large where the value is not

@@ -1,18 +1,19 @@
-"""`convert`: open, plan, check, execute."""
+"""`convert`: open, plan, check, execute, and with a text, fit."""
 
 from __future__ import annotations
 
 import functools
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
+from ckptconv import __version__
 from ckptconv.checkpoint.completeness import open_whole
 from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint
 from ckptconv.checkpoint.workers import thread_count
 from ckptconv.errors import Code, refusal, require_extra
 from ckptconv.execution.destination import check_destination, destination_of
-from ckptconv.execution.run import Progress, Runner, execute, run_locally
+from ckptconv.execution.run import Done, Progress, Runner, execute, locked, run_locally
 from ckptconv.execution.summary import Conversion, summarize_formats
 from ckptconv.kernels import devices
 from ckptconv.planning.planner import Request, make_plan
@@ -21,6 +22,8 @@ from ckptconv.planning.static import DEFAULT_MAX_STATIC_ERROR
 from ckptconv.storage.files import Location
 from ckptconv.storage.staging import Staging
 from ckptconv.units import parse_size
+
+DEFAULT_TOKENS = 32768
 
 
 def convert(
@@ -42,6 +45,8 @@ def convert(
     signed_scales: bool = False,
     input_scale: float | None = None,
     expert_grid: str | None = None,
+    text: Location | None = None,
+    max_tokens: int = DEFAULT_TOKENS,
     calibration: Location | None = None,
     smooth: bool = True,
     max_static_error: float = DEFAULT_MAX_STATIC_ERROR,
@@ -53,17 +58,19 @@ def convert(
     overwrite: bool = False,
     ray: str | None = None,
     progress: Progress | None = None,
+    layer_progress: Callable[[str, int, int], None] | None = None,
 ) -> Conversion:
     """Convert the checkpoint at `source` into the folder `output`, which appears whole or not at all.
 
     Give a format (`to`), a checkpoint to imitate (`like`) or a TOML `recipe`. The other arguments are the options of
     `ckptconv convert`; `rules` maps globs to formats. `progress` is called with the bytes written and the total.
+    With a `text`, `layer_progress` is called with "Measuring" or "Fitting", the layers done and the total.
     Raises `CkptconvError` for bad input. After an interruption, the same call carries on.
     """
     started = time.perf_counter()
     stored = read_recipe(recipe) if recipe else Recipe()
     wanted = stored.extended(to, keep, rules, dialect, block, experts, engine, gpu, tp, ep, signed_scales, input_scale)
-    _check_choices(wanted, like, calibration, max_static_error)
+    _check_choices(wanted, like, calibration, text, max_static_error)
     shard_size = parse_size(max_shard_size)
     thread_count(threads)
     resolved = str(device) if ray else devices.resolve(device)  # a cluster's GPUs are on its workers
@@ -71,15 +78,32 @@ def convert(
     checkpoint = open_whole(source, expert_grid, partial=partial)
     reference = None if like is None else open_checkpoint(like, expert_grid)
     checkpoints = [checkpoint, reference] if reference else [checkpoint]
-    destination = destination_of(output, checkpoints, [path for path in (recipe, calibration) if path])
+    destination = destination_of(output, checkpoints, [path for path in (recipe, calibration, text) if path])
     request = Request(wanted, reference, calibration, smooth, max_static_error, expert_grid, shard_size, partial)
+    samples = None
+    if text is not None:
+        from ckptconv.compensation.samples import Machines, Samples  # torch is slow to import
+
+        samples = Samples(checkpoint, text, max_tokens, Machines(str(device), threads, ray))
+        request = request._replace(text=samples.digest)
     plan = make_plan(checkpoint, request)
 
     staging = Staging(destination, plan.incoming, overwrite=overwrite)
-    free, destination_notes = check_destination(staging, plan, dry_run=dry_run)
-    done, resumed = (
-        ([], 0) if dry_run else execute(plan, staging, _runner(checkpoint, ray, resolved, threads), progress)
-    )
+    free, notes = check_destination(staging, plan, dry_run=dry_run)
+    done, resumed = list[Done](), 0
+    if not dry_run:
+        runner = _runner(checkpoint, ray, resolved, threads)
+        with locked(staging):
+            if samples and request.lacks_calibration:
+                measured = samples.calibration(staging, plan.fingerprint(__version__), layer_progress)
+                plan = make_plan(checkpoint, request._replace(calibration=measured))
+                staging.incoming = plan.incoming
+            refine = functools.partial(samples.refine, plan, staging, runner, layer_progress) if samples else None
+            done, resumed = execute(plan, staging, runner, progress, refine)
+    elif request.lacks_calibration:
+        notes.append(
+            "The text is not measured in a dry run. A layer whose static error turns out high will be dynamic."
+        )
     return Conversion(
         source=os.fspath(source),
         output=os.fspath(output),
@@ -96,17 +120,22 @@ def convert(
         formats=summarize_formats(plan, done),
         layers=list(plan.outcomes),
         engines=list(plan.engines),
-        notes=[*plan.notes, *destination_notes],
+        notes=[*plan.notes, *notes, *(samples.notes if samples else ())],
+        rounding=samples.rounding if samples else None,
     )
 
 
-def _check_choices(wanted: Recipe, like: Location | None, calibration: Location | None, max_error: float) -> None:
-    if like is not None and (wanted != Recipe().for_serving(wanted.serving) or calibration):
-        message = "--like takes every choice from its reference, so it cannot go with a format, rules or a calibration"
+def _check_choices(
+    wanted: Recipe, like: Location | None, calibration: Location | None, text: Location | None, max_error: float
+) -> None:
+    if like is not None and (wanted != Recipe().for_serving(wanted.serving) or calibration or text is not None):
+        message = "--like takes every choice from its reference, so it cannot go with a format, rules or calibration"
         raise refusal(Code.BAD_OPTION, "--like", message, "give only one of them")
     if like is None and wanted.to is None:
         hint = "pass --to FORMAT, --like REF, or a recipe that sets `to`"
         raise refusal(Code.BAD_OPTION, "--to", "no target format is given", hint)
+    if text is not None and not wanted.quantized_formats:
+        raise refusal(Code.BAD_OPTION, "--text", "a float target has no codes to fit", "leave --text out")
     if not max_error >= 0:
         message = f"{max_error} is no error limit"
         raise refusal(Code.BAD_OPTION, "--max-static-error", message, "give a fraction, like 0.05")

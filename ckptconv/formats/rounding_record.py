@@ -1,0 +1,48 @@
+"""The record that calibrated rounding leaves in its output, and the signs of it in other tools' checkpoints.
+
+The record is JSON: `format`, `version`, `tokens`, and `fitted`, which has a checksum for each linear that was fitted.
+"""
+
+from __future__ import annotations
+
+import re
+
+from ckptconv import limits
+from ckptconv.errors import Code, refusal
+from ckptconv.storage.file_kinds import FileKind, kind_of_file
+from ckptconv.storage.files import File, Folder, read_bytes
+from ckptconv.storage.jsonfile import Json, encode_json, read_json
+
+ROUNDING_RECORD = "ckptconv/rounding.json"
+_FORMAT, VERSION = "ckptconv-rounding", 1
+_IN_A_RECIPE = re.compile(rb"GPTQModifier|AutoRoundModifier|(?:method|type): *['\"]?(?:gptq|autoround)")
+
+
+def encode_record(tokens: int, checksums: dict[str, int]) -> bytes:
+    return encode_json({"format": _FORMAT, "version": VERSION, "tokens": tokens, "fitted": checksums})
+
+
+def read_record(file: File) -> dict[str, int]:
+    """The checksum of each linear that was fitted."""
+    record = read_json(file)
+    if record.get("format") == _FORMAT and record.get("version") != VERSION:
+        message = f"{file.label} has format version {record.get('version')!r:.20}, and this ckptconv reads {VERSION}"
+        raise refusal(Code.BAD_CALIBRATION, file.label, message, "upgrade ckptconv")
+    fitted = record.get("fitted") if record.get("format") == _FORMAT else None
+    if not (isinstance(fitted, dict) and all(isinstance(checksum, int) for checksum in fitted.values())):
+        raise refusal(Code.BAD_CALIBRATION, file.label, f"{file.label} is damaged", "download or copy it again")
+    return fitted
+
+
+def is_fitted_by_another_tool(folder: Folder, settings: Json) -> bool:
+    """By GPTQ or AutoRound, as its quantization settings or the tool's own recipe say."""
+    groups = settings.get("config_groups")
+    weights = (
+        it.get("weights") for it in (groups.values() if isinstance(groups, dict) else ()) if isinstance(it, dict)
+    )
+    if any(isinstance(it, dict) and it.get("actorder") for it in weights):
+        return True
+    if settings.get("provider") == "auto-round" or "autoround_version" in settings:
+        return settings.get("iters") != 0  # with none, it rounds to nearest
+    recipes = (file for name, file in folder.files.items() if kind_of_file(name) is FileKind.OTHER_TOOLS)
+    return any(file.size <= limits.RECIPE_BYTES and _IN_A_RECIPE.search(read_bytes(file)) for file in recipes)
