@@ -1,16 +1,13 @@
 """`make bench-four-bit`: the KL divergence of 4-bit conversions that saw no data, beside the peers'."""
 
 import argparse
-import shutil
 import tempfile
 from pathlib import Path
 
 from benchmarks.peers import MSE, peer_command
-from benchmarks.quality import FORTUNES, LICENCE, MODEL, Bench, fortunes
+from benchmarks.real_model import FORTUNES, MODEL, SCORED_TOKENS, Bench
 from benchmarks.timing import heading, row
-from ckptconv import convert, evaluate
 
-TOKENS = 2048  # of each text
 FORMATS = ("int4", "nvfp4a16", "mxfp4", "ascend-w4a8")
 
 
@@ -43,15 +40,12 @@ def main():
     if not FORTUNES.exists():
         parser.error("one text comes from Debian's fortunes package: apt-get install fortunes")
     with tempfile.TemporaryDirectory() as work:
-        bench, literature = Bench(Path(work).resolve(), arguments.model), Path(work, "literature.txt")
-        literature.write_text(fortunes("literature"))
-        original = shutil.move(bench.source, Path(work, "original"))
-        convert(original, bench.source, "bf16", experts="split")  # the peers take no stacked experts
-        heading(f"{arguments.model}, on {TOKENS} tokens of each of two texts", "format", "converter", "KL", "s")
+        bench = Bench(Path(work).resolve(), arguments.model)
+        bench.split_experts()
+        heading(f"{arguments.model}, on {SCORED_TOKENS} tokens of each of two texts", "format", "converter", "KL", "s")
         for target in arguments.formats:
             for label, timing in runs(bench, target, arguments):
-                scores = [evaluate(bench.output, original, text, max_tokens=TOKENS) for text in (literature, LICENCE)]
-                row(target, label, f"{sum(score.kl for score in scores) / len(scores):.3f}", timing.seconds)
+                row(target, label, f"{bench.kl():.3f}", timing.seconds)
 
 
 if __name__ == "__main__":

@@ -1,77 +1,27 @@
-"""`make bench-quality`: weight error, KL divergence and W8A8 conversion time on a real model, beside the peers."""
+"""`make bench-quality`: weight error, KL divergence and conversion time on a real model, beside the peers."""
 
 import argparse
 import json
-import shutil
 import tempfile
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
+from benchmarks import calibrated as with_text
 from benchmarks.peers import PRESETS, peer_command
+from benchmarks.real_model import CALIBRATION_TOKENS, FORTUNES, LICENCE, MODEL, Bench, fortunes
 from benchmarks.timing import Timing, ckptconv, heading, python, row, timed
 from ckptconv import evaluate, iter_tensors
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SECTIONS = ("weights", "quality", "speed")
-FORTUNES, LICENCE = Path("/usr/share/games/fortunes"), Path("/usr/share/common-licenses/GFDL-1.3")
-SCORED_TOKENS, CALIBRATION_TOKENS, SEQUENCE_TOKENS = 1024, 8192, 512
+SECTIONS = ("weights", "quality", "speed", "calibrated", "gains")
+SCORED_TOKENS, SEQUENCE_TOKENS = 1024, 512
 FORWARD = """
 import sys, torch, transformers
 model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32).requires_grad_(False)
 for tokens in torch.randint(1000, (int(sys.argv[2]) // 512, 1, 512)):
     (model if sys.argv[3] == "logits" else model.base_model)(tokens, use_cache=False)
 """
-MODELSLIM_RECIPE = """\
-apiversion: modelslim_v1
-spec:
-  process:
-    - type: linear_quant
-      qconfig:
-        act: {{scope: {scope}, dtype: int8, symmetric: {symmetric}, method: minmax}}
-        weight: {{scope: per_channel, dtype: {dtype}, symmetric: true, method: {method}}}
-      include: ["*"]
-      exclude: ["lm_head"]
-  save:
-    - type: ascendv1_saver
-      part_file_size: 4
-  dataset: {dataset}
-"""
-
-
-def fortunes(name):
-    return (FORTUNES / name).read_text().replace("\n%\n", "\n\n")
-
-
-class Bench:
-    def __init__(self, work, model=MODEL):
-        self.work, self.source, self.output = work, work / "source", work / "output"
-        self.text, self.calibration = work / "calibration.txt", work / "calibration.safetensors"
-        # A copy, because msmodelslim refuses the links of the Hugging Face cache.
-        snapshot = snapshot_download(model, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
-        shutil.copytree(snapshot, self.source, copy_function=shutil.copyfile)
-
-    def run(self, command):
-        return timed(command, output=self.output, sources=[self.source])
-
-    def convert(self, target, *options):
-        return self.run(ckptconv("convert", self.source, self.output, "--to", target, "--device", "cpu", *options))
-
-    def calibrate(self):
-        self.text.write_text(fortunes("science")[:16000] + topics["specialnames"][:20000])
-        options = "--text", self.text, "--max-tokens", CALIBRATION_TOKENS, "--device", "cpu"
-        return self.run(ckptconv("calibrate", self.source, self.calibration, *options))
-
-    def modelslim(self, executable, texts, dtype="int8", method="minmax", **activations):
-        dataset, recipe = self.work / "dataset.json", self.work / "recipe.yaml"
-        dataset.write_text(json.dumps(texts))
-        weights = {"dtype": dtype, "method": method}
-        recipe.write_text(MODELSLIM_RECIPE.format(dataset=json.dumps(str(dataset)), **weights, **activations))
-        paths = "--model_path", self.source, "--save_path", self.output, "--config_path", recipe
-        return self.run([executable, "quant", "--device", "cpu", "--model_type", "default", *paths])
 
 
 def weight_error(exact, folder):
@@ -174,17 +124,24 @@ def main():
     parser.add_argument("--msmodelslim", metavar="EXECUTABLE", help="the msmodelslim command")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS, help="the sections to run")
     parser.add_argument("--folder", help="where to write the checkpoints")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--autoround", action="store_true", help="run AutoRound too, which takes hours")
+    parser.add_argument("--rows", metavar="REGEX", default="", help="only these rows of `calibrated` and `gains`")
     arguments = parser.parse_args()
     if set(arguments.only) != {"weights"} and not (FORTUNES / "science").exists():
         parser.error("the texts come from Debian's fortunes package: apt-get install fortunes")
     with tempfile.TemporaryDirectory(dir=arguments.folder) as work:
-        bench = Bench(Path(work).resolve())
+        bench = Bench(Path(work).resolve(), arguments.model)
         if "weights" in arguments.only:
             weights(bench, arguments.llm_compressor)
         if "quality" in arguments.only:
             quality(bench)
         if "speed" in arguments.only:
             speed(bench, arguments.msmodelslim)
+        if "calibrated" in arguments.only:
+            with_text.beside_the_peers(bench, arguments)
+        if "gains" in arguments.only:
+            with_text.gains(bench, arguments)
 
 
 if __name__ == "__main__":

@@ -181,13 +181,32 @@ def calibration_memory(bench):
         row(f"{tokens:,}", round(timed(command).megabytes))
 
 
+def fitting_memory(bench):
+    import build
+
+    heading("convert --to int4 --text, with a hidden size of 512", "model", "layers", "tokens", "s", "peak, MB")
+    for kind, options in {"dense": {"size": 1024}, "MoE": {"size": 256, "experts": 8}}.items():
+        for layers, tokens in ((2, 8192), (20, 8192), (2, 81920)):
+            source = build.write(bench.work / "model", *build.model(hidden=512, layers=layers, **options))
+            text = "--text", build.with_tokenizer(source, tokens), "--max-tokens", tokens
+            found = timed(ckptconv("convert", source, bench.output, "--to", "int4", *text), output=bench.output)
+            row(kind, layers, f"{tokens:,}", found.seconds, round(found.megabytes))
+            shutil.rmtree(source)
+
+
 def main():
     options = arguments(__doc__).parse_args()
-    wanted = options.only or ("formats", "cold", "reading", "shapes", "growth", "cluster", "calibration")
+    wanted = options.only or ("formats", "cold", "reading", "shapes", "growth", "cluster", "calibration", "fitting")
     with tempfile.TemporaryDirectory(dir=options.folder) as work:
         bench = Bench(Path(work), options.repeats, options.peers)
         with_sources = {"formats": formats, "cold": cold, "reading": reading}
-        others = {"shapes": shapes, "growth": growth, "cluster": cluster, "calibration": calibration_memory}
+        others = {
+            "shapes": shapes,
+            "growth": growth,
+            "cluster": cluster,
+            "calibration": calibration_memory,
+            "fitting": fitting_memory,
+        }
         kinds = ("fp8", "bf16") if with_sources.keys() & wanted else ()
         sources = {kind: checkpoints.repeated(bench.work / kind, SHAPE, COUNT, fp8=kind == "fp8") for kind in kinds}
         for name in wanted:

@@ -19,7 +19,8 @@ start = time.perf_counter()
 child = os.posix_spawnp(sys.argv[2], sys.argv[2:], os.environ)
 _, status, usage = os.wait4(child, 0)
 os.sync()
-open(sys.argv[1], "w").write(f"{time.perf_counter() - start} {usage.ru_maxrss * 1024 / 1e6}")
+figures = time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, usage.ru_utime + usage.ru_stime
+open(sys.argv[1], "w").write(" ".join(map(str, figures)))
 sys.exit(os.waitstatus_to_exitcode(status))
 """
 
@@ -27,6 +28,7 @@ sys.exit(os.waitstatus_to_exitcode(status))
 class Timing(NamedTuple):
     seconds: float
     megabytes: float
+    cpu_seconds: float = 0.0
 
 
 def ckptconv(*arguments):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from ckptconv import __version__
 from ckptconv.checkpoint.completeness import open_whole
 from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint
+from ckptconv.checkpoint.rotation import rotated
 from ckptconv.checkpoint.workers import thread_count
 from ckptconv.errors import Code, refusal, require_extra
 from ckptconv.execution.destination import check_destination, destination_of
@@ -47,6 +48,7 @@ def convert(
     expert_grid: str | None = None,
     text: Location | None = None,
     max_tokens: int = DEFAULT_TOKENS,
+    rotate: bool = False,
     calibration: Location | None = None,
     smooth: bool = True,
     max_static_error: float = DEFAULT_MAX_STATIC_ERROR,
@@ -69,7 +71,9 @@ def convert(
     """
     started = time.perf_counter()
     stored = read_recipe(recipe) if recipe else Recipe()
-    wanted = stored.extended(to, keep, rules, dialect, block, experts, engine, gpu, tp, ep, signed_scales, input_scale)
+    wanted = stored.extended(
+        to, keep, rules, dialect, block, experts, engine, gpu, tp, ep, signed_scales, input_scale, rotate
+    )
     _check_choices(wanted, like, calibration, text, max_static_error)
     shard_size = parse_size(max_shard_size)
     thread_count(threads)
@@ -80,10 +84,11 @@ def convert(
     checkpoints = [checkpoint, reference] if reference else [checkpoint]
     destination = destination_of(output, checkpoints, [path for path in (recipe, calibration, text) if path])
     request = Request(wanted, reference, calibration, smooth, max_static_error, expert_grid, shard_size, partial)
-    samples = None
+    samples, original = None, checkpoint
     if text is not None:
         from ckptconv.compensation.samples import Machines, Samples  # torch is slow to import
 
+        checkpoint = rotated(original) if wanted.rotate else original
         samples = Samples(checkpoint, text, max_tokens, Machines(str(device), threads, ray))
         request = request._replace(text=samples.digest)
     plan = make_plan(checkpoint, request)
@@ -94,6 +99,8 @@ def convert(
     if not dry_run:
         runner = _runner(checkpoint, ray, resolved, threads)
         with locked(staging):
+            if samples and wanted.rotate:
+                samples.check_rotation(original)
             if samples and request.lacks_calibration:
                 measured = samples.calibration(staging, plan.fingerprint(__version__), layer_progress)
                 plan = make_plan(checkpoint, request._replace(calibration=measured))
@@ -136,6 +143,9 @@ def _check_choices(
         raise refusal(Code.BAD_OPTION, "--to", "no target format is given", hint)
     if text is not None and not wanted.quantized_formats:
         raise refusal(Code.BAD_OPTION, "--text", "a float target has no codes to fit", "leave --text out")
+    if wanted.rotate and (text is None or calibration):
+        message = "--rotate needs --text, on which the rotated model is checked and measured"
+        raise refusal(Code.BAD_OPTION, "--rotate", message, "pass --text FILE, and no --calibration")
     if not max_error >= 0:
         message = f"{max_error} is no error limit"
         raise refusal(Code.BAD_OPTION, "--max-static-error", message, "give a fraction, like 0.05")

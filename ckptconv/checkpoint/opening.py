@@ -15,6 +15,7 @@ from ckptconv.formats.catalog import dialect_of, format_of
 from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.layer import FrozenParts, Layer, Piece
 from ckptconv.formats.modelslim import MTP_ROTATION, ROTATION_FILE
+from ckptconv.formats.rounding_record import ROTATION_RECORD
 from ckptconv.model.config import DRAFT_KEYS, ModelConfig
 from ckptconv.model.groups import decoder_layer, same_expert
 from ckptconv.model.roles import Role, role_of
@@ -98,7 +99,9 @@ class Checkpoint:
     @property
     def rotation(self) -> str | None:
         """It is "offline" if the weights are an equivalent, rotated model; "online" if they need a transform to run."""
-        is_marked = ROTATION_FILE in self.folder.files or MTP_ROTATION in self.tensors
+        is_marked = (
+            ROTATION_FILE in self.folder.files or ROTATION_RECORD in self.folder.files or MTP_ROTATION in self.tensors
+        )
         return self.dialect.rotation or ("offline" if is_marked else None)
 
 

@@ -78,6 +78,9 @@ def convert(
         str | None, Option(metavar="FILE", help="Sample text to fit the rounding on, and to measure input scales on.")
     ] = None,
     max_tokens: options.MaxTokens = 32768,
+    rotate: Annotated[
+        bool, Option("--rotate", help="With --text: fold a rotation into the weights first, for ascend-w4a8.")
+    ] = False,
     calibration: Annotated[str | None, Option(metavar="FILE", help="From `ckptconv calibrate`.")] = None,
     no_smooth: Annotated[bool, Option("--no-smooth", help="Leave out the calibration's smoothing.")] = False,
     max_static_error: Annotated[

@@ -13,10 +13,11 @@ import torch
 
 from ckptconv.calibration.architecture import PASS_TOKENS, model_failures, token_batch
 from ckptconv.calibration.calibrate import measure
-from ckptconv.calibration.streamed import StreamedModel
+from ckptconv.calibration.streamed import StreamedModel, plain_linear
 from ckptconv.checkpoint.bands import BandReader
 from ckptconv.checkpoint.checksums import checksum_of
 from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint
+from ckptconv.checkpoint.rotation import cannot_rotate, rotated
 from ckptconv.checkpoint.workers import Workers
 from ckptconv.compensation.experts import ExpertTask, RunTasks, run_expert
 from ckptconv.compensation.outcomes import Fallback
@@ -29,6 +30,7 @@ from ckptconv.formats.calibration_file import Factors
 from ckptconv.formats.rounding_record import ROUNDING_RECORD, encode_record
 from ckptconv.kernels import devices
 from ckptconv.planning.plan import Plan
+from ckptconv.schemes import F32
 from ckptconv.storage.files import Location
 from ckptconv.storage.staging import Staging
 
@@ -36,6 +38,7 @@ _BATCH_TOKENS = 2048
 _HELD_BACK_SHARE = 16  # one sequence in this many, and at most a batch
 _FEWEST_TOKENS = 64
 _ENOUGH_TOKENS = 8000
+_PROBE_TOKENS, _ROTATION_TOLERANCE = 64, 2e-4
 Steps = Callable[[str, int, int], None]  # what is being done, and how many of how many layers are
 
 
@@ -73,6 +76,19 @@ class Samples:
         count = self._fitted_on.numel()
         advice = f"Only {count:,} tokens were fitted on. Give 16,000 or more, like those that the model will see."
         return [advice] if count < _ENOUGH_TOKENS else []
+
+    def check_rotation(self, original: Checkpoint) -> None:
+        """In float32, the rotated model must give the logits of the original."""
+        tokens, logits = self._batches[0][:1, :_PROBE_TOKENS], []
+        with model_failures(original):
+            for checkpoint in (original, rotated(original, F32)):
+                model = StreamedModel(checkpoint, self._device)
+                hidden = model.hidden_states(tokens, plain_linear)
+                with model.running(plain_linear, head_only=True):
+                    logits.append(model.logits(tokens, hidden, 0))
+        errors = (logits[1] - logits[0]).norm(dim=1) / logits[0].norm(dim=1)
+        if not errors.median() <= _ROTATION_TOLERANCE:  # a tie may be routed either way
+            raise cannot_rotate(original, "it would predict otherwise, as it does unless its norms are plain RMS norms")
 
     def calibration(self, staging: Staging, key: str, steps: Steps | None) -> Path:
         """A calibration file in the work folder, from as many tokens as `calibrate` takes in one pass."""

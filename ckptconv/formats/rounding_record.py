@@ -1,6 +1,7 @@
-"""The record that calibrated rounding leaves in its output, and the signs of it in other tools' checkpoints.
+"""The records that calibrated rounding leaves in its output, and the signs of it in other tools' checkpoints.
 
-The record is JSON: `format`, `version`, `tokens`, and `fitted`, which has a checksum for each linear that was fitted.
+Both are JSON, with `format` and `version`. That of the rounding has `tokens`, and in `fitted`, a checksum for each
+linear that was fitted. That of a rotation has `block`, the size of its Hadamard matrix.
 """
 
 from __future__ import annotations
@@ -13,22 +14,27 @@ from ckptconv.storage.file_kinds import FileKind, kind_of_file
 from ckptconv.storage.files import File, Folder, read_bytes
 from ckptconv.storage.jsonfile import Json, encode_json, read_json
 
-ROUNDING_RECORD = "ckptconv/rounding.json"
-_FORMAT, VERSION = "ckptconv-rounding", 1
+ROUNDING_RECORD, ROTATION_RECORD = "ckptconv/rounding.json", "ckptconv/rotation.json"
+_ROUNDING, _ROTATION = "ckptconv-rounding", "ckptconv-rotation"
+VERSION = 1
 _IN_A_RECIPE = re.compile(rb"GPTQModifier|AutoRoundModifier|(?:method|type): *['\"]?(?:gptq|autoround)")
 
 
 def encode_record(tokens: int, checksums: dict[str, int]) -> bytes:
-    return encode_json({"format": _FORMAT, "version": VERSION, "tokens": tokens, "fitted": checksums})
+    return encode_json({"format": _ROUNDING, "version": VERSION, "tokens": tokens, "fitted": checksums})
+
+
+def encode_rotation(block: int) -> bytes:
+    return encode_json({"format": _ROTATION, "version": VERSION, "block": block})
 
 
 def read_record(file: File) -> dict[str, int]:
     """The checksum of each linear that was fitted."""
     record = read_json(file)
-    if record.get("format") == _FORMAT and record.get("version") != VERSION:
+    if record.get("format") == _ROUNDING and record.get("version") != VERSION:
         message = f"{file.label} has format version {record.get('version')!r:.20}, and this ckptconv reads {VERSION}"
         raise refusal(Code.BAD_CALIBRATION, file.label, message, "upgrade ckptconv")
-    fitted = record.get("fitted") if record.get("format") == _FORMAT else None
+    fitted = record.get("fitted") if record.get("format") == _ROUNDING else None
     if not (isinstance(fitted, dict) and all(isinstance(checksum, int) for checksum in fitted.values())):
         raise refusal(Code.BAD_CALIBRATION, file.label, f"{file.label} is damaged", "download or copy it again")
     return fitted

@@ -32,6 +32,7 @@ _KEYS: dict[str, tuple[type, ...]] = {
     "ep": (int,),
     "signed_scales": (bool,),
     "input_scale": (int, float),
+    "rotate": (bool,),
     "keep": (list, str),
     "rules": (dict,),
 }
@@ -64,6 +65,7 @@ class Recipe(NamedTuple):
     ep: int = 1
     signed_scales: bool = False
     input_scale: float | None = None
+    rotate: bool = False
     float_rest: bool = False  # the planner's own choice: beside 4-bit experts, 8-bit linears are decoded
 
     @property
@@ -92,6 +94,7 @@ class Recipe(NamedTuple):
         ep: int | None = None,
         signed_scales: bool = False,
         input_scale: float | None = None,
+        rotate: bool = False,
     ) -> Recipe:
         """This recipe, overridden by options as they were typed."""
         kept = [Override(glob.strip(), None) for glob in ([keep] if isinstance(keep, str) else keep)]
@@ -104,6 +107,7 @@ class Recipe(NamedTuple):
             _choice("expert layout", experts, EXPERT_LAYOUTS) or self.experts,
             signed_scales=signed_scales or self.signed_scales,
             input_scale=self.input_scale if input_scale is None else _checked_input_scale(input_scale),
+            rotate=rotate or self.rotate,
         ).for_serving(Serving.named(engine or self.engine, gpu or self.gpu, *sizes))
 
 

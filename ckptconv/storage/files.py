@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from enum import Enum
 from pathlib import Path
@@ -91,6 +91,31 @@ class LocalFile(NamedTuple):
 
     def checked(self, chunks: Iterable[bytearray]) -> Iterable[bytearray]:
         return chunks
+
+
+class Computed(NamedTuple):
+    """A `File` whose bytes are made as they are read, and its own `Handle`."""
+
+    label: str
+    size: int
+    make: Callable[[int, int], Buffer]  # from an offset and a count; plain data, since a plan's fingerprint covers it
+    read_ahead: int = 0
+
+    def open(self) -> Handle:
+        return self
+
+    def checked(self, chunks: Iterable[bytearray]) -> Iterable[bytearray]:
+        return chunks
+
+    def read_into(self, offset: int, buffer: Buffer) -> None:
+        out = memoryview(buffer).cast("B")
+        out[:] = self.make(offset, len(out))
+
+    def confirm(self) -> None:
+        """`make` confirms whatever it reads."""
+
+    def close(self) -> None:
+        """Nothing is held open."""
 
 
 def _version(status: os.stat_result) -> tuple[int, tuple[int, int]]:

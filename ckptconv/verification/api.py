@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from ckptconv.checkpoint.opening import Checkpoint, examine, open_checkpoint, without_collection
+from ckptconv.checkpoint.rotation import rotated
 from ckptconv.checkpoint.workers import thread_count
 from ckptconv.engines.catalog import Engine, engine_named
 from ckptconv.engines.deployment import Deployment
@@ -17,6 +19,7 @@ from ckptconv.engines.splits import check_splits, replicated_heads
 from ckptconv.engines.verdicts import check_formats
 from ckptconv.errors import CkptconvError, Code, Fault
 from ckptconv.formats.catalog import FLOAT_NAMES, FORMATS
+from ckptconv.formats.rounding_record import ROTATION_RECORD
 from ckptconv.planning.fitting import working_command
 from ckptconv.planning.recipe import Recipe
 from ckptconv.storage.files import Location, open_folder
@@ -65,6 +68,9 @@ def verify(
     thread_count(threads)
     folder = open_folder(checkpoint)
     source = None if against is None else open_checkpoint(against, expert_grid)
+    if source and ROTATION_RECORD in folder.files and not source.rotation:
+        with suppress(CkptconvError):  # it is then some other model, which the comparison will say
+            source = rotated(source)
     try:
         found = examine(folder, expert_grid)
         with without_collection():

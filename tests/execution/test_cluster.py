@@ -98,3 +98,22 @@ def test_a_node_that_cannot_see_the_paths_stops_the_run_before_it_starts(source,
 def test_bad_data_on_a_worker_is_named(source, out, address):
     write(source, {f"{build.P}.weight": build.random(8, 8) / 0})
     build.refused(source, out, f"{build.P}.weight holds NaN", to="w8a8", ray=address)
+
+
+def test_two_nodes_share_a_layers_experts_and_fit_the_local_bytes(source, out, tmp_path, address, monkeypatch):
+    text = build.with_tokenizer(write(source, *build.model(experts=4, hidden=128, size=128)), 1024)
+    options, marks = {"to": "int4", "text": text, "threads": 1}, tmp_path / "marks"
+    wanted = convert(source, tmp_path / "local", **options)
+    marks.mkdir()
+
+    def marked(*arguments):
+        import ray
+
+        from ckptconv.execution.cluster import _work_on
+
+        (marks / ray.get_runtime_context().get_node_id()).touch()
+        return _work_on(*arguments)
+
+    monkeypatch.setattr(cluster, "_work_on", marked)
+    assert convert(source, out, ray=address, **options).rounding == wanted.rounding
+    assert (files(out), len(list(marks.iterdir()))) == (files(tmp_path / "local"), 2)

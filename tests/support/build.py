@@ -182,14 +182,14 @@ def cli(*arguments, code=0, environment=None):
     return result
 
 
-def with_tokenizer(folder):
+def with_tokenizer(folder, tokens=700):
     """Add a tokenizer whose token n is the character 33 + n, and return a text of those."""
     from tokenizers import Tokenizer, models
 
     tokenizer = Tokenizer(models.BPE({chr(33 + number): number for number in range(94)}, []))
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-    words = torch.randint(94, (700,), generator=torch.Generator().manual_seed(0)).tolist()
+    words = torch.randint(94, (tokens,), generator=torch.Generator().manual_seed(0)).tolist()
     (text := folder.with_name("text.txt")).write_text("".join(chr(33 + number) for number in words))
     return text
 
