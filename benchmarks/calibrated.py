@@ -47,15 +47,16 @@ def beside_the_peers(bench, options):
     (token_file := bench.work / "tokens.json").write_text(json.dumps(tokens))
     heading(f"{options.model}, every linear in 4 bits, calibrated on {TOKENS:,} tokens", *COLUMNS)
     for target, peers in PEERS.items():
+        methods = peers | ({"AutoRound, 200 steps": "autoround"} if options.autoround and target == "int4" else {})
+        for label, method in methods.items() if options.llm_compressor else ():
+            command = [options.llm_compressor, PEER_SCRIPT, method, target, bench.source, bench.output, token_file]
+            report(bench, options, target, label, bench.run, command)
         plain = target, "--rule", f"*={target}", *(("--block", "1x32") if target == "int4" else ())
         report(bench, options, target, "ckptconv, no text", bench.convert, *plain)
         report(bench, options, target, "ckptconv --text", bench.convert, *plain, *text)
         if target == "int4":
-            report(bench, options, target, "ckptconv --signed-scales", bench.convert, *plain, *text, "--signed-scales")
-            peers = peers | ({"AutoRound, 200 steps": "autoround"} if options.autoround else {})
-        for label, method in peers.items() if options.llm_compressor else ():
-            command = [options.llm_compressor, PEER_SCRIPT, method, target, bench.source, bench.output, token_file]
-            report(bench, options, target, label, bench.run, command)
+            signed = *plain, *text, "--signed-scales"
+            report(bench, options, target, "ckptconv --text --signed-scales", bench.convert, *signed)
 
 
 def gains(bench, options):

@@ -21,6 +21,7 @@ def llm_compressor(model, tokenizer, sequences, output, target, steps):
     from llmcompressor.modifiers.gptq import GPTQModifier
     from llmcompressor.modifiers.transform.awq import AWQModifier
 
+    torch.Tensor.pin_memory = lambda tensor: tensor  # its AWQ pins memory, which fails without a GPU
     scheme = preset_name_to_scheme({"int4": "W4A16", "nvfp4a16": "NVFP4A16"}[target], ["Linear"])
     changes = {"group_size": GROUP} if target == "int4" else {}
     scheme.weights = scheme.weights.model_copy(update=changes | ({"observer": "mse"} if "mse" in steps else {}))

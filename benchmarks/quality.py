@@ -124,7 +124,7 @@ def main():
     parser.add_argument("--msmodelslim", metavar="EXECUTABLE", help="the msmodelslim command")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=SECTIONS, help="the sections to run")
     parser.add_argument("--folder", help="where to write the checkpoints")
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
     parser.add_argument("--autoround", action="store_true", help="run AutoRound too, which takes hours")
     parser.add_argument("--rows", metavar="REGEX", default="", help="only these rows of `calibrated` and `gains`")
     arguments = parser.parse_args()

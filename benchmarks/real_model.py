@@ -45,7 +45,8 @@ class Bench:
         self.text, self.calibration = work / "calibration.txt", work / "calibration.safetensors"
         self.environment = {}
         # A copy, because msmodelslim refuses the links of the Hugging Face cache.
-        snapshot = snapshot_download(model, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
+        patterns = ["*.json", "*.txt", "model*.safetensors"]
+        snapshot = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=patterns)
         shutil.copytree(snapshot, self.source, copy_function=shutil.copyfile)
 
     def run(self, command):

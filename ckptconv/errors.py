@@ -73,6 +73,7 @@ class Code(StrEnum):
     UNEQUAL_INPUT_SCALES = "unequal-input-scales"
     UNEQUAL_SCALES = "unequal-scales"
     VALUE_MISMATCH = "value-mismatch"
+    FAR_ROW = "far-row"
     UPDATE_ERASED = "update-erased"
     CONFIG_DIFFERS = "config-differs"
     CONFIG_TUNED = "config-tuned"

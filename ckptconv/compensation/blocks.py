@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from enum import StrEnum
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ckptconv.calibration.streamed import Linear, StreamedModel, plain_linear, wrapped
-from ckptconv.compensation.spill import Spill
+from ckptconv.compensation.products import product
+from ckptconv.compensation.spill import Kept, Spill
 from ckptconv.compensation.targets import Targets
 from ckptconv.formats.layer import Piece
 from ckptconv.model.groups import expert_of
@@ -130,7 +131,8 @@ class Block:
         parts: Mapping[str, nn.Module] = {},
         experts: Sequence[str] = (),
     ) -> None:
-        self._model, self._targets, self._spill, self._call = model, targets, spill, call
+        self._model, self._targets, self._call = model, targets, call
+        self._kept = cache(lambda stream, batch: Kept(spill.within(f"{stream}-{batch}")))
         self._parts, self._experts = parts, experts
         self._repeated: set[str] = set()
         self.rounded: dict[str, torch.Tensor] = {}  # the weight of each call that is settled
@@ -209,7 +211,7 @@ class _Run:
 
     def __init__(self, block: Block, stream: Stream, batch: int, goal: Stage | Routed | None) -> None:
         self._block, self._stream, self._batch, self._goal = block, stream, batch, goal
-        self._kept = block._spill.within(f"{stream}-{batch}")
+        self._kept = block._kept(stream, batch)
         self._finished: dict[str, Any] = {}
         self._is_true = True  # until a product is left out
         self.arguments: Sequence[torch.Tensor] = ()
@@ -261,13 +263,17 @@ class _Run:
     def _product(self, name: str, inputs: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
         block = self._block
         if self._kept.has(name):
-            return self._kept.load(name)  # type: ignore[no-any-return]
-        if self._stream is Stream.ROUNDED:
-            inputs, weight = block._targets.rounded_inputs(name, inputs), block.rounded.get(name, weight)
-        output = nn.functional.linear(inputs, weight, bias)
-        if self._goal and name not in block._repeated:
-            self._finished[name] = output.clone()  # the model's code may change it in place
-        return output
+            output: torch.Tensor = self._kept.load(name)
+        else:
+            if self._stream is Stream.ROUNDED:
+                inputs, weight = block._targets.rounded_inputs(name, inputs), block.rounded.get(name, weight)
+            # That one is checked against a run of the whole model.
+            is_precise = self._stream is Stream.EXACT and self._batch == HELD_BACK
+            output = inputs @ weight.T if is_precise else product(inputs, weight.T)
+            if self._goal and name not in block._repeated:
+                self._finished[name] = output
+        # A copy, since the model's code may change it in place.
+        return output.to(inputs.dtype, copy=True) if bias is None else output + bias
 
 
 def _copied(value: Any) -> Any:

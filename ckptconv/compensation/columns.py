@@ -19,6 +19,7 @@ Nearest = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # writes the val
 _RUNS = (256, 16)  # columns whose errors are passed on together, in one product
 _REVISED_TOGETHER = 32
 _WORKING_ELEMENTS = 1 << 23
+_WORKING_ELEMENTS_ON_A_GPU = 1 << 29  # there a step costs its launch, however many rows it takes
 _EXPONENT_BITS = 0x7F800000
 
 
@@ -34,9 +35,8 @@ def _nearest(element: Element) -> Nearest:
     if element.is_integer:
         return lambda values, out: torch.round(values, out=out).clamp_(-element.max_code - 1, element.max_code)
     top, smallest_normal = element.max_value, element.min_value * 2**element.mantissa_bits
-    anchor = 1.5 * 2 ** (
-        F32.mantissa_bits - element.mantissa_bits
-    )  # times a value's power of two, its last bit is a step
+    # Added to a value, this many of its powers of two leave one step as the last bit.
+    anchor = 1.5 * 2 ** (F32.mantissa_bits - element.mantissa_bits)
 
     def nearest(values: torch.Tensor, out: torch.Tensor) -> torch.Tensor:
         torch.clamp(values, -top, top, out=out)
@@ -55,15 +55,19 @@ def _divisors(scheme: Scheme) -> torch.Tensor:
     return torch.linspace(6.5, 13, 12) if scheme.block == PER_ROW else torch.linspace(6.6, 9.4, 15)
 
 
-def _trial_scales(values: torch.Tensor, scheme: Scheme, scales: Scales, divisors: torch.Tensor) -> torch.Tensor:
-    """`[trials, rows]`, all of them storable."""
-    (lowest, highest), multipliers = values.aminmax(dim=0), scales.values[:, 0]
+def _storable(wanted: torch.Tensor, scheme: Scheme) -> torch.Tensor:
+    """The nearest scales that the format can hold, to positive ones."""
     dropped, step = scheme.scale_rounding
-    wanted = torch.maximum(highest, -lowest) / (divisors[:, None] * multipliers)
     stored = ((wanted.view(torch.int32) + (1 << dropped >> 1)) & -(1 << dropped)).view(torch.float32)
     if step:
         stored = (stored / step).round_() * step
-    stored.clamp_(step or SMALLEST_SCALE, E4M3.max_value if scheme.second_scale else None)
+    return stored.clamp_(step or SMALLEST_SCALE, E4M3.max_value if scheme.second_scale else None)
+
+
+def _trial_scales(values: torch.Tensor, scheme: Scheme, scales: Scales, divisors: torch.Tensor) -> torch.Tensor:
+    """`[trials, rows]`."""
+    lowest, highest, multipliers = values.amin(0), values.amax(0), scales.values[:, 0]
+    stored = _storable(torch.maximum(highest, -lowest) / (divisors[:, None] * multipliers), scheme)
     return stored * (torch.where(highest > -lowest, -multipliers, multipliers) if scales.signed else multipliers)
 
 
@@ -101,7 +105,8 @@ class _Order:
         factor = torch.linalg.cholesky(self.costs.flip(0, 1)).flip(0, 1)
         self.prices = factor.diagonal().square()
         self.feedback = factor.div_(factor.diagonal().clone())
-        self.costs /= self.costs.diagonal().clone()[:, None]
+        self.own_costs = self.costs.diagonal().clone()[:, None]
+        self.costs /= self.own_costs
 
 
 def rounded_columns(
@@ -110,7 +115,8 @@ def rounded_columns(
     """The values of the codes for `[out, in]` weights, and each row's scales."""
     order = _Order(costs, min(scheme.block.cols, len(costs)))
     trials = len(_divisors(scheme)) if scales.searched else 1
-    height = max(_WORKING_ELEMENTS // max(trials * max(order.sizes), len(costs)), 1)
+    room = _WORKING_ELEMENTS_ON_A_GPU if aim.is_cuda else _WORKING_ELEMENTS
+    height = max(room // max(trials * max(order.sizes), len(costs)), 1)
     codes, chosen = torch.empty_like(aim), aim.new_empty(len(aim), len(order.groups))
     for top in range(0, len(aim), height):
         rows = slice(top, top + height)
@@ -142,7 +148,30 @@ def _rounded_rows(
         first += size
     steps = [scale for scale, size in zip(chosen, order.sizes, strict=True) for _ in range(size)]
     _revise(codes, errors, steps, order.costs, nearest)
+    if scales.searched:
+        _refit(chosen, codes, errors, order, scheme, scales.values[:, 0])
     return codes, torch.stack(chosen)
+
+
+def _refit(
+    chosen: list[torch.Tensor],
+    codes: torch.Tensor,
+    errors: torch.Tensor,
+    order: _Order,
+    scheme: Scheme,
+    multipliers: torch.Tensor,
+) -> None:
+    """Give each group in turn the scale that is best for its codes, by least squares."""
+    first = 0
+    for scale, size in zip(chosen, order.sizes, strict=True):
+        own = slice(first, first := first + size)
+        weighted = codes[own] * order.own_costs[own]
+        slope = (weighted * (order.costs[own] @ errors)).sum(0)
+        curvature = (weighted * (order.costs[own, own] @ codes[own])).sum(0)
+        ratio = (1 + slope / curvature / scale).nan_to_num_(1).clamp_(0.5, 2)
+        better = (_storable(scale.abs() * ratio / multipliers, scheme) * multipliers).copysign_(scale)
+        errors[own].addcmul_(codes[own], scale - better)
+        scale.copy_(better)
 
 
 def _revise(

@@ -132,7 +132,6 @@ def run_expert(model: StreamedModel, task: ExpertTask) -> list[Settled]:
         return module(hidden, torch.full((len(hidden), 1), task.number, device=model.device), gates(batch))  # type: ignore[no-any-return]
 
     kept, settled = spill.within(str(task.number)), []
-    kept.clear()  # of a worker that died
     block = Block(model, task.targets, kept, call)
     with model.holding(task.module), closing(BandReader(Cpu())) as reader:
         fitter = StageFitter(task.targets, reader, SharedPeaks())

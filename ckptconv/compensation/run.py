@@ -123,10 +123,11 @@ class Fit:
 
     def _layer(self, number: int, layer: str, run_tasks: RunTasks) -> LayerResult:
         model, result, count = self._model, LayerResult({}, Counter()), len(self._batches)
-        spill, routed, written = self._spill.within("within"), model.expert_modules(layer), set[Path]()
+        spill, routed, written = self._spill.within("experts"), model.expert_modules(layer), set[Path]()
         spill.clear()
         parts = {name: it for name, it in model.layers[layer].named_children() if any(True for _ in it.children())}
-        block = Block(model, self._targets, spill, partial(self._calls.call, number), parts, list(routed))
+        kept = self._spill.within("kept")
+        block = Block(model, self._targets, kept, partial(self._calls.call, number), parts, list(routed))
         with model.outer_modules(), model.holding(layer), closing(BandReader(Cpu())) as reader:
 
             def write(matrices: Iterable[Settled]) -> None:

@@ -40,7 +40,7 @@ class Spill(NamedTuple):
         """Tensors, in any nest of tuples, lists and dicts."""
         stream = io.BytesIO()
         torch.save(value, stream, _use_new_zipfile_serialization=False)  # the newer form is slowed by its checksums
-        self._write(name, stream.getbuffer(), "wb")
+        self._write(name, stream.getbuffer())
 
     def load(self, name: str) -> Any:
         with _failing_as("read", self.folder / name):
@@ -48,7 +48,7 @@ class Spill(NamedTuple):
 
     def add_rows(self, name: str, rows: torch.Tensor, *, anew: bool) -> None:
         """To a table of float32 rows, of which any can be read alone."""
-        self._write(name, rows.float().contiguous().cpu().numpy().data, "wb" if anew else "ab")
+        self._write(name, rows.float().contiguous().cpu().numpy().data, os.O_TRUNC if anew else os.O_APPEND)
 
     def rows(self, name: str, numbers: torch.Tensor, width: int) -> torch.Tensor:
         out = torch.empty(len(numbers), width)
@@ -60,10 +60,11 @@ class Spill(NamedTuple):
                     raise OSError("it is cut short")
         return out.to(self.device)
 
-    def _write(self, name: str, data: memoryview, mode: str) -> None:
+    def _write(self, name: str, data: memoryview, flags: int = 0) -> None:
+        """With no flags, over what the file held: reusing its cached pages is several times faster than new ones."""
         with _failing_as("write", self.folder / name):
             self.folder.mkdir(parents=True, exist_ok=True)
-            with open(self.folder / name, mode) as file:
+            with open(os.open(self.folder / name, os.O_WRONLY | os.O_CREAT | flags, 0o666), "wb") as file:
                 file.write(data)
 
     def flush(self) -> None:
@@ -75,3 +76,19 @@ class Spill(NamedTuple):
     def clear(self) -> None:
         if self.folder.exists():
             shutil.rmtree(self.folder)
+
+
+class Kept:
+    """Values that one block keeps for a while. The next block writes over the same files."""
+
+    def __init__(self, spill: Spill) -> None:
+        self._spill, self._files = spill, dict[str, str]()
+
+    def has(self, name: str) -> bool:
+        return name in self._files
+
+    def save(self, name: str, value: Any) -> None:
+        self._spill.save(self._files.setdefault(name, str(len(self._files))), value)
+
+    def load(self, name: str) -> Any:
+        return self._spill.load(self._files[name])

@@ -131,5 +131,5 @@ def _objection(
     drift = Drift.of(after, source, Grid(fit.scales, scheme.block), scheme.element)
     if any(Drift(drift.sums[:, rows]).excess(_MARGIN) for rows in linears.values()):
         return Fallback.STRAYED
-    losses = [held_back.loss(exact, torch.from_numpy(it).to(exact.device), target.rows) for it in (after, before)]
+    losses = held_back.losses(exact, (torch.from_numpy(it).to(exact.device) for it in (after, before)), target.rows)
     return None if losses[0] < losses[1] else Fallback.LOST

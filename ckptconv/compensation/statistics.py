@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
 
 from ckptconv.compensation.blocks import Seen
+from ckptconv.compensation.products import operand, product
 
-_DAMPING, _MEDIAN_DAMPING = 0.01, 0.1  # of the diagonal: a few huge channels must not drown the others
-_SHRINKAGE = 0.0
-_REPAIRED = 0.5  # of the error of earlier layers
+# Other texts wake other channels, and do not repeat all of this one's correlations. So each channel's sum of squares
+# gains these shares of a typical channel's, and of its own. The mean would let a few huge channels drown the rest.
+_DAMPING, _SHRINKAGE = 0.2, 0.04
+_REPAIRED = 0.6  # of the error of earlier layers
 _LARGEST_MOVE = 0.25  # of a row's norm
 _TINY = 1e-20
 
@@ -19,9 +22,8 @@ class Sample(NamedTuple):
     """Tokens on both streams, each multiplied by how much it counts."""
 
     inputs: torch.Tensor  # on the rounded stream
-    wanted: (
-        torch.Tensor
-    )  # the exact stream's inputs; or, if the stage joins a sum, the outputs that would make it exact
+    # The exact stream's inputs; or, if the stage joins a sum, the outputs that would make that exact.
+    wanted: torch.Tensor
     joins_a_sum: bool
 
     @classmethod
@@ -34,17 +36,20 @@ class Sample(NamedTuple):
         shares = 1 / exact.total.norm(dim=1, keepdim=True).clamp_min(_TINY**0.5)
         return cls(rounded.inputs * shares, (exact.total - rounded.total) * shares, joins_a_sum=True)
 
-    def loss(self, exact: torch.Tensor, rounded: torch.Tensor, rows: slice) -> float:
-        """The squared error of some rows' outputs, with those weights."""
-        wanted = self.wanted[:, rows] if self.joins_a_sum else self.wanted @ exact.T
-        return float((self.inputs @ rounded.T - wanted).square().sum())
+    def losses(self, exact: torch.Tensor, candidates: Iterable[torch.Tensor], rows: slice) -> list[float]:
+        """The squared error of some rows' outputs, with each of those weights."""
+        if self.joins_a_sum:
+            inherited = self.wanted[:, rows] - product(self.inputs, exact.T)
+        else:
+            inherited = product(self.wanted - self.inputs, exact.T).float()
+        return [float((inherited - product(self.inputs, (it - exact).T)).square().sum()) for it in candidates]
 
 
 def _add_gram(gram: torch.Tensor, inputs: torch.Tensor) -> None:
     """To the upper triangle, in strips, which saves nearly half of the work."""
     width = max(len(gram) // 8, 128)
     for left in range(0, len(gram), width):
-        gram[left : left + width, left:].addmm_(inputs[:, left : left + width].T, inputs[:, left:])
+        gram[left : left + width, left:] += inputs[:, left : left + width].T @ inputs[:, left:]
 
 
 class Statistics:
@@ -59,13 +64,14 @@ class Statistics:
         self._cross = weights.new_zeros(cols, rows if self._is_of_outputs else cols)
 
     def add(self, sample: Sample) -> None:
-        inputs, wanted, _ = sample
+        inputs = operand(sample.inputs)
         _add_gram(self._gram, inputs)
         if self._joins_a_sum:
-            errors = torch.addmm(wanted, inputs, self._weights.T, alpha=-1)
+            errors = sample.wanted - product(inputs, self._weights.T)
         else:
-            errors = (wanted - inputs) @ self._weights.T if self._is_of_outputs else wanted - inputs
-        self._cross.addmm_(inputs.T, errors)
+            errors = sample.wanted - sample.inputs
+            errors = product(errors, self._weights.T) if self._is_of_outputs else errors
+        self._cross += product(inputs.T, errors)
 
     @property
     def are_finite(self) -> bool:
@@ -80,7 +86,7 @@ class Statistics:
         gram += gram.triu(1).T
         diagonal = gram.diagonal()
         typical = diagonal[diagonal > 0].median().nan_to_num()
-        diagonal += torch.minimum(_DAMPING * diagonal.mean(), _MEDIAN_DAMPING * typical) + _SHRINKAGE * diagonal
+        diagonal += _DAMPING * typical + _SHRINKAGE * diagonal
         cross = self._cross if self._is_of_outputs else self._cross @ weights.T
         move = _REPAIRED * torch.cholesky_solve(cross, torch.linalg.cholesky(gram)).T
         room = _LARGEST_MOVE * weights.norm(dim=1) / move.norm(dim=1).clamp_min(_TINY)

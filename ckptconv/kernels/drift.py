@@ -37,14 +37,19 @@ class Drift(NamedTuple):
         sums[2] = (steps[(first_row + np.arange(rows)) // block.rows] + relative_steps) / 12
         return cls(sums)
 
-    def excess(self, margin: float = 1) -> str | None:
-        """How it passes `margin` times the bound, if it does: the end of a sentence about the matrix."""
+    def excess(self, margin: float = 1, far_rows: int = 0) -> str | None:
+        """How it passes `margin` times the bound, if it does: the end of a sentence about the matrix.
+
+        As many as `far_rows` may be at any distance, if they have neither shrunk nor grown.
+        """
         errors, weights, noise = np.sqrt(self.sums[:3])
         along, floor = self.sums[3], _NEGLIGIBLE * weights.max()
         is_near = errors <= margin * (_MOVE * weights + _NOISES * noise + floor)
-        is_near &= np.abs(along) <= margin * (_ROW_GAIN * weights + floor) * weights
-        if not is_near.all():
-            row = int(np.argmin(is_near))
+        is_sound = np.abs(along) <= margin * (_ROW_GAIN * weights + floor) * weights
+        if np.count_nonzero(~is_near) > far_rows:
+            is_sound &= is_near
+        if not is_sound.all():
+            row = int(np.argmin(is_sound))
             return f"differs from the source's by {errors[row]:.3g} in row {row}, whose norm is {weights[row]:.3g}"
         if abs(along.sum()) > margin * _GAIN * self.sums[1].sum():
             return f"is {1 + along.sum() / self.sums[1].sum():.2f} times the source's"

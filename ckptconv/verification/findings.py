@@ -91,6 +91,7 @@ MEANINGS = {
         WARNING, "Fused linears have different per-tensor scales, so engines requantize them."
     ),
     Code.VALUE_MISMATCH: Meaning(ERROR, "Values differ from the source's by more than the scheme allows."),
+    Code.FAR_ROW: Meaning(WARNING, "A few rows of a GPTQ or AutoRound file are far from the source's, as can happen."),
     Code.UPDATE_ERASED: Meaning(ERROR, "The source is a light fine-tune, and rounding has undone it."),
     Code.CONFIG_DIFFERS: Meaning(ERROR, "A setting of the source's config, such as RoPE's, is changed or lost."),
     Code.CONFIG_TUNED: Meaning(

@@ -20,6 +20,7 @@ from ckptconv.verification.elements import SAME_MODEL
 from ckptconv.verification.passes import Unit
 
 Fitted = dict[str, int | None]  # by linear: its checksum, if one was recorded
+_ROWS_PER_FAR_ROW = 200  # GPTQ can move a row that makes huge activations by more than its own norm
 
 
 def fitted_linears(checkpoint: Checkpoint, source: Checkpoint) -> Fitted:
@@ -47,9 +48,12 @@ def _compare(found: Piece, wanted: Piece, recorded: int | None, reader: BandRead
             raise reader.non_finite(sources, rows, cols, F32)
         sums.append(Drift.of(weights, exact, grid, found.layer.element).sums)
         checksum = add_to_checksum(checksum, weights)
-    if excess := Drift(np.hstack(sums)).excess():
+    drift, far_rows = Drift(np.hstack(sums)), max(found.rows // _ROWS_PER_FAR_ROW, 2) if recorded is None else 0
+    if excess := drift.excess(far_rows=far_rows):
         message = f"{found.name} {excess}, which is more than calibrated rounding explains"
         yield Fault(Code.VALUE_MISMATCH, found.name, message, SAME_MODEL)
+    elif excess := drift.excess():
+        yield Fault(Code.FAR_ROW, found.name, f"{found.name} {excess}", "judge the model with `ckptconv eval`")
     elif recorded is not None and checksum != recorded:
         message = f"{found.name} has changed since it was written: {ROUNDING_RECORD} has another checksum for it"
         yield Fault(Code.VALUE_MISMATCH, found.name, message, "download or copy it again, or convert it again")

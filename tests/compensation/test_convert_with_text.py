@@ -95,6 +95,7 @@ def test_every_format_gains_from_an_fp8_release(source, out, name):
 
 def test_experts_get_the_same_codes_in_any_layout(tiny, tmp_path, source):
     text = build.with_tokenizer(shutil.copytree(tiny("Qwen3VLMoeForConditionalGeneration"), source), 1024)
+    rewrite(source, lambda found: found["lm_head.weight"].mul_(50))  # or its KL is lost in float32's noise
     decoded = []
     for layout in ("split", "stacked"):
         result = convert(source, tmp_path / layout, "fp8-block", experts=layout, dialect="fp8", text=text)

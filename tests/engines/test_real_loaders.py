@@ -1,6 +1,7 @@
 """A sample of `make audit`: the engines' own loaders judge what we write, and what `verify` says of it."""
 
 import json
+import shutil
 from collections import Counter
 from contextlib import ExitStack
 
@@ -35,6 +36,12 @@ FOUR_BIT = [
     ("b200", {"to": "nvfp4", "input_scale": 1, "dialect": "modelopt"}),
 ]
 FOUR_BIT_FOR_NPUS = [("910b", {"to": "ascend-w4a8"}), ("950", {"to": "ascend-mxfp4"}), ("910b", {"to": "ascend-w4a8"})]
+FITTED = [
+    ("a100", {"to": "int4", "block": "1x32", "signed_scales": True}),
+    ("h100", {"to": "nvfp4a16", "rotate": True}),
+    ("h100", {"to": "fp8-channel"}),
+]
+FITTED_FOR_NPUS = [("910b", {"to": "ascend-w4a8", "rotate": True})]
 CANNOT_BE_POSED = ("sglang", "b200", "DeepseekV3ForCausalLM")  # it queries a real driver through NVML
 EACH_ENGINE = [pytest.param(engine, marks=pytest.mark.xdist_group(engine)) for engine in audit.CARDS]
 
@@ -74,6 +81,21 @@ def test_every_rank_gets_the_stored_weights_in_each_four_bit_format(engine, work
                 convert(release, out, engine=engine, gpu=card, tp=2, **options)
                 convert(out, floats, "bf16", engine=engine)
                 answers = judges[card].check_every_rank(out, floats, 2, ep=number % 3 == 2 and "Deep" in name)
+                assert [answer["outcome"] for answer in answers] == ["loads"] * 2, (name, options, answers)
+
+
+@pytest.mark.parametrize("engine", EACH_ENGINE[:3])
+def test_every_rank_gets_the_weights_that_were_fitted_on_a_text(engine, work, tmp_path):
+    with ExitStack() as stack:
+        judges = {card: stack.enter_context(Judge(engine, card)) for card in audit.CARDS[engine]}
+        for name in ("LlamaForCausalLM", "DeepseekV3ForCausalLM"):
+            source = shutil.copytree(tiny_models.cached(name, "four heads", work), tmp_path / name)
+            text = build.with_tokenizer(source, 1024)
+            for number, (card, options) in enumerate(FITTED_FOR_NPUS if engine == "vllm-ascend" else FITTED):
+                out, floats = tmp_path / f"{name}-{number}", tmp_path / f"{name}-{number}-bf16"
+                assert convert(source, out, text=text, engine=engine, gpu=card, tp=2, **options).rounding.fitted
+                convert(out, floats, "bf16", engine=engine)
+                answers = judges[card].check_every_rank(out, floats, 2)
                 assert [answer["outcome"] for answer in answers] == ["loads"] * 2, (name, options, answers)
 
 

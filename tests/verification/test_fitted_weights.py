@@ -93,6 +93,20 @@ def test_another_tools_output_gets_the_bound_if_it_says_how_it_was_made(fitted, 
         assert P in mismatches(tmp_path / fault, fitted / "source"), fault
 
 
+@pytest.mark.parametrize(("rows", "code"), [(1, "far-row"), (3, "value-mismatch")])
+def test_another_tool_may_move_a_row_or_two_far_sideways(fitted, out, rows, code):
+    def move(found):
+        row = found[f"{P}.weight"][:rows].float()
+        sideways = torch.stack([-row[:, 1::2], row[:, ::2]], -1).flatten(1)
+        found[f"{P}.weight"][:rows] = ((row + sideways) / 2).to(torch.float8_e4m3fn)
+        scales(found)[:rows] *= 2
+
+    (shutil.copytree(fitted / "fp8-channel", out) / RECORD).unlink()
+    SIGNS["GPTQ's recipe"](out)
+    rewrite(out, move)
+    assert [(it.code, it.tensor) for it in verify(out, against=fitted / "source").findings] == [(code, P)]
+
+
 def test_another_source_is_caught(fitted, source):
     rewrite(shutil.copytree(fitted / "source", source), swap_layers)
     assert P in mismatches(fitted / "int4", source)
