@@ -10,7 +10,7 @@ from ckptconv.cli import COULD_NOT_RUN, INTERRUPTED
 
 def main() -> None:
     # Imports and plans allocate much and free little, so collecting during them, and at exit, is wasted time.
-    if not {"calibrate", "eval"} & set(sys.argv[1:2]):  # there, a cycle can hold a layer's weights
+    if not any(argument.startswith("--text") for argument in sys.argv):  # a model's code may leave tensors in cycles
         gc.set_threshold(3_000_000)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # nothing here uses NumPy's BLAS, whose threads spin at import
     for name in ("stdin", "stdout", "stderr"):  # a closed one would give its number to the next file opened

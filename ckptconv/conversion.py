@@ -101,13 +101,13 @@ def convert(
         with locked(staging):
             if samples and wanted.rotate:
                 samples.check_rotation(original)
-            if samples and request.lacks_calibration:
+            if samples and request.lacks_calibration(checkpoint):
                 measured = samples.calibration(staging, plan.fingerprint(__version__), layer_progress)
                 plan = make_plan(checkpoint, request._replace(calibration=measured))
                 staging.incoming = plan.incoming
             refine = functools.partial(samples.refine, plan, staging, runner, layer_progress) if samples else None
             done, resumed = execute(plan, staging, runner, progress, refine)
-    elif request.lacks_calibration:
+    elif request.lacks_calibration(checkpoint):
         notes.append(
             "The text is not measured in a dry run. A layer whose static error turns out high will be dynamic."
         )

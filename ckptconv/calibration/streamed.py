@@ -29,6 +29,7 @@ from ckptconv.tensors.loading import load
 Linear = Callable[[Sequence[Piece], torch.Tensor, torch.Tensor, torch.Tensor | None], torch.Tensor]
 # Runs a loaded decoder layer: the layer, and a function that computes its output and may be called again.
 AroundLayer = Callable[[nn.Module, Callable[[], Any]], Any]
+_Watched = tuple[Sequence[Piece], torch.Tensor]  # the stored matrices behind a linear's weight, and its values
 _RESIDENT_ELEMENTS = 1 << 20  # outside the layers, smaller parameters simply stay loaded
 
 
@@ -62,6 +63,18 @@ def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
         del module.forward
         if earlier:
             module.forward = earlier
+
+
+class _Interception(TorchFunctionMode):
+    def __init__(self, watched: Callable[[torch.Tensor], _Watched | None], linear: Linear) -> None:
+        super().__init__()
+        self._watched, self._linear = watched, linear
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is nn.functional.linear and len(args) > 1 and (found := self._watched(args[1])):
+            bias = args[2] if len(args) > 2 else (kwargs or {}).get("bias")
+            return self._linear(found[0], args[0], found[1], bias)
+        return function(*args, **(kwargs or {}))
 
 
 class StreamedModel:
@@ -192,8 +205,7 @@ class StreamedModel:
 
         return wrapped(module, streamed)
 
-    def _watched(self, weight: torch.Tensor) -> tuple[Sequence[Piece], torch.Tensor] | None:
-        """The stored matrices behind a linear's weight, and its values."""
+    def _watched(self, weight: torch.Tensor) -> _Watched | None:
         if (name := self._loaded.get(id(weight))) is not None:
             return (self._pieces[name], weight) if name in self._pieces else None
         if (name := self._stacks.get(id(weight._base))) is None:
@@ -216,15 +228,7 @@ class StreamedModel:
     @contextmanager
     def intercepting(self, linear: Linear) -> Iterator[None]:
         """Within this, every stored linear goes through `linear`."""
-        watched = self._watched
-
-        class Interception(TorchFunctionMode):
-            def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-                if function is nn.functional.linear and len(args) > 1 and (found := watched(args[1])):
-                    return linear(found[0], args[0], found[1], args[2] if len(args) > 2 else (kwargs or {}).get("bias"))
-                return function(*args, **(kwargs or {}))
-
-        with torch.no_grad(), Interception():
+        with torch.no_grad(), _Interception(self._watched, linear):
             yield
 
     @contextmanager

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from ckptconv.calibration.streamed import Linear, StreamedModel, plain_linear, wrapped
 from ckptconv.compensation.products import product
-from ckptconv.compensation.spill import Kept, Spill
+from ckptconv.compensation.spill import Kept, Spill, with_tensors
 from ckptconv.compensation.targets import Targets
 from ckptconv.formats.layer import Piece
 from ckptconv.model.groups import expert_of
@@ -234,7 +234,7 @@ class _Run:
         earlier = dict(self._finished)
         output = forward(*args, **kwargs)
         if self._is_true:  # it stands for all the products inside it
-            self._finished = earlier | {name: _copied(tuple(Remembered.of(output, args, kwargs)))}
+            self._finished = earlier | {name: with_tensors(Remembered.of(output, args, kwargs), torch.clone)}
         return output
 
     def _experts(self, name: str, _: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -274,7 +274,3 @@ class _Run:
                 self._finished[name] = output
         # A copy, since the model's code may change it in place.
         return output.to(inputs.dtype, copy=True) if bias is None else output + bias
-
-
-def _copied(value: Any) -> Any:
-    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.clone, value)

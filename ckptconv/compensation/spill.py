@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import io
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
@@ -24,6 +23,19 @@ def _failing_as(action: str, path: Path) -> Iterator[None]:
         raise io_failure(action, path, error) from error
 
 
+def with_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """A nest of tuples, lists and dicts, with each tensor changed."""
+    if isinstance(value, dict):
+        return {key: with_tensors(it, change) for key, it in value.items()}
+    if isinstance(value, tuple | list):
+        return (list if isinstance(value, list) else tuple)(with_tensors(it, change) for it in value)
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return tensor.view(-1).view(torch.uint8).numpy().data
+
+
 class Spill(NamedTuple):
     """A folder of named values. Several machines may share it."""
 
@@ -37,18 +49,30 @@ class Spill(NamedTuple):
         return (self.folder / name).exists()
 
     def save(self, name: str, value: Any) -> None:
-        """Tensors, in any nest of tuples, lists and dicts."""
-        stream = io.BytesIO()
-        torch.save(value, stream, _use_new_zipfile_serialization=False)  # the newer form is slowed by its checksums
-        self._write(name, stream.getbuffer())
+        """Tensors, in any nest of tuples, lists and dicts.
+
+        torch is given only their shapes, since whatever it saves or loads stays in memory until a garbage collection.
+        """
+        with self._writing(name) as file:
+            shapes = with_tensors(value, lambda tensor: torch.empty_like(tensor, device="meta"))
+            torch.save(shapes, file, _use_new_zipfile_serialization=False)
+            with_tensors(value, lambda tensor: file.write(_bytes_of(tensor.contiguous().cpu())))
 
     def load(self, name: str) -> Any:
-        with _failing_as("read", self.folder / name):
-            return torch.load(self.folder / name, self.device, weights_only=True)
+        with _failing_as("read", self.folder / name), open(self.folder / name, "rb") as file:
+
+            def filled(shape: torch.Tensor) -> torch.Tensor:
+                tensor = torch.empty(shape.shape, dtype=shape.dtype)
+                if file.readinto(_bytes_of(tensor)) != tensor.nbytes:
+                    raise OSError("it is cut short")
+                return tensor.to(self.device)
+
+            return with_tensors(torch.load(file, weights_only=True), filled)
 
     def add_rows(self, name: str, rows: torch.Tensor, *, anew: bool) -> None:
         """To a table of float32 rows, of which any can be read alone."""
-        self._write(name, rows.float().contiguous().cpu().numpy().data, os.O_TRUNC if anew else os.O_APPEND)
+        with self._writing(name, os.O_TRUNC if anew else os.O_APPEND) as file:
+            file.write(_bytes_of(rows.float().contiguous().cpu()))
 
     def rows(self, name: str, numbers: torch.Tensor, width: int) -> torch.Tensor:
         out = torch.empty(len(numbers), width)
@@ -60,12 +84,13 @@ class Spill(NamedTuple):
                     raise OSError("it is cut short")
         return out.to(self.device)
 
-    def _write(self, name: str, data: memoryview, flags: int = 0) -> None:
+    @contextmanager
+    def _writing(self, name: str, flags: int = 0) -> Iterator[BinaryIO]:
         """With no flags, over what the file held: reusing its cached pages is several times faster than new ones."""
         with _failing_as("write", self.folder / name):
             self.folder.mkdir(parents=True, exist_ok=True)
             with open(os.open(self.folder / name, os.O_WRONLY | os.O_CREAT | flags, 0o666), "wb") as file:
-                file.write(data)
+                yield file
 
     def flush(self) -> None:
         """So that it survives a power failure."""

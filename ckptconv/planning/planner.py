@@ -21,7 +21,7 @@ from ckptconv.planning.notes import folder_notes, layer_notes
 from ckptconv.planning.plan import Copy, Document, Job, Plan, Shard, TensorJob
 from ckptconv.planning.recipe import Recipe
 from ckptconv.planning.static import DEFAULT_MAX_STATIC_ERROR, Calibrated, load_calibration
-from ckptconv.schemes import E4M3
+from ckptconv.schemes import E4M3, PER_ROW
 from ckptconv.storage.file_kinds import SUFFIX
 from ckptconv.storage.files import File, Location
 from ckptconv.storage.jsonfile import encode_json
@@ -43,15 +43,16 @@ class Request(NamedTuple):
     partial: bool = False
     text: str | None = None  # a hash of the tokens that it is fitted on
 
-    @property
-    def lacks_calibration(self) -> bool:
+    def lacks_calibration(self, source: Checkpoint) -> bool:
         """Whether the text must be measured first: for static input scales, or to smooth inputs of few levels."""
+        if not self.text or self.calibration:
+            return False
         formats = self.recipe.quantized_formats.values()
         schemes = [format.scheme for format in formats]
-        smooths = self.smooth and any(it.activations != "float" and it.inputs_as != E4M3 for it in schemes)
+        has_coarse_inputs = any(it.activations != "float" and it.inputs_as != E4M3 for it in schemes)
         needs_ranges = any(it.is_static and not (it.packing and self.recipe.input_scale) for it in schemes)
         takes_ranges = any(format.may_be_static for format in formats) and not self.recipe.input_scale
-        return bool(self.text and not self.calibration and (smooths or needs_ranges or takes_ranges))
+        return needs_ranges or takes_ranges or (has_coarse_inputs and _smooths(source, self))
 
 
 def make_plan(source: Checkpoint, request: Request) -> Plan:
@@ -89,10 +90,9 @@ def make_plan(source: Checkpoint, request: Request) -> Plan:
 
 def _draft(source: Checkpoint, request: Request) -> Judged:
     recipe, calibrated = request.recipe, None
-    if request.calibration or request.lacks_calibration:
-        smooth = request.smooth and _gains_from_smoothing(source, recipe)
+    if request.calibration or request.lacks_calibration(source):
         calibration = load_calibration(request.calibration, source) if request.calibration else None
-        calibrated = Calibrated(calibration, smooth, request.max_static_error)
+        calibrated = Calibrated(calibration, _smooths(source, request), request.max_static_error)
     if request.like:
         fitted = judged(source, draft_like(source, request.like), recipe.serving)
     else:
@@ -102,16 +102,19 @@ def _draft(source: Checkpoint, request: Request) -> Judged:
     return fitted
 
 
-def _gains_from_smoothing(source: Checkpoint, recipe: Recipe) -> bool:
-    """It moves only dense linears. Under a 4-bit target, those may otherwise come through exactly."""
-    target = FORMATS.get(recipe.to or "")
-    if target is None or not target.scheme.packing:
-        return True
+def _smooths(source: Checkpoint, request: Request) -> bool:
+    """It moves only dense linears. Under a 4-bit target, those may otherwise come through exactly, or lose by it."""
+    recipe, target = request.recipe, FORMATS.get(request.recipe.to or "")
+    if not request.smooth or target is None or not target.scheme.packing:
+        return request.smooth
     dense = [layer for name, layer in source.layers.items() if not expert_of(name)]
     if any(layer.scheme and layer.scheme.packing for layer in dense):
         return False
+    if len(dense) == len(source.layers) or any(rule.format == recipe.to for rule in recipe.rules):
+        # It enlarges a few columns, which then set a whole row's scale. A fit spares those columns by itself.
+        return target.scheme.block != PER_ROW and (not request.text or target.scheme.is_static)
     gets_int8 = bool(target.rest and FORMATS[target.rest].scheme.element.is_integer)
-    return len(dense) == len(source.layers) or gets_int8 or any(rule.format in FORMATS for rule in recipe.rules)
+    return gets_int8 or any(rule.format in FORMATS for rule in recipe.rules)
 
 
 def _smoothing_record(factors: Factors) -> tuple[Shard, ...]:

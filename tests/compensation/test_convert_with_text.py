@@ -1,5 +1,6 @@
 """`convert --text`, judged by transformers running the source and the decoded output."""
 
+import gc
 import json
 import shutil
 
@@ -210,6 +211,20 @@ def test_another_text_or_none_starts_again(source, out, tmp_path, text, has_text
     for folder in (out, tmp_path / "whole"):
         convert(source, folder, "int4", text=text if has_text else None)
     assert files(out) == files(tmp_path / "whole")
+
+
+def test_activations_are_freed_without_a_garbage_collection(source, out):
+    text = build.with_tokenizer(write(source, *build.model(experts=3, hidden=128, size=128)), 1536)
+    gc.collect()
+    gc.set_debug(gc.DEBUG_SAVEALL)
+    try:
+        convert(source, out, text=text, **INT4)
+        gc.collect()
+        shapes = [it.shape for it in gc.garbage if isinstance(it, torch.Tensor) and not it.is_meta]
+    finally:
+        gc.set_debug(0)
+        gc.garbage.clear()
+    assert [shape for shape in shapes if 512 in shape or 1024 in shape] == []
 
 
 def test_it_runs_on_either_device(source, out, text, device):

@@ -142,6 +142,23 @@ def test_smoothing_is_left_out_where_it_would_only_round_again(source, tmp_path,
     assert verify(out, against=first).ok
 
 
+@pytest.mark.parametrize(
+    ("experts", "to", "is_fitted", "is_smoothed"),
+    [
+        (0, "int4", False, True),
+        (0, "int4", True, False),
+        (0, "nvfp4", True, True),
+        (0, "ascend-w4a8", False, False),
+        (2, "ascend-w4a8", True, True),  # its dense linears have eight bits
+    ],
+)
+def test_smoothing_is_left_out_where_four_bits_lose_by_it(source, tmp_path, out, experts, to, is_fitted, is_smoothed):
+    text = build.with_tokenizer(write(source, *build.model(experts=experts, layers=1)))
+    calibrate(source, tmp_path / "calibration", text)
+    convert(source, out, to, calibration=tmp_path / "calibration", text=text if is_fitted else None)
+    assert (out / "ckptconv" / "smoothing.safetensors").exists() == is_smoothed
+
+
 def test_eval_gives_nvfp4_its_four_bit_inputs(source, tmp_path):
     text, scores = build.with_tokenizer(write(source, *build.model(layers=1))), {}
     for name, options in {
