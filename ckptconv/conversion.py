@@ -75,6 +75,8 @@ def convert(
         to, keep, rules, dialect, block, experts, engine, gpu, tp, ep, signed_scales, input_scale, rotate
     )
     _check_choices(wanted, like, calibration, text, max_static_error)
+    if text is None and max_tokens != DEFAULT_TOKENS:
+        raise refusal(Code.BAD_OPTION, "--max-tokens", "--max-tokens has no text to limit", "pass --text FILE too")
     shard_size = parse_size(max_shard_size)
     thread_count(threads)
     resolved = str(device) if ray else devices.resolve(device)  # a cluster's GPUs are on its workers
@@ -99,8 +101,8 @@ def convert(
     if not dry_run:
         runner = _runner(checkpoint, ray, resolved, threads)
         with locked(staging):
-            if samples and wanted.rotate:
-                samples.check_rotation(original)
+            if samples:
+                samples.check_model(original)
             if samples and request.lacks_calibration(checkpoint):
                 measured = samples.calibration(staging, plan.fingerprint(__version__), layer_progress)
                 plan = make_plan(checkpoint, request._replace(calibration=measured))

@@ -61,7 +61,7 @@ def model_failures(checkpoint: Checkpoint) -> Iterator[None]:
     except Exception as error:
         location, version = checkpoint.folder.location, _transformers().__version__
         message = f"transformers {version} cannot run {location}: {type(error).__name__}: {error!s:.300}"
-        hint = f"check config.json, lower --max-tokens if memory ran out, or {WITHOUT_RUNNING}"
+        hint = f"check config.json, and that one decoder layer fits in memory; or {WITHOUT_RUNNING}"
         if version != TRANSFORMERS.version:
             hint = f"{_TESTED_RELEASE}; if that fails too, {hint}"
         raise refusal(Code.CANNOT_RUN, location, message, hint) from error

@@ -65,6 +65,16 @@ def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
             module.forward = earlier
 
 
+def _headless(model: Any, stack: str) -> Any:
+    """The outermost module that holds the decoder layers, and not the head."""
+    module, head = model, model.get_output_embeddings()
+    for name in stack.split(".")[:-1]:
+        if head not in set(module.modules()):
+            break
+        module = getattr(module, name)
+    return module if head else model.base_model
+
+
 class _Interception(TorchFunctionMode):
     def __init__(self, watched: Callable[[torch.Tensor], _Watched | None], linear: Linear) -> None:
         super().__init__()
@@ -94,6 +104,7 @@ class StreamedModel:
         modules = dict(self.model.named_modules())
         stack = self._decoder_stack(modules)
         self.layers = {f"{stack}.{name}": layer for name, layer in modules[stack].named_children()}
+        self.base = _headless(self.model, stack)
         outside = (name for name in modules if not name.startswith(f"{stack}.") and not self._is_tower(name))
         self._outer = {name: modules[name] for name in outside if self._names(name, recurse=False)}
         for name, buffer in self.model.named_buffers():
@@ -235,7 +246,7 @@ class StreamedModel:
     def outer_modules(self, *, head_only: bool = False) -> Iterator[None]:
         """Within this, the modules outside the decoder layers can be called."""
         with ExitStack() as stack:
-            base = set(self.model.base_model.modules())
+            base = set(self.base.modules())
             for name, module in self._outer.items():
                 names = self._names(name, recurse=False)
                 if head_only and module in base:
@@ -259,11 +270,11 @@ class StreamedModel:
     def hidden_states(self, tokens: torch.Tensor, linear: Linear, around: AroundLayer | None = None) -> Any:
         """The base model's output for a batch of sequences."""
         with self.running(linear, around):
-            return self.model.base_model(input_ids=tokens.to(self.device), use_cache=False)
+            return self.base(input_ids=tokens.to(self.device), use_cache=False)
 
     def logits(self, tokens: torch.Tensor, output: Any, sequence: int) -> torch.Tensor:
         """One sequence's logits, by the model's own head with any scaling or capping. Call it within `running`."""
-        base, own = self.model.base_model, slice(sequence, sequence + 1)
+        base, own = self.base, slice(sequence, sequence + 1)
         base.forward = lambda *_, **__: type(output)(last_hidden_state=output.last_hidden_state[own])
         try:
             return self.model(input_ids=tokens[own].to(self.device), use_cache=False).logits[0]  # type: ignore[no-any-return]

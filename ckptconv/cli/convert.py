@@ -140,7 +140,8 @@ def _show(result: "Conversion") -> None:
     else:
         rate = show_size((result.bytes_written - result.bytes_resumed) / result.seconds)
         resumed = f", after {show_size(result.bytes_resumed)} from an earlier run" if result.bytes_resumed else ""
-        say(f"{result.output}: {size}, in {result.seconds:.1f} s ({rate}/s){resumed}.", "Wrote", "bold green")
+        pace = "" if result.rounding else f" ({rate}/s){resumed}"  # a fit's time does not follow its bytes
+        say(f"{result.output}: {size}, in {result.seconds:.1f} s{pace}.", "Wrote", "bold green")
     for found in result.formats:
         line = f"  {found.format}: {count(found.layers, 'layer')}"
         if found.error is not None:
@@ -164,8 +165,9 @@ def _show_rounding(rounding: "Rounding") -> None:
     from ckptconv.model.folding import folded_list
 
     held_back, fitted = count(rounding.held_back, "held-back token"), count(rounding.fitted, "linear")
-    say(f"  KL {rounding.kl:.4f} on {held_back}, where plain rounding gives {rounding.plain_kl:.4f}.")
-    say(f"  Fitted {fitted} on {count(rounding.tokens, 'token')}.")
+    say(f"  KL {rounding.kl:.3g} on {held_back}, where plain rounding gives {rounding.plain_kl:.3g}.")
+    outcome = "." if rounding.fitted else ", so the output is that of plain rounding."
+    say(f"  Fitted {fitted} on {count(rounding.tokens, 'token')}{outcome}")
     if rounding.experts:
         few, none = rounding.experts_with_few_tokens, rounding.experts_with_no_tokens
         say(f"  Of {count(rounding.experts, 'routed expert')}, {few:,} saw few tokens and {none:,} saw none.")

@@ -50,7 +50,7 @@ class LayerCalls:
             for at, layer in enumerate(layers[: number + 1]):
                 stack.enter_context(wrapped(layer, own if at == number else earlier))
             try:
-                model.model.base_model(input_ids=self._batches[batch].to(model.device), use_cache=False)
+                model.base(input_ids=self._batches[batch].to(model.device), use_cache=False)
             except _Ran as ran:
                 return ran.args[0]  # type: ignore[no-any-return]
         raise RuntimeError(f"it never calls layer {number}")

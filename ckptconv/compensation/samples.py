@@ -19,16 +19,19 @@ from ckptconv.checkpoint.checksums import checksum_of
 from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint
 from ckptconv.checkpoint.rotation import cannot_rotate, rotated
 from ckptconv.checkpoint.workers import Workers
+from ckptconv.compensation.blocks import HELD_BACK
 from ckptconv.compensation.experts import ExpertTask, RunTasks, run_expert
 from ckptconv.compensation.outcomes import Fallback
 from ckptconv.compensation.run import Fit
 from ckptconv.compensation.stage import Settled
+from ckptconv.compensation.targets import Targets
 from ckptconv.errors import Code, refusal
 from ckptconv.execution.run import Runner, Work
 from ckptconv.execution.summary import Rounding
 from ckptconv.formats.calibration_file import Factors
 from ckptconv.formats.rounding_record import ROUNDING_RECORD, encode_record
 from ckptconv.kernels import devices
+from ckptconv.model.groups import expert_of
 from ckptconv.planning.plan import Plan
 from ckptconv.schemes import F32
 from ckptconv.storage.files import Location
@@ -38,6 +41,7 @@ _BATCH_TOKENS = 2048
 _HELD_BACK_SHARE = 16  # one sequence in this many, and at most a batch
 _FEWEST_TOKENS = 64
 _ENOUGH_TOKENS = 8000
+_REPEAT_TOKENS = 16
 _PROBE_TOKENS, _ROTATION_TOLERANCE = 64, 2e-4
 Steps = Callable[[str, int, int], None]  # what is being done, and how many of how many layers are
 
@@ -58,7 +62,7 @@ class Samples:
             tokens = token_batch(source, text, max_tokens)
             StreamedModel(source, self._device)  # it refuses a model that cannot be run
         if tokens.numel() < _FEWEST_TOKENS:
-            message = f"{text} gives only {tokens.numel()} tokens, which are too few to fit on and to hold some back"
+            message = f"only {tokens.numel()} tokens were read from {text}, which are too few to fit on"
             raise refusal(Code.BAD_TEXT, text, message, "give some thousands of words, and leave --max-tokens out")
         if len(tokens) == 1:
             tokens = tokens[0, : tokens.shape[1] // 2 * 2].view(2, -1)
@@ -70,25 +74,44 @@ class Samples:
         self._batches = [tokens[is_held_back], *torch.split(self._fitted_on, size)]
         self.digest = hashlib.sha256(repr(tokens.shape).encode() + tokens.numpy().tobytes()).hexdigest()
         self.rounding: Rounding | None = None
+        self._why_no_fit: str | None = None
 
     @property
     def notes(self) -> list[str]:
         count = self._fitted_on.numel()
-        advice = f"Only {count:,} tokens were fitted on. Give 16,000 or more, like those that the model will see."
-        return [advice] if count < _ENOUGH_TOKENS else []
+        advice = "Give 16,000 tokens or more of varied text, like that which the model will see."
+        if self._why_no_fit:
+            return [f"Nothing was fitted, because {self._why_no_fit}."]
+        if self._repeated_share() > 0.5:
+            return [f"The text repeats itself, so the KL on its held-back tokens is too good. {advice}"]
+        return [f"Only {count:,} tokens were fitted on. {advice}"] if count < _ENOUGH_TOKENS else []
 
-    def check_rotation(self, original: Checkpoint) -> None:
-        """In float32, the rotated model must give the logits of the original."""
-        tokens, logits = self._batches[0][:1, :_PROBE_TOKENS], []
+    def _repeated_share(self) -> float:
+        """Of the held-back runs of tokens, those that were also fitted on."""
+        held_back, fitted_on = (
+            it.flatten().unfold(0, _REPEAT_TOKENS, 1) for it in (self._batches[HELD_BACK], self._fitted_on)
+        )
+        runs = [run.tobytes() for run in held_back.numpy()]
+        seen = set(runs).intersection(run.tobytes() for run in fitted_on.numpy())
+        return sum(run in seen for run in runs) / len(runs)
+
+    def check_model(self, original: Checkpoint) -> None:
+        """Before anything is written: it must run, and if it is rotated, give the logits of the original."""
+        tokens = self._batches[HELD_BACK][:1]
         with model_failures(original):
-            for checkpoint in (original, rotated(original, F32)):
-                model = StreamedModel(checkpoint, self._device)
-                hidden = model.hidden_states(tokens, plain_linear)
-                with model.running(plain_linear, head_only=True):
-                    logits.append(model.logits(tokens, hidden, 0))
+            if original is self._source:
+                self._logits(original, tokens[:, :2])  # so that few experts are read
+                return
+            logits = [self._logits(it, tokens[:, :_PROBE_TOKENS]) for it in (original, rotated(original, F32))]
         errors = (logits[1] - logits[0]).norm(dim=1) / logits[0].norm(dim=1)
         if not errors.median() <= _ROTATION_TOLERANCE:  # a tie may be routed either way
             raise cannot_rotate(original, "it would predict otherwise, as it does unless its norms are plain RMS norms")
+
+    def _logits(self, checkpoint: Checkpoint, tokens: torch.Tensor) -> torch.Tensor:
+        model = StreamedModel(checkpoint, self._device)
+        hidden = model.hidden_states(tokens, plain_linear)
+        with model.running(plain_linear, head_only=True):
+            return model.logits(tokens, hidden, 0)
 
     def calibration(self, staging: Staging, key: str, steps: Steps | None) -> Path:
         """A calibration file in the work folder, from as many tokens as `calibrate` takes in one pass."""
@@ -102,6 +125,9 @@ class Samples:
 
     def refine(self, plan: Plan, staging: Staging, runner: Runner, steps: Steps | None, works: list[Work]) -> None:
         """Fit the staged output, and record which linears were."""
+        self._why_no_fit = _why_no_fit(self._source, works)
+        if self._why_no_fit:
+            return
         with model_failures(self._source), _torch_threads(self._machines.threads), ExitStack() as stack:
             model = StreamedModel(self._source, self._device, dict(plan.factors))
             fit = Fit(model, self._batches, works, staging.folder, staging.refinement)
@@ -144,6 +170,15 @@ class _Worker:
         with model_failures(self._source), _torch_threads(threads):
             self._model = self._model or StreamedModel(self._source, device, self._factors)
             return run_expert(self._model, task)
+
+
+def _why_no_fit(source: Checkpoint, works: list[Work]) -> str | None:
+    rounded = Targets.of(job for work in works for job in work.shard.jobs).rounded
+    if not rounded:
+        return "every quantized linear keeps the codes that it has in the source"
+    if source.config.family.batched_experts and all(map(expert_of, rounded)):
+        return "only routed experts are rounded, and this model's code runs them all in one product"
+    return None
 
 
 def _own_device(machines: Machines) -> str:

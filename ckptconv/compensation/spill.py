@@ -76,7 +76,7 @@ class Spill(NamedTuple):
 
     def rows(self, name: str, numbers: torch.Tensor, width: int) -> torch.Tensor:
         out = torch.empty(len(numbers), width)
-        table, starts = out.numpy(), numbers.cpu() * width * out.itemsize
+        table, starts = out.numpy(), numbers.cpu().long() * width * out.itemsize
         breaks = [0, *((numbers.diff() != 1).nonzero()[:, 0] + 1).tolist(), len(numbers)]
         with _failing_as("read", self.folder / name), open(self.folder / name, "rb", buffering=0) as file:
             for first, last, start in zip(breaks, breaks[1:], starts[breaks[:-1]].tolist(), strict=False):

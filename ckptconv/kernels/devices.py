@@ -35,7 +35,7 @@ def resolve(name: object) -> str:
     index = int(match[1]) if match[1] else torch.cuda.current_device() if count else 0
     if index >= count:
         message = f"device {spelled} is not there: torch {torch.__version__} sees {count} GPUs"
-        raise refusal(Code.NO_GPU, name, message, "use --device cpu, which writes the same bytes")
+        raise refusal(Code.NO_GPU, name, message, "use --device cpu")
     return f"cuda:{index}"
 
 

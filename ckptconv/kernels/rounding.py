@@ -185,6 +185,7 @@ class Survey:
 
     def __init__(self, device: Device, values: DeviceArray, source: Element, grid: Grid, target: Element) -> None:
         self.source, self.grid, self.target = source, grid, target
+        self._group_size = min(grid.block.cols, values.shape[1])
         places, self.length = _places(*values.shape, grid.block)
         self._values, self._places = device.runs(values, places, self.length)
         self.sums = np.empty((4, places.shape[1] + 2), np.int64)
@@ -232,7 +233,7 @@ class Survey:
     def _four_bit_update(self) -> Update | None:
         """Steps are so large that a light fine-tune leaves all weights near a code, and the first wave shows that."""
         spread = self.spread
-        limit = max(_UNEVEN.means[0], _BY_SEARCH / math.sqrt(self.grid.block.cols))
+        limit = max(_UNEVEN.means[0], _BY_SEARCH / math.sqrt(self._group_size))
         if spread.first <= max(limit * spread.weights, _SURE * math.sqrt(_WAVE_VARIANCE * spread.weights)):
             return None
         if spread.closeness < _SAME_FOUR_BIT_GRID and self._has_few_magnitudes():  # a release on another 4-bit grid

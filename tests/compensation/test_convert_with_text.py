@@ -15,6 +15,7 @@ from random_models import MLA, MOE, save_random
 from ckptconv import convert, evaluate, verify
 from ckptconv.compensation import run, stage, statistics
 from ckptconv.compensation.outcomes import Fallback
+from ckptconv.compensation.spill import Spill
 from ckptconv.formats.catalog import FORMATS
 
 RECORD = "ckptconv/rounding.json"
@@ -76,7 +77,7 @@ def test_the_summary_gives_the_true_kl_of_the_held_back_tokens(source, out, tmp_
     assert shown["rounding"]["plain_kl"] == pytest.approx(true_kl(tmp_path / "plain", source, middle), rel=0.05)
     assert [found["error"] for found in shown["formats"]] == [None, None]
     printed = cli("convert", source, out, "--to", "int4", "--text", text, "--overwrite").stdout
-    assert f"KL {shown['rounding']['kl']:.4f} on 512 held-back tokens" in printed
+    assert f"KL {shown['rounding']['kl']:.3g} on 512 held-back tokens" in printed
     assert "Only 1,024 tokens" in printed and "error" not in printed
 
 
@@ -250,6 +251,45 @@ def test_the_record_goes_with_the_codes_that_it_describes(source, out, tmp_path,
     assert RECORD not in files(out)
 
 
+def test_experts_that_run_in_one_product_are_rounded_plainly(source, out, tmp_path):
+    settings = {"num_local_experts": 4, "head_dim": 16, "intermediate_size_mlp": 96}
+    options = {
+        "to": "int4",
+        "block": "1x32",
+        "text": build.with_tokenizer(save_random(source, "llama4_text", settings)),
+    }
+    assert "in one product" in convert(source, tmp_path / "experts", **options).notes[-1]
+    rounding = convert(source, out, rules=["*.shared_expert.*=int4"], **options).rounding
+    assert rounding.fitted and len(rounding.fallbacks[Fallback.NOT_RUN]) == 2 * 4 * 3
+    assert 0 < rounding.kl < rounding.plain_kl
+
+
+def test_codes_that_are_only_copied_are_not_fitted(source, out, tmp_path, text):
+    convert(source, first := tmp_path / "first", "int4")
+    result = convert(first, out, "int4", text=text)
+    assert result.rounding is None and "Nothing was fitted" in result.notes[-1]
+    assert_same_tensors(read(out), read(first))
+
+
+def test_a_text_that_repeats_itself_is_pointed_out(source, out, text):
+    text.write_text(text.read_text()[:100] * 15)
+    assert "repeats itself" in convert(source, out, "int4", text=text).notes[-1]
+
+
+def test_rows_are_found_in_a_table_of_several_gigabytes(tmp_path):
+    with open(tmp_path / "table", "wb") as file:
+        file.seek(150_000 * 7168 * 4)
+        file.write(torch.ones(7168).numpy())
+    found = Spill(tmp_path, torch.device("cpu")).rows("table", torch.tensor([80_000, 150_000]).int(), 7168)
+    assert found.mean(1).tolist() == [0, 1]
+
+
+def test_a_model_that_cannot_run_is_refused_before_anything_is_written(source, out, tmp_path, text, monkeypatch):
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", lambda *_, **__: 1 / 0)
+    refused(source, out, "cannot run", to="int4", text=text)
+    assert {path.name for path in tmp_path.iterdir()} == {"source", "text.txt"}
+
+
 def test_a_dry_run_writes_nothing(source, out, tmp_path, text):
     result = convert(source, out, "nvfp4", text=text, dry_run=True)
     assert (result.formats[0].format, result.rounding) == ("nvfp4", None)
@@ -260,6 +300,7 @@ def test_what_cannot_be_fitted_is_refused_before_any_work(source, out, tmp_path,
     refused(source, out, "float target", text=text)
     refused(source, out, "--like", to=None, like=source, text=text)
     refused(source, out, "absent.txt", to="int4", text=tmp_path / "absent.txt")
+    refused(source, out, "no text to limit", to="int4", max_tokens=20)
     refused(source, out, "only 20 tokens", to="int4", text=text, max_tokens=20)
     (source / "tokenizer.json").unlink(), (source / "tokenizer_config.json").unlink()
     refused(source, out, "no tokenizer", to="int4", text=text)

@@ -358,3 +358,8 @@ class TestDraftLayers:
         result = convert(write(source, tensors, config | {"vocab_size": 100}), out, like=release)
         assert {name for name, tensor in read(out).items() if tensor.dtype == E4M3} < tensors.keys()
         assert any("not in the source, nor in the output" in note for note in result.notes)
+
+
+def test_a_search_over_short_rows_is_not_taken_for_a_fine_tune(source, out):
+    write(source, *build.model(experts=64, hidden=128, size=128, layers=6))
+    assert [found.tuned_layers for found in convert(source, out, "ascend-w4a8").formats if found.tuned_layers] == []

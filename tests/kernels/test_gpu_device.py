@@ -177,3 +177,14 @@ def test_calibrate_and_eval_agree_with_the_cpu(source, tmp_path, out):
     assert on_gpu.source_perplexity == pytest.approx(on_cpu.source_perplexity, rel=1e-4)
     assert on_gpu.kl == pytest.approx(on_cpu.kl, rel=0.3)
     assert on_gpu.kl < 0.002
+
+
+@needs_gpu
+@pytest.mark.parametrize("to", ["int4", "nvfp4", "w8a8"])
+def test_a_fit_gains_as_much_as_on_the_cpu(source, tmp_path, to):
+    pytest.importorskip("transformers")
+    text = build.with_tokenizer(write(source, *build.model(experts=3, size=128)), 2048)
+    on_gpu, on_cpu = (ckptconv.convert(source, tmp_path / it, to, text=text, device=it) for it in ("cuda", "cpu"))
+    assert on_gpu.rounding.kl < on_gpu.rounding.plain_kl
+    assert on_gpu.rounding.kl == pytest.approx(on_cpu.rounding.kl, rel=0.3)
+    assert ckptconv.verify(tmp_path / "cuda", against=source).ok
