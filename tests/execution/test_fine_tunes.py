@@ -361,5 +361,9 @@ class TestDraftLayers:
 
 
 def test_a_search_over_short_rows_is_not_taken_for_a_fine_tune(source, out):
-    write(source, *build.model(experts=64, hidden=128, size=128, layers=6))
+    tensors, config = build.model(experts=64, hidden=128, size=128, layers=6)
+    generator = torch.Generator().manual_seed(0)
+    for name in (name for name in tensors if ".experts." in name):
+        tensors[name].normal_(std=0.02, generator=generator)
+    write(source, tensors, config)
     assert [found.tuned_layers for found in convert(source, out, "ascend-w4a8").formats if found.tuned_layers] == []
