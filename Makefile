@@ -23,7 +23,8 @@ $(VENV)/dev: $(VENV)/demo
 PEER_llmcompressor := llmcompressor
 PEER_msmodelslim := msmodelslim==26.1.0 transformers==4.57.6
 PEER_modelopt := nvidia-modelopt==0.49.0 transformers accelerate
-.venv-llmcompressor/ready .venv-msmodelslim/ready .venv-modelopt/ready: .venv-%/ready:
+PEER_writers := llmcompressor bitsandbytes torchao amd-quark
+.venv-llmcompressor/ready .venv-msmodelslim/ready .venv-modelopt/ready .venv-writers/ready: .venv-%/ready:
 	$(PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install --quiet -c constraints.txt $(PEER_$*)
 	touch $@
@@ -46,7 +47,7 @@ test: $(VENV)/dev
 test-engines: $(VENV)/dev $(ENGINES)/ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup -m engines tests/engines
 
-test-peers: $(VENV)/dev .venv-modelopt/ready .venv-msmodelslim/ready
+test-peers: $(VENV)/dev .venv-modelopt/ready .venv-msmodelslim/ready .venv-writers/ready
 	$(BIN)/pytest -m peers tests/formats
 
 engine-data: $(VENV)/dev $(ENGINES)/ready

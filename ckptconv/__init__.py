@@ -13,11 +13,13 @@ if TYPE_CHECKING:
     from ckptconv.conversion import convert
     from ckptconv.errors import CkptconvError
     from ckptconv.inspection.api import inspect
+    from ckptconv.inspection.diff import diff
     from ckptconv.tensors.dequantizing import dequantize
     from ckptconv.tensors.fused import fused_experts
     from ckptconv.tensors.loading import iter_tensors
     from ckptconv.tensors.quantizing import quantize
     from ckptconv.tensors.stream import dequantize_stream
+    from ckptconv.tuning.stream import quantize_stream
     from ckptconv.verification.api import verify
 
 __all__ = [
@@ -26,11 +28,13 @@ __all__ = [
     "convert",
     "dequantize",
     "dequantize_stream",
+    "diff",
     "evaluate",
     "fused_experts",
     "inspect",
     "iter_tensors",
     "quantize",
+    "quantize_stream",
     "verify",
 ]
 
@@ -41,11 +45,13 @@ _HOMES = {
     "convert": "conversion",
     "dequantize": "tensors.dequantizing",
     "dequantize_stream": "tensors.stream",
+    "diff": "inspection.diff",
     "evaluate": "calibration.evaluate",
     "fused_experts": "tensors.fused",
     "inspect": "inspection.api",
     "iter_tensors": "tensors.loading",
     "quantize": "tensors.quantizing",
+    "quantize_stream": "tuning.stream",
     "verify": "verification.api",
 }
 

@@ -33,6 +33,7 @@ def convert(
     to: str | None = None,
     *,
     like: Location | None = None,
+    adapter: Location | None = None,
     recipe: Location | None = None,
     keep: Iterable[str] = (),
     rules: TypedRules = (),
@@ -64,8 +65,9 @@ def convert(
 ) -> Conversion:
     """Convert the checkpoint at `source` into the folder `output`, which appears whole or not at all.
 
-    Give a format (`to`), a checkpoint to imitate (`like`) or a TOML `recipe`. The other arguments are the options of
-    `ckptconv convert`; `rules` maps globs to formats. `progress` is called with the bytes written and the total.
+    Give a format (`to`), a checkpoint to imitate (`like`) or a TOML `recipe`. A LoRA `adapter` is merged first. The
+    other arguments are the options of `ckptconv convert`; `rules` maps globs to formats. `progress` is called with
+    the bytes written and the total.
     With a `text`, `layer_progress` is called with "Measuring" or "Fitting", the layers done and the total.
     Raises `CkptconvError` for bad input. After an interruption, the same call carries on.
     """
@@ -81,10 +83,15 @@ def convert(
     thread_count(threads)
     resolved = str(device) if ray else devices.resolve(device)  # a cluster's GPUs are on its workers
 
-    checkpoint = open_whole(source, expert_grid, partial=partial)
+    checkpoint = open_whole(source, expert_grid, partial=partial, takes_an_adapter=adapter is not None)
     reference = None if like is None else open_checkpoint(like, expert_grid)
     checkpoints = [checkpoint, reference] if reference else [checkpoint]
-    destination = destination_of(output, checkpoints, [path for path in (recipe, calibration, text) if path])
+    inputs = [path for path in (recipe, calibration, text) if path]
+    if adapter is not None:
+        from ckptconv.tuning.merging import merged
+
+        checkpoint = merged(checkpoint, adapter)
+    destination = destination_of(output, checkpoints, inputs, checkpoint.merged.folder if checkpoint.merged else None)
     request = Request(wanted, reference, calibration, smooth, max_static_error, expert_grid, shard_size, partial)
     samples, original = None, checkpoint
     if text is not None:

@@ -3,6 +3,7 @@
 HEADER_BYTES = 100_000_000  # safetensors' own limit
 JSON_BYTES = 200_000_000  # an index or a description
 CONFIG_BYTES = 50_000_000  # skip lists make some configs large
+PICKLE_BYTES = 200_000_000  # a pickle without its tensors' data, or the metadata of a DCP folder
 RECIPE_BYTES = 1_000_000
 JSON_DEPTH = 64
 TENSORS = 1_000_000

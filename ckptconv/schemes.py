@@ -63,6 +63,8 @@ E5M2FNUZ = Element("F8_E5M2FNUZ", "float8_e5m2fnuz", 8, 2, 16, 0x7F, fnuz=True)
 INT8 = Element("I8", "int8", 8, 0, 0, 0x7F)
 FP4 = Element("F4", "float4_e2m1fn", 4, 1, 1, 0x7)
 INT4 = Element("I4", "int4", 4, 0, 0, 0x7)  # safetensors has no such dtype, so it is always packed into another
+# bitsandbytes' codes pick entries of a table, from -1 to 1. Kernels are given those entries.
+TABLES = {kind: F32._replace(name=name, max_code=0x3F800000) for kind, name in (("nf4", "nf4"), ("fp4", "bnb-fp4"))}
 
 FLOATS = {element.dtype: element for element in (BF16, F16, F32)}
 FP8 = {element.dtype: element for element in (E4M3, E4M3FNUZ, E5M2, E5M2FNUZ)}

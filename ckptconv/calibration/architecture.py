@@ -116,6 +116,21 @@ def tied_weights(model: Any) -> dict[str, str]:
         return dict(model.all_tied_weights_keys or {})
 
 
+def saved_tensors(checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
+    """What `save_pretrained` would write for a model of that config, with no values."""
+    model = empty_model(checkpoint, torch.device("cpu"))
+    dtype, tied = getattr(torch, checkpoint.dtype.name), tied_weights(model)
+    tensors = {
+        name: it.to("meta", dtype if it.is_floating_point() else None)
+        for name, it in model.state_dict().items()
+        if name not in tied
+    }
+    with _internals():
+        from transformers.core_model_loading import revert_weight_conversion
+
+        return dict(revert_weight_conversion(model, tensors))
+
+
 def renamer(model: Any) -> Callable[[str], str]:
     """From a stored name to the model's own."""
     with _internals():

@@ -11,7 +11,7 @@ import numpy as np
 
 from ckptconv.checkpoint.damage import CODE_SAMPLE, check_not_codes, check_scales, not_finite, overflow
 from ckptconv.errors import CkptconvError
-from ckptconv.formats.layer import Matrix, Piece, Transform
+from ckptconv.formats.layer import Factor, Matrix, Piece, Transform, Update
 from ckptconv.kernels import cpu
 from ckptconv.kernels.interface import BITS, LARGEST_BAND, Device, DeviceArray, Grid, HostArray
 from ckptconv.kernels.scales import SecondLevel, all_finite, widen
@@ -30,6 +30,10 @@ class Segment(NamedTuple):
     rows: int
     transforms: tuple[Transform, ...] = ()  # those of the piece that it is a run of
     row_in_piece: int = 0  # of its first
+
+    @property
+    def is_as_stored(self) -> bool:
+        return not (self.transforms or self.matrix.updates)
 
 
 def segments_of(pieces: Sequence[Piece], start: int, stop: int) -> list[Segment]:
@@ -104,6 +108,10 @@ class Bands(ABC):
         """A transform's tensor, as float32. Only stored layers have transforms."""
         raise NotImplementedError
 
+    def _update(self, update: Update, values: DeviceArray, rows: range, cols: range) -> None:
+        """In place, on float32 values that are those `rows` and `cols` of their matrix. Likewise."""
+        raise NotImplementedError
+
     @abstractmethod
     def non_finite(self, segments: Sequence[Segment], rows: range, cols: range, target: Element) -> CkptconvError:
         """Why a band that the kernels flagged is not finite."""
@@ -122,7 +130,7 @@ class Bands(ABC):
     def decode(self, segments: Sequence[Segment], rows: range, cols: range, out: DeviceArray, target: Element) -> None:
         """Write a band's weights into `out`. The device notes whether they are finite."""
         device = self.device
-        if target != F32 and any(segment.transforms for segment in segments):  # so that they are rounded only once
+        if target != F32 and not all(it.is_as_stored for it in segments):  # so that they are rounded only once
             values, element = self.values(segments, rows, cols)
             device.decode(values, element, Grid(device.upload(UNIT_GRID.scales), PER_TENSOR), out, target)
             return
@@ -130,6 +138,8 @@ class Bands(ABC):
             matrix = segment.matrix
             grid = self._device_grid(matrix, own_rows, cols)
             device.decode(self.codes(matrix, own_rows, cols), matrix.element, grid, out[place], target)
+            for update in matrix.updates:
+                self._update(update, out[place], own_rows, cols)
             for transform in segment.transforms:
                 first = segment.row_in_piece + own_rows.start - segment.start
                 self._transform(transform, out[place], range(first, first + len(own_rows)), cols)
@@ -159,12 +169,38 @@ class Bands(ABC):
     def values(self, segments: Sequence[Segment], rows: range, cols: range) -> tuple[DeviceArray, Element]:
         """A band's weights in a float type that holds them exactly."""
         first = segments[0]
-        if len(segments) == 1 and first.matrix.scale is None and not first.transforms:
+        if len(segments) == 1 and first.matrix.scale is None and first.is_as_stored:
             own_rows = range(first.start + rows.start, first.start + rows.stop)
             return self._bits(first.matrix, own_rows, cols, first.matrix.element), first.matrix.element
         out = self.device.buffer("values", (len(rows), len(cols)), F32)
         self.decode(segments, rows, cols, out, F32)
         return out, F32
+
+
+class _LowRankFactors:
+    """Reads an update's matrices as float32, and keeps the latest."""
+
+    def __init__(self, files: Reader) -> None:
+        self._files, self._recent, self._whole = files, dict[Factor, HostArray](), dict[Tensor, HostArray]()
+
+    def __call__(self, factor: Factor) -> HostArray:
+        if factor not in self._recent:
+            self._recent = dict([*self._recent.items()][-3:]) | {factor: self._read(factor)}
+        return self._recent[factor]
+
+    def _read(self, factor: Factor) -> HostArray:
+        tensor, start, shape, steps = factor
+        if min(steps) == 1:
+            bits = self._files.bits(tensor, start, 1 + (shape[0] - 1) * steps[0] + (shape[1] - 1) * steps[1])
+        else:  # each expert's is spread over the whole tensor
+            if tensor not in self._whole:
+                self._whole = dict([*self._whole.items()][-1:]) | {tensor: self._files.bits(tensor)}
+            bits = self._whole[tensor][start:]
+        own = np.ndarray(shape, bits.dtype, bits, 0, [step * bits.itemsize for step in steps])
+        values = widen(np.ascontiguousarray(own), tensor.dtype)
+        if not np.isfinite(values).all():
+            raise not_finite(tensor.name)
+        return values
 
 
 class BandReader(Bands):
@@ -174,10 +210,11 @@ class BandReader(Bands):
         super().__init__(device)
         self.files = Reader(sequential=sequential)
         self._recent_factors: dict[Tensor, HostArray] = {}
+        self._low_rank = _LowRankFactors(self.files)
 
-    def stored(self, window: Window, rows: range, cols: range, element: Element) -> HostArray:
+    def stored(self, window: Window, rows: range, cols: range, element: Element, slot: str = "in") -> HostArray:
         """A rectangle's bits, in host memory, `[out, in]` whichever way it is stored."""
-        out = self.device.host_buffer("in", (len(rows), len(cols)), element)
+        out = self.device.host_buffer(slot, (len(rows), len(cols)), element)
         if window.transposed:
             for first, strip in self.files.strips(window, cols.start, rows.start, out.shape[::-1], out.dtype):
                 cpu.transpose(strip, out, first)
@@ -239,6 +276,16 @@ class BandReader(Bands):
             recent[tensor] = self.floats(tensor)
         return recent[tensor]
 
+    def _update(self, update: Update, values: DeviceArray, rows: range, cols: range) -> None:
+        own = range(max(rows.start, update.start) - update.start, min(rows.stop, update.stop) - update.start)
+        if not own:
+            return
+        values = values[own.start + update.start - rows.start :][: len(own)]
+        left, right = self._low_rank(update.left)[own.start : own.stop], self._low_rank(update.right)
+        self.device.add_product(values, left, np.ascontiguousarray(right[:, cols.start : cols.stop]), update.scale)
+        if update.then:
+            self._transform(update.then, values, own, cols)
+
     def non_finite(self, segments: Sequence[Segment], rows: range, cols: range, target: Element) -> CkptconvError:
         for segment, own_rows, _ in overlaps(segments, rows):
             matrix = segment.matrix
@@ -258,4 +305,4 @@ class BandReader(Bands):
 
 def runs_along_rows(matrix: Matrix) -> bool:
     """Whether the kernels stay fast on its transpose: they share a scale along a row, and unpack along one."""
-    return matrix.packing is None and matrix.block.rows > 1
+    return matrix.packing is None and matrix.block.rows > 1 and not matrix.updates

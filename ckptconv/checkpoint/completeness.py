@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
+import shlex
 from collections.abc import Iterable, Iterator
 
 from ckptconv.checkpoint.layer_gaps import NORMS, gaps_in
@@ -14,17 +14,17 @@ from ckptconv.errors import Code, Fault, raise_if_any
 from ckptconv.model.config import ModelConfig
 from ckptconv.model.groups import decoder_layer, expert_of
 from ckptconv.model.roles import INDEX, is_in_tower
-from ckptconv.storage.file_kinds import FileKind, kind_of_file
+from ckptconv.storage.file_kinds import ADAPTER_CONFIG, FileKind, kind_of_file
 from ckptconv.storage.files import Location
-from ckptconv.storage.shards import MERGE_IT
 
 _Numbered = dict[str, dict[int, set[str]]]  # a list of modules, and the names within each of its members
 _WHOLE_MODEL = "get the whole checkpoint"
 _MOST_LISTED = 100
-_GENERATOR, _DRAFT_MODEL = re.compile("ForCausalLM|ForConditionalGeneration"), re.compile("(?i)eagle|nextn|mtp|draft")
 
 
-def open_whole(location: Location, expert_grid: str | None = None, *, partial: bool = False) -> Checkpoint:
+def open_whole(
+    location: Location, expert_grid: str | None = None, *, partial: bool = False, takes_an_adapter: bool = False
+) -> Checkpoint:
     """A checkpoint that holds all of the model that its config and its shards' names describe, unless `partial`."""
     checkpoint = examine(location, expert_grid)
     absences = [fault for fault in checkpoint.faults if fault.code == Code.MISSING_SHARD]
@@ -32,7 +32,8 @@ def open_whole(location: Location, expert_grid: str | None = None, *, partial: b
         raise_if_any(checkpoint.obstacles + checkpoint.faults)
     if not partial:
         with without_collection():
-            require_whole([*absences, *Inventory(checkpoint).absences(), *_adapter(checkpoint)])
+            absences += Inventory(checkpoint).absences()
+            require_whole([*absences, *(() if takes_an_adapter else _adapter(checkpoint))])
     return checkpoint
 
 
@@ -43,11 +44,11 @@ def require_whole(absences: Iterable[Fault]) -> None:
 def _adapter(checkpoint: Checkpoint) -> Iterator[Fault]:
     """Loaders apply an adapter that they find beside a model, so the shards alone are another model."""
     folder = checkpoint.folder
-    if "adapter_config.json" in folder.files and not checkpoint.config.runs_its_adapter:
+    if ADAPTER_CONFIG in folder.files and not checkpoint.config.runs_its_adapter:
         for name in folder.files:
             if kind_of_file(name) is FileKind.ADAPTER and not name.endswith(".json"):
                 message = f"{folder.location} holds an adapter ({name}), which would not be merged into the output"
-                yield Fault(Code.ADAPTER, name, message, MERGE_IT)
+                yield Fault(Code.ADAPTER, name, message, f"to merge it, add --adapter {shlex.quote(folder.location)}")
 
 
 class Inventory:
@@ -155,22 +156,16 @@ def _absent_stacks(checkpoint: Checkpoint, modules: set[str], main: str | None) 
     """A language model or a vision tower that the config gives layers, and that has none or too few."""
     config = checkpoint.config
     has_layers = any(INDEX.search(name) and checkpoint.role(name).kind != "tower" for name in modules)
-    if config.layer_count and _generates(config) and not has_layers:
+    if config.layer_count and config.generates_text and not has_layers:
         yield Fault(Code.MISSING_LAYER, "layers", "the language model has no layers", _WHOLE_MODEL)
     vision = config.raw.get("vision_config")
     depth = ModelConfig(vision).number("depth", "num_hidden_layers") if isinstance(vision, dict) else None
-    if depth and main and _generates(config):
+    if depth and main and config.generates_text:
         others = [name for name in modules if not name.startswith(f"{main}.") and not checkpoint.is_mtp(name)]
         found = {number for name in others for number in INDEX.findall(name)}
         if len(found) < depth / 2:  # some models leave out a tower's last few
             message = f"the config gives the vision tower {depth} layers, and at most {len(found)} are stored"
             yield Fault(Code.MISSING_LAYER, "vision_config", message, _WHOLE_MODEL)
-
-
-def _generates(config: ModelConfig) -> bool:
-    """Whether it is a whole text generator. A draft model borrows its ends from another."""
-    names = str(config.raw.get("architectures"))
-    return bool(_GENERATOR.search(names)) and not _DRAFT_MODEL.search(names)
 
 
 def _experts(parent: str, members: dict[int, set[str]], count: int) -> Iterator[Fault]:
@@ -185,7 +180,7 @@ def _experts(parent: str, members: dict[int, set[str]], count: int) -> Iterator[
 
 def _ends(checkpoint: Checkpoint, modules: set[str], main: str | None, stacks: _Numbered) -> Iterator[Fault]:
     config = checkpoint.config
-    if not (config.number("vocab_size") and _generates(config) and main):
+    if not (config.number("vocab_size") and config.generates_text and main):
         return
     outside = [name for name in modules if "experts." not in name and not decoder_layer(name)]
     own = [name for name in outside if _is_language_model(checkpoint, name)]

@@ -21,7 +21,8 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
     Training moves nearly every weight of a matrix that it touches. Sharding and file names play no part.
     """
-    tensors = sorted(checkpoint.tensors.values(), key=lambda tensor: tensor.name)
+    added = checkpoint.merged.tensors if checkpoint.merged else ()
+    tensors = sorted((*checkpoint.tensors.values(), *added), key=lambda tensor: tensor.name)
     digest = hashlib.sha256(repr([(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors]).encode())
     stored = {layer.stored_name: layer.weight for layer in checkpoint.layers.values()}
     experts = [weight for name, weight in sorted(stored.items()) if expert_of(name)]

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from ckptconv.checkpoint.pairing import pair
 from ckptconv.errors import Code, Fault, raise_if_any
@@ -16,13 +17,25 @@ from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.layer import FrozenParts, Layer, Piece
 from ckptconv.formats.modelslim import MTP_ROTATION, ROTATION_FILE
 from ckptconv.formats.rounding_record import ROTATION_RECORD
-from ckptconv.model.config import DRAFT_KEYS, ModelConfig
+from ckptconv.model.config import DRAFT_KEYS, PARAMS_NAME, ModelConfig
 from ckptconv.model.groups import decoder_layer, same_expert
+from ckptconv.model.mistral import config_in
 from ckptconv.model.roles import Role, role_of
 from ckptconv.schemes import BF16, FLOATS, Element
 from ckptconv.storage.files import Folder, Location, open_folder
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.shards import Shards, read_shards
+
+_DIFFUSERS_STEM = "diffusion_pytorch_model"
+
+
+class Merged(NamedTuple):
+    """The adapter that a checkpoint's layers include."""
+
+    folder: Folder
+    tensors: tuple[Tensor, ...]
+    layers: int  # that it changes
+    is_untied: bool  # it took the head and the embedding apart
 
 
 @dataclass(frozen=True)
@@ -36,6 +49,7 @@ class Checkpoint:
     cache_scales: list[Tensor]
     faults: list[Fault]  # what is damaged
     obstacles: list[Fault]  # what is sound in its own engine, but cannot be converted exactly
+    merged: Merged | None = None
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -44,6 +58,13 @@ class Checkpoint:
     @property
     def shard_bytes(self) -> int:
         return sum(self.folder.files[name].size for name in self.shards.files if name in self.folder.files)
+
+    @property
+    def own_stem(self) -> str | None:
+        """How its shards' names start, if its loaders look for no others."""
+        if self.config.file_name == PARAMS_NAME:
+            return "consolidated"
+        return _DIFFUSERS_STEM if self.shards.files[0].startswith(_DIFFUSERS_STEM) else None
 
     @cached_property
     def bare_matrices(self) -> list[Layer]:
@@ -63,6 +84,12 @@ class Checkpoint:
         is_past = bool(place and count and place.number >= count and self.config.number(*DRAFT_KEYS))
         is_past = is_past and self.role(name).kind != "tower"
         return is_past or name.startswith("mtp.") or ".mtp." in name
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether its dialect takes the tensors as they are, and shows no others in their place."""
+        found = {it.name: it for layer in self.layers.values() for it in layer.parts.values()}
+        return found | {it.name: it for it in (*self.others, *self.cache_scales)} == self.tensors
 
     @cached_property
     def has_draft_layers(self) -> bool:
@@ -120,15 +147,33 @@ def without_collection() -> Iterator[None]:
 def examine(location: Location | Folder, expert_grid: str | None = None) -> Checkpoint:
     """Read headers and config, collecting every structural fault."""
     folder = location if isinstance(location, Folder) else open_folder(location)
-    config = ModelConfig.read(folder)
+    config = config_in(folder)
     dialect = dialect_of(config, folder)
     with without_collection():
         shards = read_shards(folder, dialect.shard_stems, config.weights_file)
-        layers, others, cache_scales, faults = pair(shards.tensors, dialect, expert_grid, shards.unreadable)
+        shards = _without_tied_head(shards) if shards.is_pickled and config.ties_head else shards
+        tensors, misfits = dialect.presented(shards.tensors)
+        layers, others, cache_scales, faults = pair(tensors, dialect, expert_grid, shards.unreadable)
+    faults += [fault for fault in misfits if fault.subject not in shards.unreadable]
     if shards.hides_unknown_tensors:  # any tensor's partner among them
         faults = [fault for fault in faults if fault.code not in (Code.MISSING_SCALE, Code.ORPHAN_SCALE)]
     obstacles = dialect.obstacles(shards.tensors)
     return Checkpoint(folder, config, dialect, shards, layers, others, cache_scales, shards.faults + faults, obstacles)
+
+
+def described(label: str, config: ModelConfig, tensors: list[Tensor]) -> Checkpoint:
+    """A float model that is in no file."""
+    folder, shards = Folder(label, {}), Shards({tensor.name: tensor for tensor in tensors}, [], [], set())
+    dialect = dialect_of(config, folder)
+    return Checkpoint(folder, config, dialect, shards, *pair(shards.tensors, dialect, None, set()), [])
+
+
+def _without_tied_head(shards: Shards) -> Shards:
+    """A state dict lists the embedding once more as the head, which a saved model leaves out."""
+    tensors = shards.tensors
+    tables = {(it.file, it.offset) for name, it in tensors.items() if not name.endswith("lm_head.weight")}
+    heads = [name for name, it in tensors.items() if name.endswith("lm_head.weight") and (it.file, it.offset) in tables]
+    return shards._replace(tensors={name: tensor for name, tensor in tensors.items() if name not in heads})
 
 
 def open_checkpoint(location: Location, expert_grid: str | None = None) -> Checkpoint:

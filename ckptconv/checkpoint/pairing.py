@@ -31,7 +31,8 @@ _PART_DTYPES: dict[Part, tuple[str, ...]] = {
     "shape": ("I32", "I64"),
     **dict.fromkeys(("second_scale", "input_scale"), tuple(FLOATS)),
 }
-_COMPLETE_IT = "give the whole checkpoint, with every shard, or download it again"
+_UNKNOWN = "if the config and the shards are the release's own, its layout is not one that ckptconv knows"
+_WHOLE_OR_UNKNOWN = f"give the whole checkpoint, with every shard; {_UNKNOWN}"
 
 
 class Pairing(NamedTuple):
@@ -73,7 +74,9 @@ def pair(tensors: dict[str, Tensor], dialect: Dialect, expert_grid: str | None, 
     builder = LayerBuilder(dialect, expert_grid, tensors)
     bare = builder.parts_of_bare_stacks()
     for tensor in tensors.values():
-        if place := bare.get(tensor.name) or part_of(tensor, dialect.suffixes):
+        if tensor.name.endswith("_fake_quantizer.qscale_act"):  # Mistral's name for those of the cache
+            found.cache_scales.append(tensor)
+        elif place := bare.get(tensor.name) or part_of(tensor, dialect.suffixes):
             module, part = place
             owner = dialect.owner_of(module, tensors) if part == "input_scale" else module
             modules.setdefault(owner, []).append((part, tensor))
@@ -154,7 +157,7 @@ class LayerBuilder:
             raise refusal(Code.RIVAL_SCALES, weight.name, message, "remove the stale one")
         if "scale" not in parts and not ("deq_scale" in parts and "input_scale" in parts):
             message = f"{weight.name} is {weight.dtype}, but has no scale"
-            raise refusal(Code.MISSING_SCALE, weight.name, message, _COMPLETE_IT)
+            raise refusal(Code.MISSING_SCALE, weight.name, message, _WHOLE_OR_UNKNOWN)
         if len(weight.shape) < 2 or not weight.numel:
             raise unsupported(weight.name, f"quantized with shape {show_shape(weight.shape)}")
         for part, tensor in members:
@@ -163,7 +166,7 @@ class LayerBuilder:
         scheme = self._dialect.scheme(module, parts).checked()
         if scheme.zero_point and "zero_point" not in parts:
             message = f"{weight.name} is asymmetric, but has no zero point"
-            raise refusal(Code.MISSING_ZERO_POINT, weight.name, message, _COMPLETE_IT)
+            raise refusal(Code.MISSING_ZERO_POINT, weight.name, message, _WHOLE_OR_UNKNOWN)
         layer = self._gridded(self._layer(module, parts, scheme))
         _check_small_parts(layer)
         return layer, []
@@ -174,7 +177,7 @@ class LayerBuilder:
         for part, tensor in members:
             if part in ("scale", "deq_scale") and not is_ordinary_scale(tensor):
                 if weight is None:
-                    raise refusal(Code.ORPHAN_SCALE, tensor.name, f"{tensor.name} has no weight", _COMPLETE_IT)
+                    raise refusal(Code.ORPHAN_SCALE, tensor.name, f"{tensor.name} has no weight", _WHOLE_OR_UNKNOWN)
                 message = f"{tensor.name} is left beside {weight.name}, which is {weight.dtype} and so not quantized"
                 hint = "if the weight is already dequantized, remove the scale"
                 raise refusal(Code.ORPHAN_SCALE, tensor.name, message, hint)
@@ -260,7 +263,7 @@ def scale_misfit(layer: Layer, block: Block, scale: Tensor) -> CkptconvError:
     )
     others = [Block(side, side) for side in (128, 64, 32, 256)] + [Block(1, side) for side in (32, 128, 16, 64)]
     other = next((other for other in others if scale.shape == layer.grid_shape(other)), None)
-    hint = f"these scales fit {other} blocks; check the block size in config.json" if other else _COMPLETE_IT
+    hint = f"these scales fit {other} blocks; check the block size in config.json" if other else _UNKNOWN
     return refusal(Code.SCALE_SHAPE, scale.name, message, hint)
 
 
@@ -281,4 +284,4 @@ def _check_small_parts(layer: Layer) -> None:
     for part, tensor in parts.items():
         if part in counts and tensor.numel not in counts[part]:
             message = f"{tensor.name} is {show_shape(tensor.shape)}, but its layer needs {counts[part][-1]} values"
-            raise refusal(Code.SCALE_SHAPE, tensor.name, message, _COMPLETE_IT)
+            raise refusal(Code.SCALE_SHAPE, tensor.name, message, _UNKNOWN)

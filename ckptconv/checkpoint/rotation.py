@@ -28,7 +28,7 @@ from ckptconv.model.config import ModelConfig
 from ckptconv.model.groups import decoder_layer
 from ckptconv.model.projections import Cut, projection_of
 from ckptconv.schemes import F32, FLOATS, Element
-from ckptconv.storage.files import Buffer, Computed
+from ckptconv.storage.computed import computed, text_file
 from ckptconv.storage.headers import Tensor
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 128
@@ -51,16 +51,8 @@ def _hadamard(size: int) -> HostArray:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Text:
-    text: str  # ASCII
-
-    def __call__(self, offset: int, count: int) -> bytes:
-        return self.text[offset : offset + count].encode()
-
-
-@dataclasses.dataclass(frozen=True)
 class _Rotated:
-    """Gives the bytes of one tensor."""
+    """Gives the rows of one tensor."""
 
     source: Layer
     element: Element
@@ -68,14 +60,11 @@ class _Rotated:
     block: int
     gains: Tensor | None  # of the norm before it
 
-    def __call__(self, offset: int, count: int) -> Buffer:
-        row_bytes = self.source.cols * self.element.itemsize
-        step = self.block if self.change is _Change.ROWS else 1
-        first, last = offset // (row_bytes * step) * step, -(-(offset + count) // (row_bytes * step)) * step
-        stored = narrow(self._rows(range(first, last)), self.element.dtype)
+    def __call__(self, rows: range) -> HostArray:
+        stored = narrow(self._rows(rows), self.element.dtype)
         if not all_finite(stored, self.element):
             raise overflow(self.source.weight.name, self.element)
-        return stored.data.cast("B")[offset - first * row_bytes :][:count]
+        return stored
 
     def _rows(self, rows: range) -> HostArray:
         layer, shape = self.source, (len(rows), self.source.cols)
@@ -133,8 +122,7 @@ class _Rotator:
         others = [self._vector(tensor) for tensor in source.others]
         tensors = {tensor.name: tensor for tensor in (*(layer.weight for layer in layers.values()), *others)}
         config = ModelConfig(source.config.rewritten(source.dtype, None) | {"tie_word_embeddings": False})
-        text = encode_rotation(self._block).decode()
-        record = {ROTATION_RECORD: Computed(ROTATION_RECORD, len(text), _Text(text))}
+        record = {ROTATION_RECORD: text_file(ROTATION_RECORD, encode_rotation(self._block))}
         folder = source.folder._replace(files={**source.folder.files, **record})
         dialect, shards = Undeclared(config, folder), source.shards._replace(tensors=tensors)
         return dataclasses.replace(
@@ -177,7 +165,5 @@ class _Rotator:
 
     def _tensor(self, name: str, shape: tuple[int, ...], layer: Layer, change: _Change, gains: Tensor | None) -> Tensor:
         element = self._dtype or (self._source.dtype if layer.scheme else layer.element)
-        planned, stored = Tensor(name, element.dtype, shape), layer.weight.file
-        assert stored
-        make = _Rotated(layer, element, change, self._block, gains)
-        return planned._replace(file=Computed(stored.label, planned.nbytes, make))
+        make, step = _Rotated(layer, element, change, self._block, gains), self._block if change is _Change.ROWS else 1
+        return computed(Tensor(name, element.dtype, shape), layer.weight, make, step=step)

@@ -15,13 +15,14 @@ from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.errors import CkptconvError, Code, Fault
 from ckptconv.model.config import CONFIG_NAME, ModelConfig
 from ckptconv.storage.file_kinds import SUFFIX, TENSOR_SUFFIXES, FileKind, kind_of_file
-from ckptconv.storage.files import File, Gap, read_bytes
+from ckptconv.storage.files import File, Folder, Gap, read_bytes
 from ckptconv.storage.headers import read_header
 from ckptconv.storage.jsonfile import LFS_POINTER
 
 _REWRITTEN = (FileKind.DESCRIPTION, FileKind.INDEX, FileKind.OTHER_TOOLS)
 _NEVER_COPIED = (FileKind.WEIGHTS, FileKind.ADAPTER, FileKind.EXPORT, FileKind.TRAINING)
 _NEEDED = (FileKind.DESCRIPTION, FileKind.PREPROCESSING, FileKind.SETTINGS, FileKind.CODE)
+_TEMPLATES = ("chat_template.", "additional_chat_templates/")
 _POINTER_BYTES = 200
 _SMALL_BYTES = 64 << 20
 _HUB_BLOB = re.compile(r"/blobs/(?:[^/]+|[0-9a-f]{2}/[0-9a-f]{64})$")  # of one repository, or shared by the cache
@@ -53,7 +54,7 @@ def side_files(checkpoint: Checkpoint) -> SideFiles:
         kinds |= {name: FileKind.SETTINGS for name, kind in kinds.items() if kind is FileKind.ADAPTER}
     copies, homes = _other_copies(checkpoint, kinds), _homes(checkpoint)
     for name, kind in kinds.items():
-        if kind in _REWRITTEN:
+        if kind in _REWRITTEN or (kind is FileKind.ADAPTER and checkpoint.merged):
             continue
         if kind in _NEVER_COPIED or _top_level(name) in copies:
             found.left.append(name)
@@ -72,6 +73,22 @@ def side_files(checkpoint: Checkpoint) -> SideFiles:
     return found
 
 
+def with_tokenizer_of(base: Folder, adapter: Folder) -> Folder:
+    """Training may have added tokens or a chat template, and saves the tokenizer beside the adapter."""
+    if adapter.only or adapter.location == base.location:
+        return base
+    homes = {adapter.root.resolve()} if adapter.root else set()
+    own = {name: file for name, file in adapter.files.items() if kind_of_file(name) is FileKind.PREPROCESSING}
+    own |= {name: file for name, file in adapter.files.items() if name.startswith(_TEMPLATES)}
+    strays = {
+        name: Gap.LEADS_ELSEWHERE for name in own if adapter.root and _leads_elsewhere(adapter.root / name, homes)
+    }
+    # Loaders would let these override the newer tokenizer_config.json.
+    stale = ("special_tokens_map.json", "added_tokens.json", *_TEMPLATES) if "tokenizer_config.json" in own else ()
+    files = {name: file for name, file in base.files.items() if not name.startswith(stale)} | own
+    return base._replace(files={n: file for n, file in files.items() if n not in strays}, gaps={**base.gaps, **strays})
+
+
 def missing_files(checkpoint: Checkpoint, gaps: Mapping[str, Gap]) -> Iterator[Fault]:
     """Those of the gaps that the model needs, or may need."""
     for name, gap in gaps.items():
@@ -82,10 +99,9 @@ def missing_files(checkpoint: Checkpoint, gaps: Mapping[str, Gap]) -> Iterator[F
             yield Fault(Code.MISSING_FILE, name, f"{name} of {checkpoint.folder.location} {gap.value}", _WAYS_OUT[gap])
 
 
-def real_paths(checkpoint: Checkpoint) -> list[Path]:
+def real_paths(folder: Folder) -> list[Path]:
     """Where its files truly are, behind any links."""
-    root = checkpoint.folder.root
-    return [(root / name).resolve() for name in checkpoint.folder.files] if root else []
+    return [(folder.root / name).resolve() for name in folder.files] if folder.root else []
 
 
 def _top_level(name: str) -> str:
@@ -105,7 +121,7 @@ def _is_a_copy(checkpoint: Checkpoint, name: str) -> bool:
             return ModelConfig.read(folder, config).model_type == checkpoint.config.model_type != ""
         if name.endswith(SUFFIX):
             return any(tensor.name in checkpoint.tensors for tensor in read_header(folder.files[name]).tensors)
-    # A pickle is never opened, so only its size can tell.
+    # Opening a pickle takes torch, so its size must tell.
     return "/" not in name and folder.files[name].size > max(checkpoint.shard_bytes // 2, _SMALL_BYTES)
 
 

@@ -33,17 +33,24 @@ def thread_count(requested: int | None, *, mostly_waits: bool = False) -> int:
 
 
 class Workers:
-    def __init__(self, device: str = "cpu", threads: int | None = None, *, sequential: bool = True) -> None:
+    def __init__(
+        self,
+        device: str = "cpu",
+        threads: int | None = None,
+        *,
+        sequential: bool = True,
+        reader: type[BandReader] = BandReader,
+    ) -> None:
         self.count = thread_count(threads, mostly_waits=not sequential)
         self.stopping = threading.Event()
-        self._device, self._sequential = device, sequential
+        self._device, self._sequential, self._reader_type = device, sequential, reader
         self._pool = ThreadPoolExecutor(self.count, "ckptconv")
         self._local = threading.local()
         self._readers: list[BandReader] = []
 
     def _call(self, work: Callable[[BandReader, Item], Result], item: Item) -> Result:
         if not hasattr(self._local, "reader"):
-            self._local.reader = BandReader(devices.for_this_thread(self._device), sequential=self._sequential)
+            self._local.reader = self._reader_type(devices.for_this_thread(self._device), sequential=self._sequential)
             self._readers.append(self._local.reader)
         try:
             return work(self._local.reader, item)

@@ -49,6 +49,7 @@ def convert(
         ),
     ] = None,
     like: Annotated[str | None, Option(metavar="REF", help="Quantize as this checkpoint was quantized.")] = None,
+    adapter: options.Adapter = None,
     recipe: Annotated[str | None, Option(metavar="FILE", help="Take the target and rules from a TOML file.")] = None,
     keep: Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these layers unquantized.")] = None,
     rules: Annotated[
@@ -106,6 +107,7 @@ def convert(
       ckptconv convert model-fp8/ out/ --to int4
       ckptconv convert model-fp8/ out/ --to int4 --text samples.txt
       ckptconv convert tuned/ tuned-fp8/ --like model-fp8/
+      ckptconv convert model-fp8/ merged/ --adapter lora/ --like model-fp8/
     """
     arguments: dict[str, Any] = locals() | {"keep": keep or (), "rules": rules or (), "smooth": not no_smooth}
     del arguments["no_smooth"]

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ckptconv import __version__
-from ckptconv.cli import calibrate, convert, inspect, verify
+from ckptconv.cli import calibrate, convert, diff, inspect, verify
 from ckptconv.cli.boundary import guarded
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "convert": convert.convert,
     "inspect": inspect.inspect,
     "verify": verify.verify,
+    "diff": diff.diff,
     "calibrate": calibrate.calibrate,
     "eval": calibrate.evaluate,
     "formats": convert.formats,
@@ -42,7 +43,8 @@ def _root(
 ) -> None:
     """Convert, inspect and verify LLM safetensors checkpoints.
 
-    Exit 0: done. Exit 1: verify or eval found a fault. Exit 2: could not run.
+    Exit 0: done. Exit 1: verify or eval found a fault, or diff a difference.
+    Exit 2: could not run.
 
     \b
     Example:

@@ -27,6 +27,7 @@ def card_names() -> list[str]:
 Source = Annotated[str, Argument(metavar="SRC", help="A folder, a .safetensors file, or hf://org/name[@revision].")]
 Destination = Annotated[str, Argument(metavar="DST", help="The folder to write.")]
 Checked = Annotated[str, Argument(metavar="CKPT", help="A folder, a .safetensors file, or hf://org/name[@revision].")]
+Adapter = Annotated[str | None, Option(metavar="DIR", help="A LoRA adapter to merge into the source first.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda[:N]", help="Where the math runs.")]
 Threads = Annotated[int | None, Option(metavar="N", help="Worker threads.  [default: 2 to 8, by the cores]")]

@@ -14,6 +14,7 @@ from ckptconv.cli.text import print_json
 def verify(
     checkpoint: options.Checked,
     against: Annotated[str | None, Option(metavar="SRC", help="Compare every element with this source.")] = None,
+    adapter: options.Adapter = None,
     engine: options.Engine = None,
     tp: options.Tp = 1,
     ep: options.Ep = 1,
@@ -45,6 +46,7 @@ def verify(
             result = verify(
                 checkpoint,
                 against=against,
+                adapter=adapter,
                 engine=engine,
                 tp=tp,
                 ep=ep,

@@ -8,12 +8,18 @@ from typing import NamedTuple
 
 from ckptconv.engines.cards import FIRST_FP8_NPU, FIRST_INT4_NPU, Card
 from ckptconv.errors import Code, refusal, unknown_name
+from ckptconv.formats.awq import Awq
+from ckptconv.formats.bitsandbytes import BitsAndBytes
 from ckptconv.formats.compressed_tensors import CompressedTensors
 from ckptconv.formats.dialect import Dialect, kind_of
 from ckptconv.formats.fp8 import Fp8, Undeclared
 from ckptconv.formats.gpt_oss import GptOss
+from ckptconv.formats.gptq import Gptq
+from ckptconv.formats.int8 import Int8
 from ckptconv.formats.modelopt import ModelOpt
 from ckptconv.formats.modelslim import ModelSlim
+from ckptconv.formats.quark import Quark
+from ckptconv.formats.torchao import TorchAo
 from ckptconv.formats.w4afp8 import W4afp8
 from ckptconv.model.config import word
 from ckptconv.schemes import E4M3, FP4, MX_BLOCK, Scheme
@@ -44,6 +50,7 @@ class Engine:
     version: str
     loads: Mapping[Stored, Support]  # it does not load what is absent here
     unread: tuple[Stored, ...] = ()  # but for these its source was not read, so there is no verdict either way
+    unread_dialects: tuple[type[Dialect], ...] = ()  # likewise
     unread_families: tuple[str, ...] = ()  # it has a loader of their own for these
     usual_dialects: tuple[type[Dialect], ...] = ()  # `convert` writes these for it, so it heeds its rules for them
     float_modules: Mapping[str, str] = field(default_factory=dict)  # words of names that it wants unquantized, and why
@@ -81,10 +88,12 @@ VLLM = Engine(
         (ModelOpt, "fp8"): Support(80, 89),
         (ModelOpt, "mxfp8"): Support(80, 100),
         (ModelOpt, "fp4"): Support(75, 100),
+        (ModelOpt, "int8"): Support(75),
         (CompressedTensors, "mxfp4"): Support(80, 100),
         (GptOss, "mxfp4"): Support(80),
         **_W4AFP8,
     },
+    unread_dialects=(Awq, Gptq, Quark, TorchAo, BitsAndBytes),
     usual_dialects=(Undeclared, Fp8, CompressedTensors, ModelOpt, W4afp8),
 )
 SGLANG = Engine(
@@ -105,6 +114,7 @@ SGLANG = Engine(
         **_W4AFP8,
     },
     unread=_FOUR_BIT,
+    unread_dialects=(Awq, Gptq, Quark, BitsAndBytes, Int8),
     usual_dialects=(Undeclared, Fp8, CompressedTensors, ModelOpt, W4afp8),
 )
 TOKENSPEED = Engine(
@@ -148,6 +158,7 @@ TRANSFORMERS = Engine(
         (GptOss, "mxfp4"): Support(),
         **{(CompressedTensors, kind): Support() for kind in ("fp8", "int8", "mxfp8", "fp4", "mxfp4", "int4")},
     },
+    unread_dialects=(Awq, Gptq, Quark, TorchAo, BitsAndBytes),
     usual_dialects=(Undeclared, Fp8, CompressedTensors),
     is_server=False,
 )

@@ -101,7 +101,8 @@ def _first_broken(case: Case, rules: list[Rule]) -> Rule | None:
 
     stored = stored_as(case.scheme, dialect)
     support = engine.loads.get(stored)
-    if support is None and (stored in engine.unread or case.config.family.name in engine.unread_families):
+    is_unread = stored in engine.unread or dialect in engine.unread_dialects
+    if support is None and (is_unread or case.config.family.name in engine.unread_families):
         return lacking("its code for this format was not read", Code.ENGINE_CAVEAT, TRY_IT)
     if support is None or case.scheme.element not in (E4M3, INT8, FP4, INT4):
         return lacking(f"it has no such format in the {dialect.name} dialect")

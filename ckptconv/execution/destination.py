@@ -11,7 +11,7 @@ from ckptconv.checkpoint.side_files import real_paths
 from ckptconv.errors import Code, refusal
 from ckptconv.planning.notes import file_list
 from ckptconv.planning.plan import Plan
-from ckptconv.storage.files import Location, io_failure, local_path
+from ckptconv.storage.files import Folder, Location, io_failure, local_path
 from ckptconv.storage.staging import Staging
 from ckptconv.units import show_size
 
@@ -19,7 +19,9 @@ _LONGEST_NAME = 230  # leaves the work folder's name within the usual 255
 _BYTES_PER_NAME = 400  # in a header, the index and a description
 
 
-def destination_of(output: Location, checkpoints: list[Checkpoint], other_inputs: list[Location]) -> Path:
+def destination_of(
+    output: Location, checkpoints: list[Checkpoint], other_inputs: list[Location], adapter: Folder | None = None
+) -> Path:
     """The output's real path, known to be clear of every input."""
     text = os.fspath(output)
     if not text:
@@ -28,11 +30,11 @@ def destination_of(output: Location, checkpoints: list[Checkpoint], other_inputs
     if len(os.fsencode(destination.name)) > _LONGEST_NAME:
         raise refusal(Code.BAD_OPTION, text, f"the name of {text} is too long", f"keep it to {_LONGEST_NAME} bytes")
     inputs = [local_path(path).resolve() for path in other_inputs]
-    for checkpoint in checkpoints:
-        root = checkpoint.folder.root
-        inputs += [*real_paths(checkpoint), root.resolve()] if root else []
-        if root and not checkpoint.folder.only and _is_within(destination, root):
-            message = f"{text} is, or lies inside, the source {checkpoint.folder.location}"
+    for folder in filter(None, (*(checkpoint.folder for checkpoint in checkpoints), adapter)):
+        root = folder.root
+        inputs += [*real_paths(folder), root.resolve()] if root else []
+        if root and not folder.only and _is_within(destination, root):
+            message = f"{text} is, or lies inside, the source {folder.location}"
             raise refusal(Code.OUTPUT_OVERLAPS, text, message, "name a folder outside it")
     for path in inputs if destination.exists() else ():
         if _is_within(path, destination):

@@ -93,7 +93,9 @@ class Encoding(BandLoop):
         self._has_one_scale = self._target.block == PER_TENSOR or bool(policy.shared_by)
         self._sample = _ErrorSample(self._device, self._target)
         self._band_elements = Cpu.band_elements  # on any device, because the rounding is chosen band by band
-        self._may_hide_an_update = may_hide_an_update(job.pieces[0].layer.scheme)
+        self._may_hide_an_update = may_hide_an_update(job.pieces[0].layer.scheme) or any(
+            it.updates for it in self._matrices
+        )
 
     def run(self, writer: Writer | None) -> ErrorSums:
         self._encode()

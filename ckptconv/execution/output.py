@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
@@ -27,7 +28,18 @@ class Interrupted(Exception):
     """The run is ending, so this task is left undone."""
 
 
-class ShardFile(ScatterWriter):
+class TensorSink(ABC):
+    """Where the bytes of a job's tensors go."""
+
+    @abstractmethod
+    def write_tensor(self, tensor: Tensor, start: int, data: HostArray) -> None: ...
+
+    def write_window(self, window: Window, top: int, left: int, data: HostArray) -> None:
+        for start, run in window.runs(top, left, data):
+            self.write_tensor(window.tensor, start, run)
+
+
+class ShardFile(ScatterWriter, TensorSink):
     """Writes by tensor, for one task."""
 
     def __init__(self, path: Path, offsets: dict[str, int], stopping: threading.Event) -> None:
@@ -38,10 +50,6 @@ class ShardFile(ScatterWriter):
         if self._stopping.is_set():
             raise Interrupted
         self.write(self._offsets[tensor.name] + start, data)
-
-    def write_window(self, window: Window, top: int, left: int, data: HostArray) -> None:
-        for start, run in window.runs(top, left, data):
-            self.write_tensor(window.tensor, start, run)
 
 
 def read_bias(reader: BandReader, job: LayerJob, rows: range) -> HostArray:
@@ -72,9 +80,9 @@ OpenOutput = Callable[[BandReader, LayerJob, Matrix, range], Output]
 
 
 class MatrixOutput:
-    """An `Output` into a shard."""
+    """An `Output` into the tensors of a job."""
 
-    def __init__(self, file: ShardFile, reader: BandReader, job: LayerJob, target: Matrix, rows: range) -> None:
+    def __init__(self, file: TensorSink, reader: BandReader, job: LayerJob, target: Matrix, rows: range) -> None:
         self._file, self._reader, self._job, self._target, self._rows = file, reader, job, target, rows
         # Per-row tensors are written once, at the end: a write for each band would cost more than its math.
         self._row_scales: list[HostArray] = []

@@ -38,7 +38,7 @@ def oriented(job: LayerJob, index: int) -> tuple[Matrix, list[Segment]]:
     return target, segments
 
 
-def _steps(job: Job) -> Iterator[Step]:
+def steps_of(job: Job) -> Iterator[Step]:
     if isinstance(job, TensorJob):
         for span in spans(range(job.target.nbytes), TASK_BYTES) if job.target.nbytes else [range(0)]:
             yield Step(job, 0, span, len(span))
@@ -56,4 +56,4 @@ def _steps(job: Job) -> Iterator[Step]:
 
 def tasks_of(jobs: Iterable[Job]) -> Iterator[list[Step]]:
     """The same tasks on every run, whatever the threads or the device."""
-    return batches((step for job in jobs for step in _steps(job)), lambda s: s.nbytes + _STEP_COST, TASK_BYTES)
+    return batches((step for job in jobs for step in steps_of(job)), lambda s: s.nbytes + _STEP_COST, TASK_BYTES)

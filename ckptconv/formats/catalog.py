@@ -6,13 +6,19 @@ import functools
 from dataclasses import dataclass
 
 from ckptconv.errors import Code, refusal, unknown_name
+from ckptconv.formats.awq import Awq
+from ckptconv.formats.bitsandbytes import BitsAndBytes
 from ckptconv.formats.compressed_tensors import CompressedTensors, CompressedTensorsWriter
 from ckptconv.formats.dialect import SEE_FORMATS, Dialect, Writer
 from ckptconv.formats.fp8 import Fp8, Fp8Writer, Undeclared
 from ckptconv.formats.gpt_oss import GptOss
+from ckptconv.formats.gptq import Gptq
+from ckptconv.formats.int8 import Int8
 from ckptconv.formats.layer import Layer
 from ckptconv.formats.modelopt import ModelOpt, ModelOptWriter
 from ckptconv.formats.modelslim import TYPES, ModelSlim, ModelSlimWriter
+from ckptconv.formats.quark import Quark
+from ckptconv.formats.torchao import TorchAo
 from ckptconv.formats.w4afp8 import EXPERTS, W4afp8, W4afp8Writer
 from ckptconv.model.config import ModelConfig
 from ckptconv.schemes import (
@@ -30,6 +36,7 @@ from ckptconv.schemes import (
     OFFSET_COLUMN_PAIRS,
     PER_ROW,
     PER_TENSOR,
+    TABLES,
     Block,
     Element,
     Scheme,
@@ -38,7 +45,11 @@ from ckptconv.schemes import (
 from ckptconv.storage.files import Folder
 
 # The first that claims a checkpoint reads it.
-DIALECTS: tuple[type[Dialect], ...] = (ModelSlim, W4afp8, ModelOpt, CompressedTensors, Fp8, GptOss, Undeclared)
+DIALECTS: tuple[type[Dialect], ...] = (
+    *(ModelSlim, W4afp8, ModelOpt, CompressedTensors, Fp8, GptOss),
+    *(Awq, Gptq, BitsAndBytes, Quark, TorchAo, Int8),
+    Undeclared,
+)
 WRITERS: dict[str, Writer] = {
     writer.dialect.name: writer
     for writer in (Fp8Writer(), CompressedTensorsWriter(), ModelOptWriter(), W4afp8Writer(), ModelSlimWriter())
@@ -119,9 +130,9 @@ FORMATS = {
     "ascend-mxfp4": Format(TYPES["W4A8_MXFP"], _ASCEND, rest="ascend-mxfp8"),
 }
 READ_ONLY = {
-    "other FP8": "e4m3fnuz, e5m2 and e5m2fnuz weights; `quant_method: mxfp8`; ModelOpt FP8",
-    "other INT8": "asymmetric, per-tensor or per-group weights; ModelSlim's older layout",
-    "other 4-bit": "MXFP4 and INT4 with quantized inputs; gpt-oss; DeepSeek V4's experts",
+    "other FP8": "e4m3fnuz, e5m2 and e5m2fnuz weights; `quant_method: mxfp8`; ModelOpt, Quark, torchao, ComfyUI",
+    "other INT8": "asymmetric, per-tensor, per-group or per-block weights; GPTQ, bitsandbytes, SGLang, ModelOpt, Quark",
+    "other 4-bit": "AWQ; GPTQ; bitsandbytes' NF4 and FP4; asymmetric INT4; Quark's MXFP4; gpt-oss; DeepSeek V4",
 }
 
 
@@ -167,6 +178,8 @@ def _name_of(scheme: Scheme, dialect: str) -> str:
 
 def _nearest_name(scheme: Scheme) -> str:
     """For a scheme that is read, and not written in quite that way."""
+    if scheme.element in TABLES.values():
+        return scheme.element.name
     if scheme.element == INT4:
         return "int4"
     if scheme.element == FP4:

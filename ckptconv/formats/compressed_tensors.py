@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import re
+from collections.abc import Iterator
 from typing import ClassVar
 
 from ckptconv.errors import Code, Fault, refusal
@@ -23,6 +24,8 @@ from ckptconv.formats.dialect import (
     weight_name,
 )
 from ckptconv.formats.layer import Layer, Part, Parts
+from ckptconv.formats.packed_zero_points import unpacked_zero_points
+from ckptconv.formats.presenting import WORD_BITS, Members, Presented, read_rows, replacing, signed_bytes
 from ckptconv.model.config import ModelConfig, names, section, whole_number, word
 from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.model.roles import any_of
@@ -114,14 +117,41 @@ class CompressedTensors(Dialect):
         by_class = (group for targets, group in self._groups if targets.all_linears)
         return next(itertools.chain(named, matched, by_class), None)
 
-    def scheme(self, module: str, parts: Parts) -> Scheme:
-        weight, scale = parts["weight"], parts["scale"]
+    def presented(self, tensors: dict[str, Tensor]) -> Presented:
+        kinds = [section(group, "weights") for _, group in self._groups]
+        if not any(
+            word(it.get("type")) == "int" and (it.get("num_bits") == 8 or it.get("symmetric") is False) for it in kinds
+        ):
+            return Presented(tensors, [])
+        return replacing(tensors, (".weight_packed", ".weight_zero_point", ".weight_shape"), self._packed_integers)
+
+    def _packed_integers(self, members: Members) -> Iterator[Tensor]:
+        weight, zeros = members[".weight_packed"], members.get(".weight_zero_point")
+        bits = section(self._group_of(members.module, weight), "weights").get("num_bits")
+        shown = dict(members)
+        if weight.dtype == "I32" and len(weight.shape) == 2 and bits in (4, 8):
+            rows, words = weight.shape
+            if bits == 8:
+                stated = members.checked(".weight_shape", ("I32", "I64"), (2,))
+                if read_rows(stated, range(1), 2).tolist() != [[rows, 4 * words]]:
+                    raise unsupported(weight.name, "packed into words that its rows do not fill")
+                shown[".weight_packed"] = signed_bytes(weight)
+            if zeros and zeros.dtype == "I32" and zeros.shape[:-1] == (-(-rows * bits // WORD_BITS),):
+                shown[".weight_zero_point"] = unpacked_zero_points(zeros, rows, bits)
+        yield from shown.values()
+
+    def _group_of(self, module: str, weight: Tensor) -> Json:
         group = self._group(module) or (self._groups[0][1] if len(self._groups) == 1 else None)
         if group is None:
             message = f"{weight.name} is quantized, but no entry of `config_groups` targets it"
             raise refusal(Code.CONFIG_MISMATCH, weight.name, message, "add it to the `targets` of its group")
+        return group
+
+    def scheme(self, module: str, parts: Parts) -> Scheme:
+        weight, scale = parts["weight"], parts["scale"]
+        group = self._group_of(module, weight)
         args = section(group, "weights")
-        is_packed = weight.name.endswith("_packed") or args.get("num_bits") == 4
+        is_packed = (weight.name.endswith("_packed") and weight.dtype != INT8.dtype) or args.get("num_bits") == 4
         element = _packed_element(args, weight) if is_packed else code_element(weight)
         inputs = _input_element(group) if is_packed else None
         return Scheme(
@@ -202,7 +232,7 @@ def _has_online_transform(settings: Json) -> bool:
 
 def _packed_element(args: Json, weight: Tensor) -> Element:
     bits = args.get("num_bits")
-    if args.get("symmetric") is False:
+    if args.get("symmetric") is False and weight.dtype != "I32":
         raise unsupported(weight.name, f"asymmetric {bits}-bit data in {weight.dtype}")
     element = _PACKED_ELEMENTS.get((word(args.get("type")), weight.dtype))
     if element is None or whole_number(bits) != 4:
@@ -228,6 +258,7 @@ def describes(group: Json, scheme: Scheme, weight: Tensor) -> bool:
     args = section(group, "weights")
     is_integer = word(args.get("type")) != "float"
     is_alike = (is_integer, args.get("num_bits", 8)) == (scheme.element.is_integer, scheme.element.bits)
+    is_alike = is_alike and (not scheme.packing or scheme.zero_point == (args.get("symmetric") is False))
     return is_alike and _block(args, weight) == scheme.block and _activations(group) == scheme.activations
 
 
@@ -248,7 +279,7 @@ def _is_mx(scheme: Scheme) -> bool:
 
 class CompressedTensorsWriter(Writer):
     dialect = CompressedTensors
-    keeps_own_stacks = True
+    keeps_own_stacks = holds_zero_points = True
 
     def objection(self, layer: Layer, scheme: Scheme) -> str | None:
         if _is_mx(scheme) and layer.cols % MX_BLOCK.cols:
@@ -357,7 +388,7 @@ def describe_group(scheme: Scheme, targets: list[str]) -> Json:
     return {
         "targets": targets,
         "format": name,
-        "weights": common | weights | {"dynamic": False},
+        "weights": common | weights | {"dynamic": False, "symmetric": not scheme.zero_point},
         "input_activations": None if scheme.activations == "float" else common | inputs | {"dynamic": dynamic},
         "output_activations": None,
     }

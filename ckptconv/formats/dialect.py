@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from typing import ClassVar, NamedTuple, Protocol
 
+from ckptconv import limits
 from ckptconv.errors import CkptconvError, Code, Fault, refusal, show_shape
 from ckptconv.formats.layer import Layer, Part, Parts
+from ckptconv.formats.presenting import Presented
 from ckptconv.kernels.interface import HostArray
 from ckptconv.model.config import ModelConfig, whole_number
-from ckptconv.schemes import CODES, E4M3, FLOATS, PER_ROW, PER_TENSOR, Block, Element, Packing, Scheme
+from ckptconv.schemes import CODES, E4M3, FLOATS, PER_ROW, PER_TENSOR, WHOLE, Block, Element, Packing, Scheme
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
-from ckptconv.storage.jsonfile import Json
+from ckptconv.storage.jsonfile import Json, read_json
 
 _LARGEST_BLOCK_SIDE = 1 << 20
 _CODES_IN_A_WORD = 8
@@ -40,6 +42,7 @@ class Dialect:
     lists_every_module: ClassVar[bool] = False  # so a float layer cannot go by the name of its group
     quantizes_heads: ClassVar[bool] = False  # unless its skip list names them
     has_fp8_linears: ClassVar[bool] = False  # engines build them with their code for `quant_method: fp8`
+    is_smoothed: ClassVar[bool] = False  # its tools move factors between norms and linears
     rounds_scales_down: ClassVar[bool] = False  # its tools do, to a power of two, which clips up to 512 to 448
 
     def __init__(self, config: ModelConfig, folder: Folder) -> None:
@@ -51,6 +54,10 @@ class Dialect:
     def is_used_by(cls, config: ModelConfig, folder: Folder) -> bool:
         """Whether the config, or a file beside it, declares this dialect."""
         raise NotImplementedError
+
+    def presented(self, tensors: dict[str, Tensor]) -> Presented:
+        """The stored tensors in the usual form, if they have another. It is called once, before `scheme`."""
+        return Presented(tensors, [])
 
     def scheme(self, module: str, parts: Parts) -> Scheme:
         """The scheme of a weight that has a scale. Shapes are checked by the caller."""
@@ -141,6 +148,7 @@ class Writer:
     splits_float_experts: ClassVar[bool] = False
     mixes_schemes: ClassVar[bool] = True
     also_holds: ClassVar[tuple[str, ...]] = ()  # formats that it takes only beside one of its own
+    holds_zero_points: ClassVar[bool] = False  # those of INT4 weights that keep their codes
     asymmetric_inputs: ClassVar[bool] = False
     stores_tied_head: ClassVar[bool] = False
     bias_dtype: ClassVar[str | None] = None  # of a quantized linear, if not the source's
@@ -216,6 +224,20 @@ def config_block(settings: Json, key: str) -> Block | None:
     if len(found) != 2 or not all(0 < side <= _LARGEST_BLOCK_SIDE for side in found):
         raise refusal(Code.BAD_CONFIG, key, f"`{key}` is {sides!r:.60}", "write it like [128, 128]")
     return Block(*found)
+
+
+def group_size(settings: Json, key: str) -> int:
+    """-1 stands for a whole row."""
+    if settings.get(key) == -1:
+        return WHOLE
+    size = whole_number(settings.get(key))
+    if size is None:
+        raise refusal(Code.BAD_CONFIG, key, f"`{key}` is {settings.get(key)!r:.60}", "write it like 128")
+    return size
+
+
+def settings_in(folder: Folder, sidecar: str) -> Json:
+    return read_json(folder.files[sidecar], limits.CONFIG_BYTES) if sidecar in folder.files else {}
 
 
 def evident_block(weight: Tensor, scale: Tensor) -> Block | None:

@@ -19,7 +19,9 @@ from ckptconv.formats.dialect import (
     unsupported,
     weight_name,
 )
+from ckptconv.formats.fp8_variants import scales_blocked_by_head, with_shared_scales, without_comfy_markers
 from ckptconv.formats.layer import Layer, Part, Parts
+from ckptconv.formats.presenting import Presented
 from ckptconv.model.config import ModelConfig, names, word
 from ckptconv.model.groups import expert_of
 from ckptconv.model.roles import role_of
@@ -28,9 +30,13 @@ from ckptconv.schemes import (
     DEFAULT_BLOCK,
     E4M3,
     EXPONENT_DTYPES,
+    FLOATS,
     FP4,
+    INT8,
     MX_BLOCK,
+    PER_ROW,
     PER_TENSOR,
+    Block,
     Element,
     Scheme,
 )
@@ -65,7 +71,9 @@ class Fp8(Dialect):
         "weight_scale": "scale",
         "scale": "scale",
         "qscale_weight": "scale",
+        "scale_weight": "scale",
         "input_scale": "input_scale",
+        "scale_input": "input_scale",
         "activation_scale": "input_scale",
         "qscale_act": "input_scale",
     }
@@ -76,10 +84,18 @@ class Fp8(Dialect):
         self.block = config_block(self.settings, "weight_block_size") or (MX_BLOCK if is_mx else None)
         self._power_of_two = word(self.settings.get("scale_fmt")) == "ue8m0"
         self._static = word(self.settings.get("activation_scheme")) == "static"
+        self._own_blocks: dict[str, Block] = {}  # by the name of a scale
 
     @classmethod
     def is_used_by(cls, config: ModelConfig, folder: Folder) -> bool:
-        return word(config.quantization.get("quant_method")) in ("fp8", "mxfp8", "fbgemm_fp8")
+        return word(config.quantization.get("quant_method")) in ("fp8", "mxfp8", "fbgemm_fp8", "w8a8_fp8")
+
+    def presented(self, tensors: dict[str, Tensor]) -> Presented:
+        shown = with_shared_scales(tensors)
+        if found := list(scales_blocked_by_head(shown, self.config, self.block or DEFAULT_BLOCK)):
+            self._own_blocks = {scale.name: block for scale, block in found}
+            shown = shown | {scale.name: scale for scale, _ in found}
+        return Presented(shown, [])
 
     def scheme(self, module: str, parts: Parts) -> Scheme:
         weight, scale = parts["weight"], parts["scale"]
@@ -91,6 +107,9 @@ class Fp8(Dialect):
         evident = evident_block(weight, scale)
         is_scalar = evident == PER_TENSOR and len(scale.shape) < len(weight.shape)
         block = PER_TENSOR if is_scalar else self.block or evident or DEFAULT_BLOCK
+        if scale.shape[:1] == weight.shape[:1] and role_of(module, self.config.family).kind == "embedding":
+            block = evident or Block(1, block.cols)  # a table is looked up by rows, so each has its own scales
+        block = self._own_blocks.get(scale.name, block)
         static = self._static or "input_scale" in parts
         element = code_element(weight)
         return Scheme(
@@ -124,9 +143,11 @@ class Fp8(Dialect):
                 is_other = (
                     layer.scheme and not layer.scheme.packing and layer.scheme.block != (self.block or PER_TENSOR)
                 )
-                # An FP8 embedding is scaled per tensor, whatever the block.
+                # An FP8 embedding is scaled per tensor or by rows, whatever the block.
                 if is_other and role_of(layer.name, self.config.family).kind != "embedding":
                     scale = layer.parts["scale"]
+                    if scale.name in self._own_blocks:
+                        continue
                     claimed = f"{self.block} blocks" if self.block else "no `weight_block_size`"
                     message = f"{scale.name} is {show_shape(scale.shape)}, but the config has {claimed}"
                     faults.append(Fault(Code.CONFIG_MISMATCH, scale.name, message, "set `weight_block_size` to match"))
@@ -142,6 +163,19 @@ class Undeclared(Fp8):
     @classmethod
     def is_used_by(cls, config: ModelConfig, folder: Folder) -> bool:
         return not config.quantization
+
+    def presented(self, tensors: dict[str, Tensor]) -> Presented:
+        return without_comfy_markers(super().presented(tensors).tensors)
+
+    def scheme(self, module: str, parts: Parts) -> Scheme:
+        weight, scale = parts["weight"], parts["scale"]
+        is_by_rows = scale.name.endswith(".weight_scale") and scale.shape == (*weight.shape[:-1], 1)
+        # Some engines are told of this format on their command line. Half the hidden size would mean packed codes.
+        hidden = self.config.hidden_size
+        is_unpacked = not hidden or weight.shape[-1] * 2 != hidden or weight.shape[-2] == hidden or "_b_proj" in module
+        if weight.dtype == INT8.dtype and scale.dtype in FLOATS and is_by_rows and is_unpacked and self.config.exists:
+            return Scheme(INT8, PER_ROW, scale.dtype)
+        return super().scheme(module, parts)
 
     def claim(self, module: str) -> str | None:
         return "float"

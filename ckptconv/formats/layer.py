@@ -56,6 +56,42 @@ class MatrixScale(NamedTuple):
     effect: SecondScale
 
 
+class Scaling(NamedTuple):
+    """Multiply each row, or each column, by a factor of its own."""
+
+    axis: Literal["rows", "cols"]
+    factors: Tensor
+
+
+class Factor(NamedTuple):
+    """One of an update's two matrices, however it lies in its tensor. `start` and `steps` count elements."""
+
+    tensor: Tensor
+    start: int
+    shape: tuple[int, int]
+    steps: tuple[int, int]
+
+    def flipped(self) -> Factor:
+        return self._replace(shape=self.shape[::-1], steps=self.steps[::-1])
+
+    def rows(self, first: int, count: int) -> Factor:
+        return self._replace(start=self.start + first * self.steps[0], shape=(count, self.shape[1]))
+
+
+class Update(NamedTuple):
+    """An adapter adds `scale * (left @ right)` to the rows from `start` on, and may then rescale them."""
+
+    start: int
+    left: Factor
+    right: Factor
+    scale: float
+    then: Scaling | None = None
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.left.shape[0]
+
+
 class Matrix(NamedTuple):
     """`[out, in]` weights under one scale grid, which starts at their top left corner."""
 
@@ -69,6 +105,7 @@ class Matrix(NamedTuple):
     zero_point: Window | None = None
     second_scale: MatrixScale | None = None
     scheme: Scheme | None = None
+    updates: tuple[Update, ...] = ()
 
     @property
     def packing(self) -> Packing | None:
@@ -99,6 +136,7 @@ class Layer(NamedTuple):
     scheme: Scheme | None = None
     transposed: bool = False  # stored [experts, in, out]
     chunks: int = 1  # equal runs of an expert's rows, each with a grid of its own
+    updates: tuple[Update, ...] = ()  # its weights are the stored ones with these
 
     @property
     def weight(self) -> Tensor:
@@ -162,11 +200,12 @@ class Layer(NamedTuple):
         """One of its `stack * chunks` matrices."""
         scheme, parts = self.scheme, self.parts
         rows, cols, weight = self.matrix_rows, self.cols, parts["weight"]
+        updates = self.updates and self._updates_of(index * rows, (index + 1) * rows)
         if scheme is None:
             window = self._window(weight, index, rows, cols, weight.itemsize)
-            return Matrix(weight.name, rows, cols, FLOATS[weight.dtype], window)
+            return Matrix(weight.name, rows, cols, FLOATS[weight.dtype], window, updates=updates)
         if scheme.packing is None:
-            window = self._window(weight, index, rows, cols, 1)
+            window = self._window(weight, index, rows, cols, scheme.element.itemsize)
         else:
             stored_rows = rows // 2 if scheme.packing.along_rows else rows
             window = self._window(weight, index, stored_rows, weight.nbytes // (self.stack * stored_rows), 1)
@@ -187,9 +226,11 @@ class Layer(NamedTuple):
         if second and effect:
             second_scale = MatrixScale(second, index * second.numel // (self.stack * self.chunks), effect)
         zero_point = grid(parts.get("zero_point")) if scheme.zero_point else None
-        return Matrix(
-            weight.name, rows, cols, scheme.element, window, scheme.block, grid(scale), zero_point, second_scale, scheme
-        )
+        scales = scheme.block, grid(scale), zero_point, second_scale
+        return Matrix(weight.name, rows, cols, scheme.element, window, *scales, scheme, updates)
+
+    def _updates_of(self, top: int, bottom: int) -> tuple[Update, ...]:
+        return tuple(it._replace(start=it.start - top) for it in self.updates if top < it.stop and it.start < bottom)
 
     def dither(self, index: int) -> Dither:
         """That of one of its matrices. An expert's weight has the same chance whether it is stacked or split."""
@@ -227,13 +268,6 @@ class Layer(NamedTuple):
         return [Piece(name, self, position * rows, rows) for position, name in enumerate(names)]
 
 
-class Scaling(NamedTuple):
-    """Multiply each row, or each column, by a factor of its own."""
-
-    axis: Literal["rows", "cols"]
-    factors: Tensor
-
-
 Transform = Scaling  # what may happen to values between decoding and encoding; `Bands` carries each out
 
 
@@ -245,3 +279,7 @@ class Piece(NamedTuple):
     start: int
     rows: int
     transforms: tuple[Transform, ...] = ()  # in the order that they are applied
+
+    @property
+    def is_as_stored(self) -> bool:
+        return not (self.transforms or self.layer.updates)

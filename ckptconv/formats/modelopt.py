@@ -1,10 +1,9 @@
-"""NVIDIA ModelOpt's FP8 and NVFP4. Only NVFP4 is written."""
+"""NVIDIA ModelOpt's FP8, INT8 and NVFP4. Only NVFP4 is written."""
 
 from __future__ import annotations
 
 from typing import ClassVar
 
-from ckptconv import limits
 from ckptconv.errors import Code, Fault
 from ckptconv.formats.compressed_tensors import describe_group
 from ckptconv.formats.dialect import (
@@ -14,12 +13,17 @@ from ckptconv.formats.dialect import (
     Output,
     Writer,
     code_element,
+    config_block,
     evident_block,
+    group_size,
     packed_weight,
+    settings_in,
     unsupported,
 )
 from ckptconv.formats.fp8 import SkipList
+from ckptconv.formats.fp8_variants import with_shared_scales
 from ckptconv.formats.layer import Layer, Part, Parts
+from ckptconv.formats.presenting import Presented
 from ckptconv.model.config import ModelConfig, names, section, word
 from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.schemes import (
@@ -28,21 +32,27 @@ from ckptconv.schemes import (
     E4M3,
     EXPONENT_DTYPES,
     FP4,
+    INT8,
     MX_BLOCK,
     NV_BLOCK,
     Activations,
+    Block,
     Element,
     Scheme,
     SecondScale,
 )
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
-from ckptconv.storage.jsonfile import Json, read_json
+from ckptconv.storage.jsonfile import Json
 
 _SIDECAR = "hf_quant_config.json"
 _PRODUCER = {"name": "modelopt", "version": "0.49.0"}  # engines know the layout by it
 _MIXED = "MIXED_PRECISION"
-_CLAIMS = {"fp8": "fp8", "mxfp8": "fp8", "nvfp4": "fp4", "w4a16_nvfp4": "fp4"}
+_CLAIMS = {
+    **dict.fromkeys(("fp8", "mxfp8", "fp8_per_channel_per_token", "fp8_pb_wo", "fp8_block_scales", "w8a16_fp8"), "fp8"),
+    **dict.fromkeys(("nvfp4", "w4a16_nvfp4"), "fp4"),
+    "int8_pb_wo": "int8",
+}
 
 
 class ModelOpt(Dialect):
@@ -52,16 +62,15 @@ class ModelOpt(Dialect):
         "weight": "weight",
         "weight_scale": "scale",
         "weight_scale_inv": "scale",
+        "scale": "scale",  # on the FP8 layers that it left as they were
         "weight_scale_2": "second_scale",
         "input_scale": "input_scale",
     }
 
     def __init__(self, config: ModelConfig, folder: Folder) -> None:
         super().__init__(config, folder)
-        if _SIDECAR in folder.files:
-            self.settings = self.settings | section(
-                read_json(folder.files[_SIDECAR], limits.CONFIG_BYTES), "quantization"
-            )
+        self._has_earlier_fp8 = word(self.settings.get("quant_method")) == "fp8"
+        self.settings = self.settings | section(settings_in(folder, _SIDECAR), "quantization")
         self._algorithm = word(self.settings.get("quant_algo"))
         self._skipped = SkipList(names(self.settings, "exclude_modules") + names(self.settings, "ignore"))
 
@@ -74,6 +83,12 @@ class ModelOpt(Dialect):
             or (_SIDECAR in folder.files and not method)
         )
 
+    def presented(self, tensors: dict[str, Tensor]) -> Presented:
+        """The scales of its blocks have a side of one after each of their own."""
+        found = (it for name, it in tensors.items() if len(it.shape) == 4 and name.endswith("weight_scale"))
+        grids = {it.name: it._replace(shape=it.shape[::2]) for it in found if it.shape[1::2] == (1, 1)}
+        return Presented(with_shared_scales(tensors) | grids, [])
+
     def scheme(self, module: str, parts: Parts) -> Scheme:
         weight, scale = parts["weight"], parts["scale"]
         activations: Activations = "static" if "input_scale" in parts else "dynamic"
@@ -82,20 +97,32 @@ class ModelOpt(Dialect):
         if weight.dtype == "U8" and scale.dtype == E4M3.dtype:
             activations = "float" if self._algorithm_of(module).startswith("w4a16") else "static"
             return Scheme(FP4, NV_BLOCK, scale.dtype, False, False, activations, COLUMN_PAIRS, second)
+        algorithm = self._algorithm_of(module)
+        if weight.dtype == "I8" and algorithm == "int8_pb_wo":
+            size = group_size(self.settings | self._entry_of(module), "group_size")
+            return Scheme(INT8, Block(1, size), scale.dtype, activations="float")
         if weight.dtype in ("U8", "I8"):
-            raise unsupported(weight.name, f"ModelOpt {self._algorithm.upper()}")
-        block = MX_BLOCK if is_exponent else evident_block(weight, scale) or DEFAULT_BLOCK
+            raise unsupported(weight.name, f"ModelOpt {algorithm.upper()}")
+        if scale.name.endswith(".scale"):
+            block = config_block(self.settings, "weight_block_size") or DEFAULT_BLOCK
+        else:
+            block = MX_BLOCK if is_exponent else evident_block(weight, scale) or DEFAULT_BLOCK
+        activations = "float" if algorithm == "w8a16_fp8" else activations
         return Scheme(
             code_element(weight), block, scale.dtype, is_exponent, activations=activations, second_scale=second
         )
 
     def claim(self, module: str) -> str | None:
+        if self._has_earlier_fp8 and not self._entry_of(module):
+            return None
         return "float" if module in self._skipped else _CLAIMS.get(self._algorithm_of(module))
 
-    def _algorithm_of(self, module: str) -> str:
+    def _entry_of(self, module: str) -> Json:
         layers, expert = section(self.settings, "quantized_layers"), expert_of(module)
-        entry = section(layers, module) or section(layers, expert.parent if expert else fused_name(module))
-        return word(entry.get("quant_algo")) or self._algorithm
+        return section(layers, module) or section(layers, expert.parent if expert else fused_name(module))
+
+    def _algorithm_of(self, module: str) -> str:
+        return word(self._entry_of(module).get("quant_algo")) or self._algorithm
 
     def obstacles(self, tensors: dict[str, Tensor]) -> list[Fault]:
         found = [name for name in tensors if name.endswith("pre_quant_scale")][:1]

@@ -50,5 +50,7 @@ def is_fitted_by_another_tool(folder: Folder, settings: Json) -> bool:
         return True
     if settings.get("provider") == "auto-round" or "autoround_version" in settings:
         return settings.get("iters") != 0  # with none, it rounds to nearest
+    if str(settings.get("quant_method")).lower() == "gptq" or "desc_act" in settings:
+        return True
     recipes = (file for name, file in folder.files.items() if kind_of_file(name) is FileKind.OTHER_TOOLS)
     return any(file.size <= limits.RECIPE_BYTES and _IN_A_RECIPE.search(read_bytes(file)) for file in recipes)

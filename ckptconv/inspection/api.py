@@ -18,7 +18,8 @@ from ckptconv.inspection.rank import Rank, rank_of
 from ckptconv.inspection.scale_stats import ScaleStats, scale_stats, thumbnail
 from ckptconv.model.config import CONFIG_NAME, ModelConfig
 from ckptconv.model.parallel import Parallel
-from ckptconv.storage.file_kinds import INDEX_SUFFIX, PICKLES, SUFFIX
+from ckptconv.storage.computed import stored_bytes
+from ckptconv.storage.file_kinds import DCP_SUFFIX, INDEX_SUFFIX, PICKLES, SUFFIX
 from ckptconv.storage.files import Location, open_folder
 from ckptconv.units import parse_size
 
@@ -101,7 +102,7 @@ def inspect(
     if room is not None and room < _LEAST_MEMORY:
         raise refusal(Code.BAD_OPTION, "--memory", f"--memory {memory} is {room:,} bytes", "give a unit, like 80GB")
     folder = open_folder(source)
-    has_weights = any(name.endswith((SUFFIX, INDEX_SUFFIX, *PICKLES)) for name in folder.files)
+    has_weights = any(name.endswith((SUFFIX, INDEX_SUFFIX, DCP_SUFFIX, *PICKLES)) for name in folder.files)
     if (folder.only or "").lower().endswith(".json") or (
         CONFIG_NAME in folder.files and not has_weights and not folder.only
     ):
@@ -145,7 +146,7 @@ def _describe(layer: Layer, format: str) -> LayerInfo:
         layer.weight.dtype,
         scale and scale.dtype,
         str(layer.scheme.block) if layer.scheme else None,
-        sum(tensor.nbytes for tensor in layer.parts.values()),
+        sum(map(stored_bytes, layer.parts.values())),
     )
 
 

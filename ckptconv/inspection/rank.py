@@ -11,6 +11,7 @@ from ckptconv.formats.layer import Layer
 from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.model.parallel import Parallel, norm_ways, split_of
 from ckptconv.schemes import PER_ROW, PER_TENSOR
+from ckptconv.storage.computed import stored_bytes
 
 
 @dataclass
@@ -68,7 +69,7 @@ def _fused(checkpoint: Checkpoint, name: str, members: list[Layer], parallel: Pa
         heights += [-(-size // ways) for size, ways in split.parts] if split.axis == "rows" else [rows]
         cols = split.size if split.axis == "cols" else cols
     shape, scale_shape, scheme = [*stack, sum(heights), cols], None, first.scheme
-    size = math.prod(shape) * first.element.bits // 8
+    size = math.prod(shape) * stored_bytes(first.weight) // math.prod(first.shape)
     if scheme:
         grids = [scheme.block.grid(height, cols) for height in heights]
         scale_shape = (

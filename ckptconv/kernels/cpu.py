@@ -66,6 +66,12 @@ def add_squares(
     run(("squares_loop", source, target), values, codes, grid.scales, sums[None], *grid.block, rows.start, rows.step)
 
 
+def add_changes(before: HostArray, first: Element, after: HostArray, second: Element, sums: HostArray) -> None:
+    """Add up how many values differ, the squares of their differences, and the squares of the first's values."""
+    assert before.shape == after.shape
+    run(("changes_loop", first, second), before, after, sums[None])
+
+
 class Cpu:
     """See `Device`."""
 
@@ -95,6 +101,10 @@ class Cpu:
     def multiply(self, values: HostArray, factors: HostArray) -> None:
         floats = values.view(np.float32)
         floats *= factors
+
+    def add_product(self, values: HostArray, left: HostArray, right: HostArray, scale: float) -> None:
+        assert values.shape == (len(left), right.shape[1]) and left.shape[1] == len(right)
+        run(("product_loop",), values.view(np.float32), left, right, np.array([[scale]], np.float32))
 
     def decode(self, codes: HostArray, source: Element, grid: Grid, out: HostArray, target: Element) -> None:
         _check_fit(codes, out, grid)

@@ -25,7 +25,7 @@ from ckptconv.kernels.cpu_elements import (
     smaller,
     to_float,
 )
-from ckptconv.kernels.cpu_tiles import TILE_BYTES, transpose_tile
+from ckptconv.kernels.cpu_tiles import PRODUCT_TILE, TILE_BYTES, add_product_tile, fused_multiply_add, transpose_tile
 from ckptconv.kernels.interface import HostArray
 from ckptconv.schemes import F32, SMALLEST_SCALE, Element, Packing
 
@@ -303,3 +303,44 @@ def transpose_loop(itemsize: int) -> Loop:
         return 0
 
     return transpose
+
+
+def product_loop() -> Loop:
+    """A library's sums would follow the shape of the band, and its own threads."""
+    down, across = PRODUCT_TILE
+
+    @inlined
+    def product(values: HostArray, left: HostArray, right: HostArray, scales: HostArray) -> int:
+        (height, length), scale = values.shape, scales[0, 0]
+        tiled_height, tiled_length = height - height % down, length - length % across
+        for top in range(0, tiled_height, down):
+            for first in range(0, tiled_length, across):
+                add_product_tile(values, left, right, scale, top, first)
+        for row in range(height):
+            for col in range(tiled_length if row < tiled_height else 0, length):
+                total = f32(0)
+                for at in range(index(right.shape[0])):
+                    total = fused_multiply_add(left[index(row), at], right[at, index(col)], total)
+                values[index(row), index(col)] += total * scale
+        return 0
+
+    return product
+
+
+def changes_loop(first: Element, second: Element) -> Loop:
+    @inlined
+    def changes(before: HostArray, after: HostArray, sums: HostArray) -> int:
+        for row in range(index(before.shape[0])):
+            count, of_changes, of_values = i32(0), f32(0), f32(0)
+            for col in range(index(before.shape[1])):
+                old, new = to_float(i32(before[row, col]), first), to_float(i32(after[row, col]), second)
+                differs = (old != new) & (as_bits(old) != as_bits(new))
+                change = new - old if differs else f32(0)  # a mask may hold infinity in both
+                count = i32(count + differs)
+                of_changes, of_values = accumulate(of_changes, change * change), accumulate(of_values, old * old)
+            sums[0, 0] += count
+            sums[0, 1] += of_changes
+            sums[0, 2] += of_values
+        return 0
+
+    return changes

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from ckptconv.kernels import gpu_programs, gpu_tiles
+from ckptconv.kernels.cpu import Cpu
 from ckptconv.kernels.interface import BITS, LARGEST_BAND, Grid, HostArray, Slots
 from ckptconv.kernels.search import LEVELS, RUN, SMALLEST_PEAK, Search
 from ckptconv.schemes import E4M3, F32, Block, Element, Packing, Scheme
@@ -127,6 +128,12 @@ class Gpu:
 
     def multiply(self, values: torch.Tensor, factors: HostArray) -> None:
         values.view(torch.float32).mul_(self.upload(factors))
+
+    def add_product(self, values: torch.Tensor, left: HostArray, right: HostArray, scale: float) -> None:
+        """On the host, since a GPU's own product would round otherwise."""
+        host = self.download(values, "product")
+        Cpu().add_product(host, left, right, scale)
+        values.copy_(torch.from_numpy(host))
 
     def decode(self, codes: torch.Tensor, source: Element, grid: Grid, out: torch.Tensor, target: Element) -> None:
         rows, cols = codes.shape

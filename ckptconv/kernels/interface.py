@@ -56,6 +56,9 @@ class Device(Protocol):
     def multiply(self, values: DeviceArray, factors: HostArray) -> None:
         """Multiply float32 values, in place, by a row or a column of factors."""
 
+    def add_product(self, values: DeviceArray, left: HostArray, right: HostArray, scale: float) -> None:
+        """Add `scale * (left @ right)` to float32 values, in place."""
+
     def decode(self, codes: DeviceArray, source: Element, grid: Grid, out: DeviceArray, target: Element) -> None:
         """`out = (codes - zero_point) * scale`, in float32, rounded once to the target."""
 

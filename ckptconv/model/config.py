@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from functools import cached_property
 from typing import Any
 
@@ -12,16 +13,18 @@ from ckptconv.schemes import FLOATS, Element
 from ckptconv.storage.files import Folder
 from ckptconv.storage.jsonfile import Json, read_json
 
-CONFIG_NAME = "config.json"
+CONFIG_NAME, PARAMS_NAME = "config.json", "params.json"
 # Each counts draft (MTP) layers.
 DRAFT_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "num_mtp_modules", "mtp_num_hidden_layers")
 _QUANTIZATION_KEYS = ("quantization_config", "compression_config")
 _MINDIE_KEYS = ("quantize", "moe_quantize", "mla_quantize", "mtp_quantize")
 _WEIGHTS_KEY = "transformers_weights"
-_STALE_KEYS = (*_QUANTIZATION_KEYS, *_MINDIE_KEYS, _WEIGHTS_KEY, "expert_dtype")
+_STALE_KEYS = (*_QUANTIZATION_KEYS, *_MINDIE_KEYS, _WEIGHTS_KEY, "expert_dtype", "ple_embedding_dtype")
 _DTYPE_KEYS = ("dtype", "torch_dtype")
 TEXT_KEYS = ("text_config", "llm_config", "language_config")
 _NETWORK_KEYS = frozenset((*TEXT_KEYS, "hidden_size", "num_hidden_layers", "num_layers", "depth", "d_model", "width"))
+_GENERATOR = re.compile("ForCausalLM|ForConditionalGeneration|LMHeadModel")
+_DRAFT_MODEL = re.compile("(?i)eagle|nextn|mtp|draft")
 _LARGEST_NUMBER = 1 << 31
 
 
@@ -56,6 +59,8 @@ def names(parent: Json, key: str) -> list[str]:
 
 
 class ModelConfig:
+    file_name = CONFIG_NAME
+
     def __init__(self, raw: Json | None) -> None:
         self.exists = raw is not None
         self.raw = raw or {}
@@ -138,6 +143,12 @@ class ModelConfig:
         return bool(self.layer_count or self.raw.get("architectures"))
 
     @property
+    def generates_text(self) -> bool:
+        """Whether it is a whole text generator. A draft model borrows its ends from another."""
+        names = str(self.raw.get("architectures"))
+        return bool(_GENERATOR.search(names)) and not _DRAFT_MODEL.search(names)
+
+    @property
     def runs_its_adapter(self) -> bool:
         """Granite Speech ships an adapter that it turns on only for audio, and that must stay apart."""
         return self.raw.get("has_lora_adapter") is True
@@ -168,6 +179,15 @@ class ModelConfig:
         found = (section(level, key) for level in (self.raw, self.text) for key in _QUANTIZATION_KEYS)
         return next(filter(None, found), {})
 
+    def changed(self, settings: Json) -> ModelConfig:
+        """With other settings for the language model, at whichever levels it has them."""
+        if not (settings and self.exists):
+            return self
+        if self._text_key is None:
+            return ModelConfig(self.raw | settings)
+        outer = {key: value for key, value in settings.items() if key in self.raw or key == "tie_word_embeddings"}
+        return ModelConfig(self.raw | outer | {self._text_key: self.raw[self._text_key] | settings})
+
     def rewritten(self, dtype: Element, quantization: Json | None) -> Json:
         """The config of a conversion: no old quantization at any level, and the model's dtype."""
 
@@ -181,7 +201,7 @@ class ModelConfig:
             return kept
 
         config = clean(self.raw)
-        if not any(config.get(key) for key in _DTYPE_KEYS):
+        if not (any(config.get(key) for key in _DTYPE_KEYS) or "_class_name" in config):  # diffusers has no such key
             config["dtype"] = dtype.name
         if quantization:
             config["quantization_config"] = quantization
@@ -194,6 +214,6 @@ class ModelConfig:
         config = self.rewritten(dtype, None)
         for key in (None, reference._text_key):
             theirs, ours = (reference.raw, config) if key is None else (reference.raw[key], config.get(key, config))
-            taken = (*_QUANTIZATION_KEYS, "expert_dtype", *more)
+            taken = (*_QUANTIZATION_KEYS, "expert_dtype", "ple_embedding_dtype", *more)
             ours.update({name: theirs[name] for name in taken if name in theirs})
         return config

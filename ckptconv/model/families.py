@@ -23,6 +23,7 @@ class Family(NamedTuple):
     interleaves_qkv: bool = False  # its fused matrix holds Q, K and V of one head, then those of the next
     counted_per_layer: int = 1  # 2 if its config counts a stored layer's attention and MLP as a layer each
     varied_layers: bool = False  # their sizes differ, and its config need not say so
+    blocks_by_head: bool = False  # its FP8 releases quantized the K and V of each head as one matrix
     is_encoder: bool = False
     declares_expert_dtype: bool = False
     unmodelled_cache: str | None = None  # why its KV cache has no one size per token
@@ -74,7 +75,7 @@ _ROWS = (
         reorders_qk=True,
         unmodelled_cache="it uses chunked attention",
     ),
-    Family(("mimo_v2_flash",), varied_layers=True),
+    Family(("mimo_v2_flash",), varied_layers=True, blocks_by_head=True),
     Family(("modernbert-decoder",), tied_heads=("decoder",)),
     Family(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")),
     Family(("qwen3_vl_moe", "qwen3_vl_moe_text"), transposed_experts=True, stacked_fp8=True),

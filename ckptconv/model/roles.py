@@ -29,7 +29,8 @@ HEAD_WORDS = (
 HEAD_LEAVES = ("lm_head", "embed_out")  # the heads that engines build as their `lm_head`
 # Each pattern matches whole components of a name; the first that matches decides.
 _PATTERNS: dict[Kind, str] = {
-    "embedding": r"(\w*embed(?:dings?)?(?:_tokens\w*|_positions|_in)?|wte|wpe|shared|relative_attention_bias)$",
+    "embedding": r"(\w*embed(?:dings?)?(?:_tokens\w*|_positions|_in)?|wte|wpe|shared|relative_attention_bias)"
+    r"(?:\.shard_\d+)?$",
     "tower": TOWER_WORDS,
     "head": HEAD_WORDS,
     "router": r"(gate$|gate(?=\.wg)|router|shared_expert_gate)",

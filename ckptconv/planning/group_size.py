@@ -32,7 +32,8 @@ def default_group(
         return [group for group in groups if math.gcd(*widths) % group.cols == 0]
 
     allowed = fitting(parallel) or [groups[-1]]
-    grids = [_grid_of(layer, scheme, allowed) for layer in kinds if layer.scheme is None and len(allowed) > 1]
+    floats = [layer for layer in kinds if layer.scheme is None and layer.weight.file]  # a stream's are yet to come
+    grids = [_grid_of(layer, scheme, allowed) for layer in floats if len(allowed) > 1]
     if found := [grid for grid in grids if grid]:
         return min(found)
     heads = source.config.heads or 1

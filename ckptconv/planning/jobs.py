@@ -20,7 +20,7 @@ def float_job(arranged: Arranged, element: Element) -> Job:
     source = pieces[0].layer
     target = Tensor(name, element.dtype, layer.oriented(*layer.shape[-2:]))
     is_whole = source.shape == layer.shape and source.transposed == layer.transposed
-    if is_whole and source.scheme is None and not any(piece.transforms for piece in pieces):
+    if is_whole and source.scheme is None and all(piece.is_as_stored for piece in pieces):
         return TensorJob(target, source.weight)
     layer = Layer(layer.name, FrozenParts({"weight": target}), layer.shape, None, layer.transposed)
     return LayerJob(layer, pieces, FLOAT_NAMES[element])

@@ -17,8 +17,9 @@ from ckptconv.errors import Code, Fault, raise_if_any, refusal, show_shape
 from ckptconv.formats.calibration_file import Factors
 from ckptconv.formats.dialect import packing_objection
 from ckptconv.formats.layer import FrozenParts, Layer, Part, Piece
+from ckptconv.kernels.interface import HostArray
 from ckptconv.kernels.scales import widen
-from ckptconv.model.config import CONFIG_NAME, DRAFT_KEYS
+from ckptconv.model.config import DRAFT_KEYS
 from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.planning import layouts
 from ckptconv.planning.draft import Decision, Draft, Reason
@@ -72,7 +73,7 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
     config = source.config if source.config.exists else reference.config
     if config.exists:
         more = DRAFT_KEYS if draft_layers else ()
-        draft.documents[CONFIG_NAME] = config.rewritten_like(reference.config, reference.dtype, more)
+        draft.documents[config.file_name] = config.rewritten_like(reference.config, reference.dtype, more)
     draft.copies = {name: file for name, file in reference.folder.files.items() if name in reference.dialect.sidecars}
     if draft_layers:
         draft.notes.append(
@@ -152,18 +153,23 @@ def _check_inputs_alike(source: Checkpoint, reference: Checkpoint, factors: Fact
     norms = (tensor for tensor in source.others if tensor.name.endswith("norm.weight") and tensor.dtype in FLOATS)
     pairs = ((ours, theirs[ours.name]) for ours in norms if ours.name in theirs and ours.name not in factors)
     with Reader(sequential=False) as reader:
-        for pair in itertools.islice(pairs, _SAMPLED_NORMS):
-            ours, wanted = (widen(reader.bits(tensor), tensor.dtype) for tensor in pair)
-            # Some norms multiply by 1 + weight, so a weight near zero may change by many times its size.
-            size = max(float(np.linalg.norm(ours)), float(np.linalg.norm(wanted)), 0.1 * math.sqrt(ours.size))
-            if ours.shape == wanted.shape and np.linalg.norm(ours - wanted) > _LARGEST_NORM_CHANGE * size:
-                name = pair[0].name
-                message = (
-                    f"{name} is far from that of {reference.folder.location}, as after smoothing, "
-                    "so the static input scales there would not fit this model"
-                )
-                hint = "run `ckptconv calibrate` on it, and convert with --to and --calibration"
-                raise refusal(Code.LIKE_MISMATCH, name, message, hint)
+        for ours, wanted in itertools.islice(pairs, _SAMPLED_NORMS):
+            check_norm_alike(wanted, widen(reader.bits(ours), ours.dtype), reference)
+
+
+def check_norm_alike(norm: Tensor, ours: HostArray, reference: Checkpoint) -> None:
+    """`norm` is the reference's."""
+    with Reader(sequential=False) as reader:
+        wanted = widen(reader.bits(norm), norm.dtype)
+    # Some norms multiply by 1 + weight, so a weight near zero may change by many times its size.
+    size = max(float(np.linalg.norm(ours)), float(np.linalg.norm(wanted)), 0.1 * math.sqrt(ours.size))
+    if ours.shape == wanted.shape and np.linalg.norm(ours - wanted) > _LARGEST_NORM_CHANGE * size:
+        message = (
+            f"{norm.name} is far from that of {reference.folder.location}, as after smoothing, "
+            "so the static input scales there would not fit this model"
+        )
+        hint = "run `ckptconv calibrate` on it, and convert with --to and --calibration"
+        raise refusal(Code.LIKE_MISMATCH, norm.name, message, hint)
 
 
 def _groups_with_one_scale(reference: Checkpoint) -> set[str]:
@@ -192,6 +198,9 @@ def _check_writable(reference: Checkpoint) -> None:
         raise refusal(Code.LIKE_MISMATCH, location, f"{location} is not quantized", f"{_SAME_MODEL}, or {hint}")
     if reference.dialect.is_for_npu and (reference.rotation or reference.cache_scales):
         message = f"--like does not take {location}, whose rotation or cache scales were fitted to its own weights"
+        raise refusal(Code.UNSUPPORTED, location, message, hint)
+    if not reference.is_as_stored:
+        message = f"--like cannot write the layout of {location}, which is only read"
         raise refusal(Code.UNSUPPORTED, location, message, hint)
     for layer in reference.layers.values():
         if layer.scheme and not _can_be_written(layer, layer.scheme, is_for_npu=reference.dialect.is_for_npu):

@@ -59,6 +59,10 @@ def folder_notes(source: Checkpoint, files: SideFiles, *, partial: bool) -> Iter
 
 
 def _source_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:
+    if merged := source.merged:
+        yield f"The adapter {merged.folder.location} is merged into {merged.layers:,} of the layers."
+        if merged.is_untied:
+            yield "It changes the head or the embedding alone, so they are no longer tied."
     if source.rotation:
         yield (
             "The weights are rotated (QuaRot). The output is an equivalent model, not the original weights: "
@@ -66,7 +70,8 @@ def _source_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:
         )
     if not source.config.exists:
         yield "The source has no config.json, so the output needs one before anything can load it."
-    if draft.outcomes and not source.is_quantized and all(o.format == o.source_format for o in draft.outcomes):
+    is_same = draft.outcomes and all(o.format == o.source_format for o in draft.outcomes)
+    if is_same and not (source.is_quantized or source.merged or source.shards.is_pickled):
         yield f"The source is not quantized, and is already {FLOAT_NAMES[source.dtype]}."
     if source.dialect.settings and not source.is_quantized:
         yield "The source's config claims a quantization, but none of its tensors is quantized."

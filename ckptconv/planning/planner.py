@@ -61,7 +61,7 @@ def make_plan(source: Checkpoint, request: Request) -> Plan:
     with without_collection():
         fitted = _draft(source, request)
         draft = fitted.draft
-        stem, records = draft.dialect.shard_stems[0], _smoothing_record(draft.factors)
+        stem, records = _stem(source, draft.dialect), _smoothing_record(draft.factors)
         shards = _cut_into_shards(draft.jobs, stem, request.max_shard_size)
         rewritten = {record.name for record in records}
         copies = {name: file for name, file in files.copied.items() if name not in rewritten} | draft.copies
@@ -86,6 +86,10 @@ def make_plan(source: Checkpoint, request: Request) -> Plan:
             factors=MappingProxyType(draft.factors),
             text=request.text,
         )
+
+
+def _stem(source: Checkpoint, dialect: type[Dialect]) -> str:
+    return (dialect.shard_stems == Dialect.shard_stems and source.own_stem) or dialect.shard_stems[0]
 
 
 def _draft(source: Checkpoint, request: Request) -> Judged:

@@ -9,7 +9,7 @@ from ckptconv.formats.layer import Layer, Piece
 from ckptconv.kernels.scales import widen
 from ckptconv.model.groups import fused_name
 from ckptconv.planning.plan import COPIED, FROM_PEAKS, Job, LayerJob, ScalePolicy, ScalesFrom
-from ckptconv.schemes import INT4, PER_TENSOR, Block, Scheme
+from ckptconv.schemes import INT4, OFFSET_COLUMN_PAIRS, PER_TENSOR, Block, Scheme
 from ckptconv.storage.windows import Reader
 
 _SAMPLED_SCALES = 64
@@ -50,8 +50,8 @@ def _sharing(
 def policy_for(layer: Layer, scheme: Scheme, pieces: tuple[Piece, ...], *, signed: bool) -> ScalePolicy:
     """Weights that already have the target's codes keep them."""
     if scheme.second_scale:  # it may differ within a fused group of the source, so their scales are only reused
-        own = pieces[0].layer
-        is_alike = own.shape == layer.shape and _is_in_scheme(pieces[0], scheme)
+        own = pieces[0].layer._replace(updates=())
+        is_alike = own.shape == layer.shape and _is_in_scheme(pieces[0]._replace(layer=own), scheme)
         if is_alike and own.scheme and own.scheme.second_scale and own.scheme.scale_dtype == scheme.scale_dtype:
             return ScalePolicy(ScalesFrom.REFERENCE, own)
     elif _has_codes_for(layer, scheme, pieces):
@@ -71,7 +71,7 @@ def _has_codes_for(layer: Layer, scheme: Scheme, pieces: tuple[Piece, ...]) -> b
 
 def _is_in_scheme(piece: Piece, scheme: Scheme) -> bool:
     own = piece.layer.scheme
-    if own is None or piece.transforms or own.element != scheme.element:
+    if own is None or not piece.is_as_stored or own.element != scheme.element:
         return False
     if own.element == INT4:  # the parts of a group can all take its scale
         divides = own.block.rows == 1 and min(own.block.cols, piece.layer.cols) % scheme.block.cols == 0
@@ -81,7 +81,17 @@ def _is_in_scheme(piece: Piece, scheme: Scheme) -> bool:
             return False  # only the weight-only kernels are known to take them
     elif own.block != scheme.block:
         return False
-    return (own.power_of_two or not scheme.power_of_two) and not (own.zero_point and _has_zero_points(piece.layer))
+    if scheme.power_of_two and not own.power_of_two:
+        return False
+    takes_zero_points = scheme.zero_point and scheme.packing == OFFSET_COLUMN_PAIRS
+    return not own.zero_point or takes_zero_points or not _has_zero_points(piece.layer)
+
+
+def needs_zero_points(layer: Layer, target: Scheme | None) -> bool:
+    """Whether it is INT4 that can keep its codes in the target, but only with its zero points."""
+    if not (target and layer.scheme and layer.scheme.zero_point and target.element == INT4):
+        return False
+    return _is_in_scheme(layer.whole(), target._replace(zero_point=True)) and _has_zero_points(layer)
 
 
 def _grids_coincide(piece: Piece, top: int, target: Layer, block: Block, piece_count: int) -> bool:

@@ -14,7 +14,8 @@ from ckptconv.formats.catalog import FLOAT_FORMATS, FORMATS
 from ckptconv.formats.dialect import Description, Output, Writer
 from ckptconv.formats.fp8 import Undeclared
 from ckptconv.formats.layer import NO_PARTS, FrozenParts, Layer
-from ckptconv.model.config import CONFIG_NAME
+from ckptconv.formats.packed_zero_points import packed_zero_points
+from ckptconv.model.config import PARAMS_NAME
 from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.model.roles import HEAD_LEAVES, is_lookup_table, pattern_of
 from ckptconv.planning import layouts
@@ -32,9 +33,9 @@ from ckptconv.planning.jobs import (
 from ckptconv.planning.layouts import Arranged
 from ckptconv.planning.plan import COPIED, Job, LayerJob, TensorJob
 from ckptconv.planning.recipe import Recipe
-from ckptconv.planning.scales import policy_for, share_scales, share_second_scales
+from ckptconv.planning.scales import needs_zero_points, policy_for, share_scales, share_second_scales
 from ckptconv.planning.static import Calibrated
-from ckptconv.schemes import FLOATS, PER_TENSOR, Element, Scheme
+from ckptconv.schemes import FLOATS, INT4, PER_TENSOR, Element, Scheme
 from ckptconv.storage.headers import Tensor
 
 _HEAD = "lm_head"
@@ -67,6 +68,12 @@ def _check_dialect(source: Checkpoint, writer: Writer | None, dtype: Element) ->
         held = " and ".join(element.dtype for element in writer.model_dtypes)
         message = f"the {writer.dialect.name} dialect is for {held} models, and this one is {dtype.dtype}"
         raise refusal(Code.UNSUPPORTED, "dtype", message, "convert it --to bf16 first")
+    if writer and source.config.file_name == PARAMS_NAME:
+        message = (
+            f"{source.folder.location} is in Mistral's own layout, whose loaders reorder rows but not these scales"
+        )
+        hint = "use --like with Mistral's FP8 release, or convert the model's copy that has a config.json"
+        raise refusal(Code.UNSUPPORTED, PARAMS_NAME, message, hint)
     for name, effect in source.dialect.run_time_tensors.items():
         if name in source.tensors and not (writer and isinstance(source.dialect, writer.dialect)):
             message = f"{name} {effect} at run time, which only the {source.dialect.name} dialect can say"
@@ -106,7 +113,7 @@ class _Drafter:
         draft.settings = settings or next(iter(sidecars.values()), {})
         draft.documents |= sidecars
         if source.config.exists or settings:
-            draft.documents[CONFIG_NAME] = source.config.rewritten(draft.dtype, settings)
+            draft.documents[source.config.file_name] = source.config.rewritten(draft.dtype, settings)
 
     def _describe(self, writer: Writer, quantized: list[Layer], unquantized: list[str]) -> Description:
         config, names = self._source.config, [layer.name for layer in quantized]
@@ -122,18 +129,35 @@ class _Drafter:
         """A job for each layer to write, and the names that a skip list needs."""
         jobs: list[Job] = []
         unquantized = [layer.name for layer in built_as_linears(self._source)]
+        is_asymmetric = self._keeps_zero_points(decisions)
         for arranged in self._arranged(decisions):
             if factors := self._draft.factors:
                 arranged = arranged._replace(pieces=smoothed(arranged.pieces, factors))
             origin = arranged.pieces[0].layer
             decision = decisions[origin.name]
-            if decision.scheme:
+            if decision.scheme and is_asymmetric and decision.scheme.element == INT4:
+                jobs += self._asymmetric_jobs(
+                    arranged, decision._replace(scheme=decision.scheme._replace(zero_point=True))
+                )
+            elif decision.scheme:
                 jobs.append(self._quantized_job(arranged, decision))
             else:
                 jobs.append(float_job(arranged, FLOAT_FORMATS[decision.format]))
                 if self._writer and not is_lookup_table(origin.name):
                     unquantized += _skip_names(arranged)
         return jobs, unquantized
+
+    def _keeps_zero_points(self, decisions: dict[str, Decision]) -> bool:
+        """If one INT4 layer does, all get them, since a config describes whole groups."""
+        layers = self._source.layers if self._writer and self._writer.holds_zero_points else {}
+        return any(needs_zero_points(layer, decisions[name].scheme) for name, layer in layers.items())
+
+    def _asymmetric_jobs(self, arranged: Arranged, decision: Decision) -> list[Job]:
+        job = self._quantized_job(arranged, decision)
+        return [
+            job,
+            TensorJob.unchanged(packed_zero_points(job.target, job.pieces[0], has_its_codes=job.scales is COPIED)),
+        ]
 
     def _arranged(self, decisions: dict[str, Decision]) -> Iterator[Arranged]:
         source, layout, to_stack = self._source, self._layout, dict[str, list[Layer]]()

@@ -8,6 +8,9 @@ from enum import Enum, auto
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+DCP_METADATA, DCP_SUFFIX = ".metadata", ".distcp"
+DCP_FOLDERS = ("pytorch_model_fsdp_0/",)  # where the Trainer puts one, within a checkpoint
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
 TENSOR_SUFFIXES = (SUFFIX, *PICKLES, ".h5", ".msgpack", ".npz", ".onnx", ".onnx_data", ".ot", ".tflite", ".keras")
 
 
@@ -49,6 +52,7 @@ _PATTERNS = {
     FileKind.EXPORT: r"(onnx|openvino|coreml|metal|original)/.*|.*\.(gguf|mlmodel|tflite)|consolidated\.\d+\.pth"
     r"|(rust_|pytorch_)?model[^/]*\.(onnx(_data)?|ot|keras|h5|bin|msgpack|index\.json)",
     FileKind.TRAINING: r"(checkpoint-\d+|global_step_?\d+|runs|wandb|lost\+found)/.*|training_args\.bin"
+    r"|(pytorch_model_fsdp|optimizer)_\d+/.*|\.metadata|[^/]*\.distcp"
     r"|(optim|extra_state|scheduler|scaler|rng_state|random_states)\w*\.(pt|pth|bin|pkl)",
     FileKind.DOCUMENT: r"(?i:.*\.(md|rst|pdf|png|jpe?g|gif|svg|webp)|(readme|licen[cs]e|notice|use_policy)[^/]*)"
     r"|trainer_state\.json|\w+_results\.json",

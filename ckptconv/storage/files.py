@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from enum import Enum
 from pathlib import Path
@@ -14,10 +14,16 @@ from typing import Any, NamedTuple, Protocol
 
 from ckptconv import limits
 from ckptconv.errors import CkptconvError, Code, refusal
+from ckptconv.storage.file_kinds import ADAPTER_CONFIG, ADAPTER_WEIGHTS, DCP_FOLDERS, DCP_METADATA, DCP_SUFFIX
 
 HUB_PREFIX = "hf://"
 _REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)")
 _URL = re.compile(r"([A-Za-z][\w+.-]+):/")  # `Path` drops the second slash
+_WEIGHTS = (".safetensors", ".index.json", "pytorch_model.bin")
+_BESIDE_A_FILE = (  # what describes its tensors
+    *("config.json", "params.json", "hf_quant_config.json", "quant_model_description.json"),
+    *("quantize_config.json", "quant_config.json", ADAPTER_CONFIG),
+)
 _CHUNK_BYTES = 512 << 10
 Location = str | os.PathLike[str]
 Buffer = Any  # a contiguous array, bytearray or memoryview
@@ -91,31 +97,6 @@ class LocalFile(NamedTuple):
 
     def checked(self, chunks: Iterable[bytearray]) -> Iterable[bytearray]:
         return chunks
-
-
-class Computed(NamedTuple):
-    """A `File` whose bytes are made as they are read, and its own `Handle`."""
-
-    label: str
-    size: int
-    make: Callable[[int, int], Buffer]  # from an offset and a count; plain data, since a plan's fingerprint covers it
-    read_ahead: int = 0
-
-    def open(self) -> Handle:
-        return self
-
-    def checked(self, chunks: Iterable[bytearray]) -> Iterable[bytearray]:
-        return chunks
-
-    def read_into(self, offset: int, buffer: Buffer) -> None:
-        out = memoryview(buffer).cast("B")
-        out[:] = self.make(offset, len(out))
-
-    def confirm(self) -> None:
-        """`make` confirms whatever it reads."""
-
-    def close(self) -> None:
-        """Nothing is held open."""
 
 
 def _version(status: os.stat_result) -> tuple[int, tuple[int, int]]:
@@ -238,7 +219,7 @@ def open_folder(location: Location) -> Folder:
     path = local_path(text)
     try:
         if text and path.is_file():
-            names = {path.name, "config.json", "params.json", "hf_quant_config.json", "quant_model_description.json"}
+            names = {path.name, *_BESIDE_A_FILE, *(ADAPTER_WEIGHTS if path.name == ADAPTER_CONFIG else ())}
             found = {name: path.with_name(name) for name in names if path.with_name(name).is_file()}
             return Folder(text, {name: LocalFile.at(file) for name, file in found.items()}, path.name, path.parent)
         if text and path.is_dir():
@@ -255,11 +236,14 @@ def open_folder(location: Location) -> Folder:
 
 def _walk(root: Path) -> Iterator[tuple[str, LocalFile | Gap]]:
     # A folder with no weights of its own may be anything, such as a home folder, so it is not searched.
-    has_weights = any(name.endswith((".safetensors", ".index.json")) for name in os.listdir(root))
+    has_weights = any(name.endswith(_WEIGHTS) or f"{name}/" in DCP_FOLDERS for name in os.listdir(root))
     waiting, seen = [""], 0
     while waiting:
         prefix = waiting.pop()
-        paths = [path for path in (root / prefix).iterdir() if not path.name.startswith((".", "__pycache__"))]
+        entries = list((root / prefix).iterdir())
+        paths = [path for path in entries if not path.name.startswith((".", "__pycache__"))]
+        if prefix in ("", *DCP_FOLDERS) and any(path.name.endswith(DCP_SUFFIX) for path in paths):
+            paths += [path for path in entries if path.name == DCP_METADATA]
         seen += len(paths)
         if seen > limits.FOLDER_FILES:
             message = f"{root} holds over {limits.FOLDER_FILES:,} files"

@@ -69,8 +69,7 @@ def read_header(file: File) -> Header:
     """Every tensor of a file whose data is exactly as long as they need."""
     label = file.label
     start = read_range(file, 0, min(file.size, _FIRST_READ))
-    if start.startswith(LFS_POINTER):
-        raise refusal(Code.LFS_POINTER, label, f"{label} is a Git LFS pointer, not the weights", "run `git lfs pull`")
+    check_not_a_pointer(label, start)
     if file.size < _LENGTH_BYTES:
         raise _truncated(label, _LENGTH_BYTES - file.size, at_least=True)
     length = int.from_bytes(start[:_LENGTH_BYTES], "little")
@@ -92,6 +91,11 @@ def read_header(file: File) -> Header:
     if end < file.size:
         raise _malformed(label, f"{file.size - end:,} bytes follow its last tensor")
     return header
+
+
+def check_not_a_pointer(label: str, start: bytearray) -> None:
+    if start.startswith(LFS_POINTER):
+        raise refusal(Code.LFS_POINTER, label, f"{label} is a Git LFS pointer, not the weights", "run `git lfs pull`")
 
 
 def _truncated(label: str, missing: int, *, at_least: bool = False) -> CkptconvError:

@@ -8,20 +8,32 @@ from typing import NamedTuple
 
 from ckptconv import limits
 from ckptconv.errors import CkptconvError, Code, Fault, refusal
-from ckptconv.storage.file_kinds import INDEX_SUFFIX, PICKLES, SUFFIX, FileKind, kind_of_file
+from ckptconv.storage.file_kinds import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    DCP_FOLDERS,
+    DCP_METADATA,
+    DCP_SUFFIX,
+    INDEX_SUFFIX,
+    PICKLES,
+    SUFFIX,
+    FileKind,
+    kind_of_file,
+)
 from ckptconv.storage.files import File, Folder
 from ckptconv.storage.headers import Header, Tensor, read_header
 from ckptconv.storage.jsonfile import Json, read_json
+from ckptconv.storage.no_weights import no_weights, only_an_adapter
 
 # Releases ship these beside the model: the same weights under other names, or an adapter.
 _COMPANIONS = ("consolidated", "adapter_model")
-_NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
+_NUMBERED = re.compile(r"(.*)-\d+-of-(\d+)(\.safetensors|\.bin)")
 # What torch.compile, DDP, FSDP, PEFT, TRL and Lightning add to the names of a model that they wrap.
 _INNER_WRAPPER = re.compile(
     r"(?<![^.])_(?:orig_mod|(?:forward|fsdp_wrapped|checkpoint_wrapped)_module)\.|^pretrained_model\."
 )
 _OUTER_WRAPPERS = ("module.", "base_model.model.")
-MERGE_IT = "merge it first, with PEFT's `merge_and_unload`"
+_MERGE_IT = "save the adapter alone, with PEFT's `save_pretrained`, and give it to --adapter"
 _HEADER_REQUESTS = 16
 _REBUILD = "the index and the shards are from different saves: download the checkpoint again, or fix the index"
 
@@ -40,6 +52,10 @@ class Shards(NamedTuple):
         """Whether a shard is bad or absent, and no index says what it held."""
         return bool(self.faults) and not self.index_name
 
+    @property
+    def is_pickled(self) -> bool:
+        return any(name.endswith((*PICKLES, DCP_METADATA)) for name in self.files[:1])
+
 
 def read_shards(folder: Folder, stems: tuple[str, ...], named: str | None = None) -> Shards:
     """Read every header.
@@ -49,8 +65,17 @@ def read_shards(folder: Folder, stems: tuple[str, ...], named: str | None = None
     """
     names = _candidates(folder, SUFFIX, stems)
     indexes = [] if folder.only else _candidates(folder, INDEX_SUFFIX, stems)
+    if not all(name.startswith(_COMPANIONS) for name in names):
+        indexes = [name for name in indexes if not name.startswith(_COMPANIONS)]
     if named in folder.files and not folder.only:
         names, indexes = ([], [named]) if named.endswith(INDEX_SUFFIX) else ([named], [])
+    if not (names or indexes):
+        if metadata_name := _dcp_in(folder):
+            from ckptconv.storage.dcp import read_dcp
+
+            found, files = read_dcp(folder, metadata_name)
+            return _unwrapped(Shards({tensor.name: tensor for tensor in found}, files, [], set()))
+        names, indexes = _pickles(folder)
     if len(indexes) > 1 and f"{stems[0]}{INDEX_SUFFIX}" not in indexes:
         message = f"{folder.location} has rival indexes: {', '.join(indexes)}"
         raise refusal(Code.INDEX_MISMATCH, folder.location, message, "move out those that are not this checkpoint's")
@@ -58,7 +83,9 @@ def read_shards(folder: Folder, stems: tuple[str, ...], named: str | None = None
     weight_map, metadata = read_index(folder.files[index]) if index else ({}, None)
     listed = sorted(set(weight_map.values())) if index else names
     if not listed:
-        raise _no_weights(folder)
+        raise no_weights(folder)
+    if ADAPTER_CONFIG in folder.files and not folder.only and set(listed) <= set(ADAPTER_WEIGHTS):
+        raise only_an_adapter(folder)
 
     faults = [
         _missing(name, f"is in the index but not in {folder.location}") for name in listed if name not in folder.files
@@ -82,7 +109,7 @@ def read_shards(folder: Folder, stems: tuple[str, ...], named: str | None = None
     faults += _one_for_each_shard(Code.DUPLICATE_TENSOR, doubled, "move the stale file out of the folder")
     if index and homes != weight_map:
         faults += _disagreements(weight_map, homes, {name for name in headers if isinstance(headers[name], Header)})
-    if index:
+    if index and index.endswith(INDEX_SUFFIX):
         faults += _unindexed(folder, index, set(listed), weight_map)
     shards = Shards(tensors, listed, faults, weight_map.keys() - tensors.keys(), index, metadata)
     is_lone_adapter = folder.only and kind_of_file(folder.only) is FileKind.ADAPTER
@@ -91,13 +118,17 @@ def read_shards(folder: Folder, stems: tuple[str, ...], named: str | None = None
 
 def _rival(folder: Folder, index: str | None, listed: list[str], named: str | None) -> CkptconvError | None:
     """Saving a model whole into a folder of shards leaves both, and each loader then takes another."""
-    single = index and index.removesuffix(INDEX_SUFFIX) + SUFFIX
+    single = index and index.removesuffix(".index.json")
     if single not in folder.files or single in listed or named == index:
         return None
     message = f"{folder.location} holds two models: transformers loads {single}, and vLLM the shards that {index} lists"
     return refusal(
         Code.RIVAL_WEIGHTS, single, message, f"move the stale one out: {single}, or the index and its shards"
     )
+
+
+def without_inner_wrappers(name: str) -> str:
+    return _INNER_WRAPPER.sub("", name)
 
 
 def _unwrapped(shards: Shards) -> Shards:
@@ -107,11 +138,11 @@ def _unwrapped(shards: Shards) -> Shards:
         first.startswith(_OUTER_WRAPPERS) or any("_mod" in name or ".base_layer." in name for name in shards.tensors)
     ):
         return shards
-    names = {name: _INNER_WRAPPER.sub("", name) for name in (*shards.tensors, *shards.unreadable)}
+    names = {name: without_inner_wrappers(name) for name in (*shards.tensors, *shards.unreadable)}
     while outer := next((p for p in _OUTER_WRAPPERS if all(name.startswith(p) for name in names.values())), None):
         if outer != _OUTER_WRAPPERS[0] and (part := next((name for name in names if ".lora_" in name), None)):
             message = f"{part} is part of an adapter that is not merged"
-            return shards._replace(faults=[*shards.faults, Fault(Code.ADAPTER, part, message, MERGE_IT)])
+            return shards._replace(faults=[*shards.faults, Fault(Code.ADAPTER, part, message, _MERGE_IT)])
         names = {stored: name.removeprefix(outer) for stored, name in names.items()}
     if not any(".lora_" in name for name in names.values()):  # an adapter that was merged, and not unloaded
         names = {stored: name.replace(".base_layer.", ".") for stored, name in names.items()}
@@ -130,31 +161,55 @@ def _uncounted(files: list[str]) -> list[str]:
     matches = [match for name in files if (match := _NUMBERED.fullmatch(name))]
     if not matches or len(matches) >= (count := int(matches[0][2][:9])):
         return []
-    stem, digits = matches[0].groups()
-    width = len(matches[0][0]) - len(f"{stem}--of-{digits}{SUFFIX}")
-    promised = (f"{stem}-{n:0{width}}-of-{digits}{SUFFIX}" for n in range(1, min(count, len(files) + 100) + 1))
+    stem, digits, suffix = matches[0].groups()
+    width = len(matches[0][0]) - len(f"{stem}--of-{digits}{suffix}")
+    promised = (f"{stem}-{n:0{width}}-of-{digits}{suffix}" for n in range(1, min(count, len(files) + 100) + 1))
     present = set(files)
     return [name for name in promised if name not in present]
 
 
 def _candidates(folder: Folder, suffix: str, stems: tuple[str, ...]) -> list[str]:
     if folder.only:
-        return [] if folder.only.endswith((*PICKLES, ".json")) else [folder.only]
+        return [] if folder.only.endswith((*PICKLES, ".json", ".gguf")) else [folder.only]
     names = [name for name in folder.files if name.endswith(suffix) and "/" not in name]
     own = [name for name in names if name.startswith(stems)]
     if own and (suffix == INDEX_SUFFIX or stems != ("model",)):
         return own
-    return [name for name in names if not name.startswith(_COMPANIONS)] or (names if suffix == SUFFIX else [])
+    if any(kind_of_file(name) is FileKind.WEIGHTS for name in folder.files if name.endswith(PICKLES)):
+        return [name for name in names if kind_of_file(name) in (FileKind.WEIGHTS, FileKind.INDEX)]
+    plain = [name for name in names if not name.startswith(_COMPANIONS)]
+    return plain or [name for name in names if name not in ADAPTER_WEIGHTS] or names
 
 
-def _no_weights(folder: Folder) -> CkptconvError:
-    if pickles := [name for name in folder.files if name.endswith(PICKLES)]:
-        message = f"{folder.location} holds pickled weights ({pickles[0]}), and loading a pickle can run its code"
-        hint = "if you trust it, load it with transformers and `save_pretrained` it, which writes safetensors"
-        return refusal(Code.PICKLE, pickles[0], message, hint)
-    hint = "give the folder that holds config.json and the shards; in a hub cache that is snapshots/<commit>"
-    message = f"{folder.location} {'is' if folder.only else 'holds'} no {SUFFIX} file"
-    return refusal(Code.NO_WEIGHTS, folder.location, message, hint)
+def _dcp_in(folder: Folder) -> str | None:
+    names = (prefix + DCP_METADATA for prefix in ("", *DCP_FOLDERS))
+    found = next((name for name in names if name in folder.files), None)
+    if not found and any(name.endswith(DCP_SUFFIX) for name in folder.files if not name.startswith("optimizer")):
+        message = f"{folder.location} holds the files of a distributed checkpoint, but not its hidden {DCP_METADATA}"
+        hint = "copy that file too, into a local folder; it is written last, so the save may not have finished"
+        raise refusal(Code.MISSING_FILE, DCP_METADATA, message, hint)
+    return found
+
+
+def _pickles(folder: Folder) -> tuple[list[str], list[str]]:
+    """The pickled shards, and their index."""
+    if folder.only:
+        return [folder.only] if folder.only.endswith(PICKLES) else [], []
+    top = [name for name in folder.files if "/" not in name]
+    names = [name for name in top if name.endswith(PICKLES) and kind_of_file(name) is not FileKind.TRAINING]
+    usual = [name for name in names if kind_of_file(name) is FileKind.WEIGHTS]
+    alone = [name for name in names if name not in ADAPTER_WEIGHTS] or names
+    indexes = [name for name in top if name.endswith("pytorch_model.bin.index.json")]
+    return usual or (alone if len(alone) == 1 else []), indexes[:1]
+
+
+def read_tensors(file: File) -> list[Tensor]:
+    """Those of a safetensors file, or of a pickle."""
+    if not file.label.endswith(PICKLES):
+        return read_header(file).tensors
+    from ckptconv.storage.torch_files import read_state_dict  # torch is slow to import
+
+    return read_state_dict(file)
 
 
 def read_index(file: File) -> tuple[dict[str, str], Json | None]:
@@ -182,7 +237,7 @@ def _read_headers(folder: Folder, names: list[str]) -> dict[str, Header | Ckptco
         if count > limits.TENSORS:
             return Header([], {})
         try:
-            header = read_header(folder.files[name])
+            header = Header(read_tensors(folder.files[name]), {})
         except CkptconvError as error:
             if error.faults[0].code in (Code.IO_ERROR, Code.HUB_ERROR):
                 raise

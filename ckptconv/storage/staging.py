@@ -29,6 +29,7 @@ from ckptconv.storage.files import write_at
 from ckptconv.storage.occupants import Incoming, Occupants, check_writable, holds_checkpoint, is_vacant, occupants_of
 
 WORK_SUFFIX = ".ckptconv-partial"
+_CONFIGS = ("config.json", "params.json")
 
 
 def sync(path: Path) -> None:
@@ -192,7 +193,7 @@ class Staging:
             sync(self.output.parent)
             return
         # config.json comes last: without it nothing loads the folder.
-        names = sorted(_files_under(self.folder), key=lambda name: name == "config.json")
+        names = sorted(_files_under(self.folder), key=lambda name: name in _CONFIGS)
         if taken := [self.output / name for name in names if os.path.lexists(self.output / name)]:
             message = f"{taken[0]} appeared while a stopped run was moving its output into place"
             raise refusal(Code.OUTPUT_EXISTS, taken[0], message, f"move it away, or delete {self._work} to give up")
@@ -203,7 +204,7 @@ class Staging:
         try:
             _move(found.replaced, self.output, self._old)
         except OSError:  # the old checkpoint goes back, and the new one waits for the next run
-            _move(sorted(_files_under(self._old), key=lambda name: name == "config.json"), self._old, self.output)
+            _move(sorted(_files_under(self._old), key=lambda name: name in _CONFIGS), self._old, self.output)
             shutil.rmtree(self._old)
             raise
         for parent in {(self.output / name).parent for name in _files_under(self._old)} - {self.output}:

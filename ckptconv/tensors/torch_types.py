@@ -6,18 +6,11 @@ import numpy as np
 import torch
 
 from ckptconv.errors import Code, refusal
-from ckptconv.schemes import ELEMENTS, FLOATS, Element
+from ckptconv.schemes import FLOATS, Element
 from ckptconv.storage.headers import Tensor
+from ckptconv.storage.torch_files import TORCH_NAMES
 
-_NAMES = {element.dtype: element.name for element in ELEMENTS.values()} | {
-    "F8_E8M0": "float8_e8m0fnu",
-    "BOOL": "bool",
-    "F64": "float64",
-    "C64": "complex64",
-    **{f"I{bits}": f"int{bits}" for bits in (16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
-TORCH_DTYPES: dict[str, torch.dtype] = {dtype: getattr(torch, name) for dtype, name in _NAMES.items()}
+TORCH_DTYPES: dict[str, torch.dtype] = {dtype: getattr(torch, name) for dtype, name in TORCH_NAMES.items()}
 DTYPES = {torch_dtype: dtype for dtype, torch_dtype in TORCH_DTYPES.items()}
 TORCH_BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -17,12 +17,13 @@ from ckptconv.engines.kv_cache import check_cache, kv_dtype_name
 from ckptconv.engines.serving import Serving
 from ckptconv.engines.splits import check_splits, replicated_heads
 from ckptconv.engines.verdicts import check_formats
-from ckptconv.errors import CkptconvError, Code, Fault
+from ckptconv.errors import CkptconvError, Code, Fault, refusal
 from ckptconv.formats.catalog import FLOAT_NAMES, FORMATS
 from ckptconv.formats.rounding_record import ROTATION_RECORD
 from ckptconv.planning.fitting import working_command
 from ckptconv.planning.recipe import Recipe
 from ckptconv.storage.files import Location, open_folder
+from ckptconv.tuning.merging import merged
 from ckptconv.verification.against import comparison
 from ckptconv.verification.companions import check_companions, compare_companions, compare_settings
 from ckptconv.verification.findings import MEANINGS, Finding
@@ -46,6 +47,7 @@ def verify(
     checkpoint: Location,
     *,
     against: Location | None = None,
+    adapter: Location | None = None,
     engine: str | None = None,
     tp: int = 1,
     ep: int = 1,
@@ -68,6 +70,12 @@ def verify(
     thread_count(threads)
     folder = open_folder(checkpoint)
     source = None if against is None else open_checkpoint(against, expert_grid)
+    if adapter is not None:
+        if source is None:
+            raise refusal(
+                Code.BAD_OPTION, "--adapter", "--adapter has no source to be merged into", "add --against BASE"
+            )
+        source = merged(source, adapter)
     if source and ROTATION_RECORD in folder.files and not source.rotation:
         with suppress(CkptconvError):  # it is then some other model, which the comparison will say
             source = rotated(source)

@@ -101,15 +101,15 @@ def _compare_plain(
 def linear_units(found: Piece, wanted: Piece, dialect: Dialect) -> Iterator[Unit]:
     ours, theirs = found.layer, wanted.layer
     is_plain = ours.scheme is None and theirs.scheme is None and len(ours.shape) == len(theirs.shape) == 2
-    if is_plain and not wanted.transforms:
+    if is_plain and wanted.is_as_stored:
         yield from plain_units(ours.weight, theirs.weight)
         return
     bound = bound_of(ours, theirs, dialect)
-    if wanted.transforms and ours.scheme is None:
+    if not wanted.is_as_stored and ours.scheme is None:
         bound = Bound(ours.element.min_value / 2, _last_place(ours.element))
     row_bytes = ours.weight.nbytes // ours.rows + theirs.weight.nbytes // theirs.rows
     scheme, start = ours.scheme, 0
-    may_hold_update = scheme and may_hide_an_update(theirs.scheme)
+    may_hold_update = scheme and (theirs.updates or may_hide_an_update(theirs.scheme))
     for segment in segments_of([found], 0, found.rows):
         dither = ours.dither((found.start + start) // ours.matrix_rows) if may_hold_update else None
         side = segment.matrix.block.rows if segment.matrix.block.rows < segment.matrix.rows else 1
@@ -230,7 +230,7 @@ class _Comparison:
     def _clipped(self, device: Device, values: HostArray, element: Element, grid: Grid) -> tuple[HostArray, Element]:
         """A 4-bit scale is often chosen to clip a group's largest weights, for finer steps among the others."""
         matrix = self._segment.matrix
-        if not matrix.packing or grid.block.rows > 1:
+        if not matrix.packing or grid.block.rows > 1 or (grid.zero_points is not None and grid.zero_points.any()):
             return values, element
         out = device.buffer("clipped", (len(values), values.shape[1]), F32)
         clip(values, element, grid, matrix.element, out.view(np.float32))

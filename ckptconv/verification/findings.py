@@ -30,7 +30,7 @@ ERROR, WARNING, INFO = Severity.ERROR, Severity.WARNING, Severity.INFO
 # Codes are stable: scripts may rely on them.
 MEANINGS = {
     Code.NO_WEIGHTS: Meaning(ERROR, "The folder holds no safetensors file."),
-    Code.PICKLE: Meaning(ERROR, "The weights are pickled, and are never loaded."),
+    Code.PICKLE: Meaning(ERROR, "The weights are pickled, and not in safetensors files."),
     Code.PAST_LIMIT: Meaning(ERROR, "A file or count is past a documented limit."),
     Code.BAD_JSON: Meaning(ERROR, "The config, index, description or tokenizer is not valid JSON."),
     Code.BAD_CONFIG: Meaning(ERROR, "A setting in the config has an impossible value."),

@@ -42,6 +42,9 @@ def _files(checkpoint: Checkpoint) -> Iterator[Fault]:
     if not checkpoint.config.exists:
         message = "there is no config.json, so no engine can load this"
         yield Fault(Code.NO_CONFIG, "config.json", message, "copy it from the source")
+    if shards.is_pickled:
+        message = f"the weights are pickled ({shards.files[0]}), and a loader that opens a pickle may run its code"
+        yield Fault(Code.PICKLE, shards.files[0], message, "`ckptconv convert` writes them as safetensors")
     if shards.wrapped:
         stored, name = shards.wrapped
         message = f"{stored} has a trainer's prefix, so loaders will not take it for {name}"
@@ -50,7 +53,7 @@ def _files(checkpoint: Checkpoint) -> Iterator[Fault]:
     if not (index or shards.faults) and len(shards.files) > 1 and shards.files[0].startswith("model"):
         message = "there is no model.safetensors.index.json, without which some loaders do not find the shards"
         yield Fault(Code.NO_INDEX, "model.safetensors.index.json", message, "download it, or convert the checkpoint")
-    if index and not shards.faults:
+    if index and not (shards.faults or shards.is_pickled):
         total = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
         hint = f'set "metadata": {{"total_size": {total}}}'
         if shards.metadata is None:

@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import ExitStack
 
 import build
+import foreign
 import pytest
 import torch
 from loaders import audit, derive, tiny_models
@@ -97,6 +98,22 @@ def test_every_rank_gets_the_weights_that_were_fitted_on_a_text(engine, work, tm
                 convert(out, floats, "bf16", engine=engine)
                 answers = judges[card].check_every_rank(out, floats, 2)
                 assert [answer["outcome"] for answer in answers] == ["loads"] * 2, (name, options, answers)
+
+
+@pytest.mark.parametrize("engine", EACH_ENGINE[:2])
+def test_every_rank_gets_the_weights_of_a_repacked_awq_release(engine, work, tmp_path):
+    with Judge(engine, "h100") as judge:
+        for name in ("LlamaForCausalLM", "Qwen3MoeForCausalLM"):
+            model, (awq, out, floats) = (
+                tiny_models.cached(name, "four heads", work),
+                (tmp_path / f"{name}-{it}" for it in range(3)),
+            )
+            foreign.release(awq, "awq", build.read(model), build.read_json(model), size=128)
+            build.rewrite(awq, lambda it: it.update({key: it[key].bfloat16() for key in it if key.endswith("scales")}))
+            convert(awq, out, "int4", engine=engine, gpu="h100", tp=2)
+            convert(awq, floats, "bf16", engine=engine)
+            answers = judge.check_every_rank(out, floats, 2)
+            assert [answer["outcome"] for answer in answers] == ["loads"] * 2, (name, answers)
 
 
 def _swap(tensors, first, second):

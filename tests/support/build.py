@@ -163,7 +163,7 @@ def refused(source, out, *words, to="bf16", **options):
     with pytest.raises(ckptconv.CkptconvError) as caught:
         ckptconv.convert(source, out, to, **options)
     for word in words:
-        assert word in str(caught.value)
+        assert word in str(caught.value), caught.value
     assert all(fault.hint for fault in caught.value.faults)
     assert files(folder) == before
     assert set(Path(out).parent.iterdir()) == neighbours
