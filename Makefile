@@ -80,10 +80,10 @@ bench-fine-tune: $(VENV)/dev
 	$(BIN)/python -m benchmarks.fine_tune $(BENCH)
 
 test-gpu:
-	CKPTCONV_REQUIRE_GPU=1 $(GPU_PYTHON) -m pytest -m gpu tests/kernels
+	CKPTCONV_REQUIRE_GPU=1 $(GPU_PYTHON) -m pytest -m gpu tests/kernels tests/execution tests/formats tests/tuning
 
 bench-gpu:
-	$(GPU_PYTHON) -m benchmarks.gpu $(BENCH)
+	PYTHONPATH=tests/support $(GPU_PYTHON) -m benchmarks.gpu $(BENCH)
 
 soak: $(VENV)/dev
 	CKPTCONV_KILLS=200 $(BIN)/pytest tests/execution/test_resume.py -k killed

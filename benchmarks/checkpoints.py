@@ -90,6 +90,7 @@ def deepseek(folder, *, fp8, dense_layers=1, moe_layers=2, experts=32, vocabular
         "kv_b_proj": (32768, 512),
         "o_proj": (hidden, 16384),
     }
+    norms = {"input": hidden, "post_attention": hidden, "self_attn.q_a": 1536, "self_attn.kv_a": 512}
 
     def mlp(prefix, size):
         shapes = {"gate_proj": (size, hidden), "up_proj": (size, hidden), "down_proj": (hidden, size)}
@@ -98,9 +99,7 @@ def deepseek(folder, *, fp8, dense_layers=1, moe_layers=2, experts=32, vocabular
     tensors = [Tensor("model.embed_tokens.weight", "BF16", (vocabulary, hidden))]
     for number in range(dense_layers + moe_layers):
         layer = f"model.layers.{number}"
-        tensors += [
-            Tensor(f"{layer}.{norm}_layernorm.weight", "BF16", (hidden,)) for norm in ("input", "post_attention")
-        ]
+        tensors += [Tensor(f"{layer}.{norm}_layernorm.weight", "BF16", (size,)) for norm, size in norms.items()]
         tensors += [t for leaf, shape in attention.items() for t in linear(f"{layer}.self_attn.{leaf}", shape, fp8)]
         if number < dense_layers:
             tensors += mlp(f"{layer}.mlp", 18432)

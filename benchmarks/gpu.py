@@ -13,7 +13,7 @@ import triton.language as tl
 from triton.testing import do_bench_cudagraph
 
 import ckptconv
-from benchmarks import checkpoints, timing
+from benchmarks import checkpoints, fitting, timing
 from benchmarks.headline import arguments
 from benchmarks.timing import heading, row
 from ckptconv.formats.catalog import FORMATS
@@ -226,12 +226,16 @@ def main():
     if not torch.cuda.is_available():
         raise SystemExit("this benchmark needs a GPU")
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, Triton {triton.__version__}")
-    wanted = options.only or ("kernels", "conversions")
+    wanted = options.only or ("kernels", "conversions", "fitting")
     if "kernels" in wanted:
         kernels()
     if "conversions" in wanted:
         with tempfile.TemporaryDirectory(dir=options.folder) as work:
             conversions(Path(work), options.repeats)
+    if "fitting" in wanted:
+        with tempfile.TemporaryDirectory(dir=options.folder) as work:
+            torch.cuda.reset_peak_memory_stats()
+            fitting.deepseek(Path(work), "cuda")
 
 
 if __name__ == "__main__":

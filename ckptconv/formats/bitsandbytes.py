@@ -78,7 +78,8 @@ class _Scales:
             if nested is None:
                 return stored
             outer = _floats(reader, nested.scales).take(blocks // nested.size)
-            return _floats(reader, nested.table).take(stored.view(np.uint8)) * outer + np.float32(nested.offset)
+            scales: HostArray = _floats(reader, nested.table).take(stored.view(np.uint8)) * outer + nested.offset
+        return scales
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,7 @@ class _RowScales:
 
     def __call__(self, rows: range) -> HostArray:
         peaks: HostArray = read_rows(self.peaks, rows, 1).view(np.float32)
-        peaks /= INT8.max_code
-        return peaks
+        return peaks / INT8.max_code
 
 
 class BitsAndBytes(Dialect):

@@ -28,7 +28,7 @@ from ckptconv.kernels.rounding import (
 )
 from ckptconv.kernels.scales import divisors, is_power_of_two, widen
 from ckptconv.model.groups import expert_of, fused_name
-from ckptconv.schemes import E4M3, F32, FP4, INT8, PER_TENSOR, Block, Element
+from ckptconv.schemes import E4M3, F32, FP4, INT8, PER_TENSOR, TABLES, Block, Element
 from ckptconv.storage.headers import Tensor
 from ckptconv.verification.passes import UNIT_BYTES, Unit
 
@@ -40,6 +40,7 @@ _NOT_ROUNDED = (
 _BF16_SLACK = 2.0**-7  # tools that divide in BF16 round twice
 _OFFSET_STEPS = 1.25  # with a zero point, those roundings are of the code, which is large where the value is not
 _FP4_SLOPE = 0.15  # with half of its smallest step, this reaches from 5 to the codes on either side
+_HALF_A_TABLE_STEP = 0.2  # of the widest in NF4 or FP4, with room for a scale that is quantized too
 _LARGEST_GAIN = 0.0125  # a scale that is rounded up to BF16, and comes from a peak in BF16, is off by less
 _TINY = 2.0**-23  # tools floor their scales about here, which flushes smaller blocks to zero
 
@@ -56,6 +57,8 @@ def bound_of(layer: Layer, source: Layer, dialect: Dialect) -> Bound:
     element = layer.element
     if layer.scheme is None:
         return _float_bound(element, source)
+    if element in TABLES.values():
+        return Bound(_HALF_A_TABLE_STEP, _BF16_SLACK)
     half_step = element.min_value / 2 * 1.02
     if element.is_integer:
         # A scale recovered from deq_scale is itself up to 0.6% off.
@@ -109,7 +112,7 @@ def linear_units(found: Piece, wanted: Piece, dialect: Dialect) -> Iterator[Unit
         bound = Bound(ours.element.min_value / 2, _last_place(ours.element))
     row_bytes = ours.weight.nbytes // ours.rows + theirs.weight.nbytes // theirs.rows
     scheme, start = ours.scheme, 0
-    may_hold_update = scheme and (theirs.updates or may_hide_an_update(theirs.scheme))
+    may_hold_update = scheme and scheme.element.is_code and (theirs.updates or may_hide_an_update(theirs.scheme))
     for segment in segments_of([found], 0, found.rows):
         dither = ours.dither((found.start + start) // ours.matrix_rows) if may_hold_update else None
         side = segment.matrix.block.rows if segment.matrix.block.rows < segment.matrix.rows else 1
@@ -247,7 +250,7 @@ class _Comparison:
     def _has_free_scales(self, grid: Grid, has_one_scale: bool) -> bool:
         """Whether its scales could follow the source's. A shared one, or a power of two, may just miss them."""
         ours, theirs = self._segment.matrix.scheme, self._source_scheme
-        if ours is None or ours.packing or is_power_of_two(grid.scales).all():
+        if ours is None or ours.packing or not ours.element.is_code or is_power_of_two(grid.scales).all():
             return False
         is_shared = has_one_scale and (fused_name(self._name) != self._name or expert_of(self._name) is not None)
         return not is_shared or (theirs is not None and (theirs.element, theirs.block) == (ours.element, ours.block))

@@ -2,7 +2,6 @@
 
 import build
 import oracle
-import peft
 import pytest
 import torch
 import transformers
@@ -11,6 +10,8 @@ from oracle import assert_same_tensors
 from safetensors.torch import load_file, save_file
 
 import ckptconv
+
+peft = pytest.importorskip("peft")  # a machine that only runs `make test-gpu` may lack it
 
 LINEARS = {"target_modules": "all-linear"}
 STACKS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
