@@ -45,12 +45,15 @@ class Bench:
         row(name, best.seconds, round(best.megabytes), least, f"{(best.seconds - self.start_up) / least:.2f}x", *cells)
         return best.seconds
 
-    def compare_reading(self, name, arguments, folders, *, cold=False):
+    def compare_reading(self, name, arguments, folders, *, cold=False, exits=(0,)):
         """One row: a command that only reads, less its own time on a tiny model, beside reading every byte."""
         small = dict.fromkeys(folders, self.tiny[True])
         start_up = self.best(ckptconv(*(small.get(argument, argument) for argument in arguments))).seconds
         commands = ckptconv(*arguments), floor(folders)
-        runs = [[timed(command, sources=folders, cold=cold) for command in commands] for _ in range(self.repeats)]
+        runs = [
+            [timed(command, sources=folders, cold=cold, exits=exits) for command in commands]
+            for _ in range(self.repeats)
+        ]
         ours, least = map(min, zip(*runs, strict=True))
         reading = least.seconds - self.floor_start_up
         row(name, ours.seconds, round(ours.megabytes), start_up, reading, f"{(ours.seconds - start_up) / reading:.2f}x")

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks import checkpoints
+from benchmarks import checkpoints, handed_over
 from benchmarks.headline import Bench, arguments, conversion_heading, reading_heading
 from benchmarks.timing import ckptconv, heading, python, row, shard_sizes, timed, touch_free_memory
 from ckptconv.formats.catalog import FORMATS
@@ -196,17 +196,20 @@ def fitting_memory(bench):
 
 def main():
     options = arguments(__doc__).parse_args()
-    wanted = options.only or ("formats", "cold", "reading", "shapes", "growth", "cluster", "calibration", "fitting")
+    with_sources = {"formats": formats, "cold": cold, "reading": reading}
+    with_sources |= {
+        name: getattr(handed_over, name) for name in ("adapters", "stream", "other_sources", "differences")
+    }
+    others = {
+        "shapes": shapes,
+        "growth": growth,
+        "cluster": cluster,
+        "calibration": calibration_memory,
+        "fitting": fitting_memory,
+    }
+    wanted = options.only or [*with_sources, *others]
     with tempfile.TemporaryDirectory(dir=options.folder) as work:
         bench = Bench(Path(work), options.repeats, options.peers)
-        with_sources = {"formats": formats, "cold": cold, "reading": reading}
-        others = {
-            "shapes": shapes,
-            "growth": growth,
-            "cluster": cluster,
-            "calibration": calibration_memory,
-            "fitting": fitting_memory,
-        }
         kinds = ("fp8", "bf16") if with_sources.keys() & wanted else ()
         sources = {kind: checkpoints.repeated(bench.work / kind, SHAPE, COUNT, fp8=kind == "fp8") for kind in kinds}
         for name in wanted:

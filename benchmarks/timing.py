@@ -58,7 +58,7 @@ def touch_free_memory(size):
         memory[:: mmap.PAGESIZE] = bytes(-(-size // mmap.PAGESIZE))
 
 
-def timed(command, *, output=None, sources=(), cold=False, needs=0, environment=None):
+def timed(command, *, output=None, sources=(), cold=False, needs=0, environment=None, exits=(0,)):
     """Wall time until the output is on disk, and peak resident memory. `needs` is the bytes that it will write."""
     if output:
         shutil.rmtree(output, ignore_errors=True)
@@ -74,7 +74,7 @@ def timed(command, *, output=None, sources=(), cold=False, needs=0, environment=
             text=True,
             env=variables,
         )
-        if done.returncode:
+        if done.returncode not in exits:
             raise RuntimeError(f"{command} failed:\n{done.stdout[-1000:]}{done.stderr[-2000:]}")
         return Timing(*map(float, result.read().split()))
 

@@ -114,7 +114,7 @@ def test_one_name_in_two_files(source, out):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        (json.dumps({"quantization_config": {"quant_method": "gptq"}}), ["gptq", "ckptconv formats"]),
+        (json.dumps({"quantization_config": {"quant_method": "exl2"}}), ["exl2", "ckptconv formats"]),
         (json.dumps({"quantization_config": FP8 | {"weight_block_size": [0, 128]}}), ["weight_block_size"]),
         (json.dumps({"quantization_config": "fp8"}), ["not an object"]),
         (

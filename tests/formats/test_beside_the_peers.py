@@ -1,4 +1,4 @@
-"""`make test-peers`: ModelOpt and msmodelslim write a small model, and their own code decodes what we write."""
+"""`make test-peers`: other quantizers write a small model, and their own code decodes what we write."""
 
 import json
 import os

@@ -309,7 +309,7 @@ def test_what_loads_correctly_is_at_most_a_warning(sound, out):
 def test_only_a_check_that_cannot_run_raises(source):
     with pytest.raises(CkptconvError, match="does not exist"):
         verify(source)
-    cli("verify", write(source, base(), quantization={"quant_method": "gptq"}), code=2)
+    cli("verify", write(source, base(), quantization={"quant_method": "exl2"}), code=2)
     cli("verify", write(source, base(), quantization=FP8), "--engine", "vlm", code=2)
 
 
