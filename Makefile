@@ -1,22 +1,25 @@
-PYTHON ?= python3
+# Ray has no build for a later Python.
+PYTHON ?= python$(shell cat .python-version)
+# The engines and peers that judge us have no builds for that one, and pin an older torch (constraints.txt).
+OLDER_PYTHON ?= python3.11
 VENV := .venv
 BIN := $(VENV)/bin
 ENGINES := .venv-engines
 LOADERS := OMP_NUM_THREADS=1 PYTHONPATH=tests/support $(BIN)/python -m loaders
 # The GPU targets install nothing: they use the Python that already has your CUDA or ROCm torch.
-GPU_PYTHON ?= $(PYTHON)
+GPU_PYTHON ?= python3
 # Options for the benchmarks, such as BENCH="--folder /mnt/nvme".
 BENCH ?=
 
 .PHONY: demo test test-engines test-peers engine-data lint format bench bench-all bench-quality bench-four-bit bench-fine-tune test-gpu bench-gpu soak fuzz audit
 
-$(VENV)/demo: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[transformers]'
+$(VENV)/demo: pyproject.toml .python-version
+	$(PYTHON) -m venv --clear $(VENV)
+	$(BIN)/pip install --quiet -e '.[transformers]'
 	touch $@
 
 $(VENV)/dev: $(VENV)/demo
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet -e '.[dev]'
 	touch $@
 
 # The peers pin their own versions of transformers, so each gets a venv.
@@ -25,14 +28,14 @@ PEER_msmodelslim := msmodelslim==26.1.0 transformers==4.57.6
 PEER_modelopt := nvidia-modelopt==0.49.0 transformers accelerate
 PEER_writers := llmcompressor bitsandbytes torchao amd-quark
 .venv-llmcompressor/ready .venv-msmodelslim/ready .venv-modelopt/ready .venv-writers/ready: .venv-%/ready:
-	$(PYTHON) -m venv .venv-$*
+	$(OLDER_PYTHON) -m venv .venv-$*
 	.venv-$*/bin/pip install --quiet -c constraints.txt $(PEER_$*)
 	touch $@
 
 # The engines' own wheels beside a CPU torch, with only what loading a model imports. Torch goes first, or a CUDA build
 # of several GB comes instead.
 $(ENGINES)/ready: tests/support/loaders/libraries.txt tests/support/loaders/engines.txt
-	$(PYTHON) -m venv $(ENGINES)
+	$(OLDER_PYTHON) -m venv $(ENGINES)
 	$(ENGINES)/bin/pip install --quiet --no-compile -c constraints.txt torch
 	$(ENGINES)/bin/pip install --quiet --no-compile -c constraints.txt -r tests/support/loaders/libraries.txt
 	$(ENGINES)/bin/pip install --quiet --no-compile --no-deps -r tests/support/loaders/engines.txt

@@ -13,7 +13,7 @@ jobs:
           submodules: true
       - uses: actions/setup-python@v5
         with:
-          python-version: "3.12"
+          python-version: "3.15"
       - run: pip install ./vendor/ckptconv
       # Findings appear as annotations. Without --headers-only, every weight is streamed and checked too.
       - run: ckptconv verify "$MODEL" --headers-only --engine vllm --tp 2 --gpu h100 --junit verify.xml

@@ -1,6 +1,6 @@
 # Add to .gitlab-ci.yml, for a runner that has the models mounted and a checkout of ckptconv in vendor/ckptconv.
 verify-checkpoint:
-  image: python:3.12
+  image: python:3.15
   variables:
     GIT_SUBMODULE_STRATEGY: normal
     MODEL: /models/candidate

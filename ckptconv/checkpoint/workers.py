@@ -82,7 +82,7 @@ class Workers:
             self._readers.pop().close()
 
 
-def batches(items: Iterable[Item], size: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
+def batches[Item](items: Iterable[Item], size: Callable[[Item], int], limit: int) -> Iterator[list[Item]]:
     """Runs of items of at most `limit` in all, unless one alone is larger."""
     batch: list[Item] = []
     total = 0

@@ -90,7 +90,7 @@ def _run_task(reader: BandReader, task: _Task) -> Done:
     return Done(task.shard, task.number, sum(step.nbytes for step in task.steps), task.writer.run(reader, task.steps))
 
 
-def _interleaved(streams: Iterator[Iterator[T]], width: int) -> Iterator[T]:
+def _interleaved[T](streams: Iterator[Iterator[T]], width: int) -> Iterator[T]:
     active = deque(itertools.islice(streams, width))
     while active:
         stream = active.popleft()

@@ -176,7 +176,7 @@ class Survival(NamedTuple):
 Sums = TypeVar("Sums", bound=tuple[float, ...])
 
 
-def added(first: Sums, second: Sums) -> Sums:
+def added[Sums: tuple[float, ...]](first: Sums, second: Sums) -> Sums:
     return type(first)(*(ours + theirs for ours, theirs in zip(first, second, strict=True)))  # type: ignore[arg-type]
 
 

@@ -16,7 +16,7 @@ def natural(name: str) -> list[str]:
     return [part.zfill(12) if part.isdecimal() else part for part in name.split(".")]
 
 
-def fold(
+def fold[Item](
     items: Iterable[Item], name: Callable[[Item], str], kind: Callable[[Item], Hashable]
 ) -> list[tuple[str, list[Item]]]:
     """Items of one kind whose names differ only in numbers, under a name like `layers.{3-60}.experts.{0-255}.w1`."""

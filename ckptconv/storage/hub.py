@@ -54,7 +54,7 @@ def _failure(label: str, error: Exception) -> CkptconvError:
     return refusal(Code.HUB_ERROR, label, f"cannot read {label}: {cause}", hint)
 
 
-def _retrying(label: str, request: Callable[[], T], is_passing: Callable[[Exception], bool]) -> T:
+def _retrying[T](label: str, request: Callable[[], T], is_passing: Callable[[Exception], bool]) -> T:
     for attempt in range(_TRIES):
         try:
             return request()
