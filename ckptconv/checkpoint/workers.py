@@ -7,14 +7,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self, TypeVar
+from typing import Self
 
 from ckptconv.checkpoint.bands import BandReader
 from ckptconv.errors import Code, refusal
 from ckptconv.kernels import devices
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 # A second thread computes while the first waits for the disk; more than eight add memory and no speed.
 _FEWEST_THREADS, _MOST_THREADS = 2, 8
@@ -48,7 +45,7 @@ class Workers:
         self._local = threading.local()
         self._readers: list[BandReader] = []
 
-    def _call(self, work: Callable[[BandReader, Item], Result], item: Item) -> Result:
+    def _call[Item, Result](self, work: Callable[[BandReader, Item], Result], item: Item) -> Result:
         if not hasattr(self._local, "reader"):
             self._local.reader = self._reader_type(devices.for_this_thread(self._device), sequential=self._sequential)
             self._readers.append(self._local.reader)
@@ -57,10 +54,10 @@ class Workers:
         finally:  # a changed file also explains any other error
             self._local.reader.files.confirm()
 
-    def submit(self, work: Callable[[BandReader, Item], Result], item: Item) -> Future[Result]:
+    def submit[Item, Result](self, work: Callable[[BandReader, Item], Result], item: Item) -> Future[Result]:
         return self._pool.submit(self._call, work, item)
 
-    def map(
+    def map[Item, Result](
         self, work: Callable[[BandReader, Item], Result], items: Iterable[Item], ahead: int = 4
     ) -> Iterator[Result]:
         """Results in order, with at most `ahead` items a thread started early."""

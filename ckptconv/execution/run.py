@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from ckptconv import __version__
 from ckptconv.checkpoint.bands import BandReader
@@ -25,7 +25,6 @@ from ckptconv.storage.jsonfile import encode_json
 from ckptconv.storage.occupants import record_of_copies
 from ckptconv.storage.staging import Staging
 
-T = TypeVar("T")
 Progress = Callable[[int, int], None]  # bytes written so far, and in all
 # After these, no later run could use the work, so it is dropped.
 _BAD_DATA = (

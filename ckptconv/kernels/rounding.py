@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import math
 import zlib
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -171,9 +171,6 @@ class Survival(NamedTuple):
         """Whether weights that plainly needed rounding by chance were rounded to nearest."""
         is_nearest = self.kept < min(self.whole / 2, self.whole - _SURE * math.sqrt(self.variance))
         return is_nearest and spread.exceeds(_PLAINLY_UNEVEN)
-
-
-Sums = TypeVar("Sums", bound=tuple[float, ...])
 
 
 def added[Sums: tuple[float, ...]](first: Sums, second: Sums) -> Sums:

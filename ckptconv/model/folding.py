@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
 
 from ckptconv.model.roles import INDEX
 
-Item = TypeVar("Item")
 _MOST_RUNS, _MOST_LABELS = 3, 7
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import huggingface_hub
 from huggingface_hub import constants, errors
@@ -20,7 +20,6 @@ from ckptconv.storage.file_kinds import SUFFIX, FileKind, kind_of_file
 from ckptconv.storage.files import HUB_PREFIX, Buffer, File, Folder, Gap, Handle, LocalFile, is_visible, open_folder
 from ckptconv.storage.jsonfile import read_json
 
-T = TypeVar("T")
 CHUNK_BYTES = 16 << 20
 FIRST_WAIT_SECONDS = 1.0
 _TRIES = 6

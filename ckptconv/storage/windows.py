@@ -33,7 +33,7 @@ class Window(NamedTuple):
         if row_bytes == self.pitch or len(array) == 1:
             yield offset, array
         else:
-            data = memoryview(array).cast("B")  # type: ignore[arg-type]
+            data = array.data.cast("B")
             for start in range(0, len(data), row_bytes):
                 yield offset, data[start : start + row_bytes]
                 offset += self.pitch

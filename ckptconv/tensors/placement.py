@@ -9,7 +9,7 @@ from contextlib import nullcontext
 import torch
 
 from ckptconv.checkpoint.bands import spans
-from ckptconv.checkpoint.workers import Result, Workers, core_count
+from ckptconv.checkpoint.workers import Workers, core_count
 from ckptconv.errors import Code, refusal, show_shape
 from ckptconv.formats.layer import Layer
 from ckptconv.kernels import devices
@@ -51,7 +51,9 @@ class Placement:
         key = str(self.device)
         return vars(_gpus).get(key) or vars(_gpus).setdefault(key, Gpu(self.device))  # type: ignore[no-any-return]
 
-    def in_shares(self, work: Callable[[Device, range, int], Result], rows: int, cols: int, side: int) -> list[Result]:
+    def in_shares[Result](
+        self, work: Callable[[Device, range, int], Result], rows: int, cols: int, side: int
+    ) -> list[Result]:
         """Give each thread's `work` some rows, and a height for its bands that is a multiple of `side`."""
         if not self.is_cpu:
             with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
