@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -13,6 +14,8 @@ import torch
 
 from ckptconv.storage.files import io_failure
 from ckptconv.storage.staging import sync
+
+_LENGTH_BYTES = 4
 
 
 @contextmanager
@@ -54,8 +57,9 @@ class Spill(NamedTuple):
         torch is given only their shapes, since whatever it saves or loads stays in memory until a garbage collection.
         """
         with self._writing(name) as file:
-            shapes = with_tensors(value, lambda tensor: torch.empty_like(tensor, device="meta"))
-            torch.save(shapes, file, _use_new_zipfile_serialization=False)
+            shapes = io.BytesIO()
+            torch.save(with_tensors(value, lambda tensor: torch.empty_like(tensor, device="meta")), shapes)
+            file.write(shapes.tell().to_bytes(_LENGTH_BYTES) + shapes.getvalue())
             with_tensors(value, lambda tensor: file.write(_bytes_of(tensor.contiguous().cpu())))
 
     def load(self, name: str) -> Any:
@@ -67,7 +71,8 @@ class Spill(NamedTuple):
                     raise OSError("it is cut short")
                 return tensor.to(self.device)
 
-            return with_tensors(torch.load(file, weights_only=True), filled)
+            shapes = io.BytesIO(file.read(int.from_bytes(file.read(_LENGTH_BYTES))))
+            return with_tensors(torch.load(shapes, weights_only=True), filled)
 
     def add_rows(self, name: str, rows: torch.Tensor, *, anew: bool) -> None:
         """To a table of float32 rows, of which any can be read alone."""

@@ -130,9 +130,9 @@ FORMATS = {
     "ascend-mxfp4": Format(TYPES["W4A8_MXFP"], _ASCEND, rest="ascend-mxfp8"),
 }
 READ_ONLY = {
-    "other FP8": "e4m3fnuz, e5m2 and e5m2fnuz weights; `quant_method: mxfp8`; ModelOpt, Quark, torchao, ComfyUI",
-    "other INT8": "asymmetric, per-tensor, per-group or per-block weights; GPTQ, bitsandbytes, SGLang, ModelOpt, Quark",
-    "other 4-bit": "AWQ; GPTQ; bitsandbytes' NF4 and FP4; asymmetric INT4; Quark's MXFP4; gpt-oss; DeepSeek V4",
+    "other FP8": "e4m3fnuz and e5m2; `mxfp8`; ModelOpt; Quark; torchao; ComfyUI",
+    "other INT8": "asymmetric, or in groups; GPTQ; bitsandbytes; ModelOpt; Quark",
+    "other 4-bit": "AWQ; GPTQ; bitsandbytes; Quark; gpt-oss; DeepSeek V4's experts",
 }
 
 

@@ -1,4 +1,4 @@
-"""SGLang's INT8, by rows or in blocks. It is only read."""
+"""`quant_method: blockwise_int8` and `w8a8_int8`, as DeepSeek-R1 was released for GPUs with no FP8. They are only read."""
 
 from __future__ import annotations
 

@@ -6,7 +6,7 @@ from ckptconv import limits
 from ckptconv.errors import Code, refusal
 from ckptconv.model.config import CONFIG_NAME, PARAMS_NAME, ModelConfig, section, word
 from ckptconv.schemes import Element
-from ckptconv.storage.file_kinds import PICKLES, SUFFIX
+from ckptconv.storage.file_kinds import PICKLES, SUFFIX, FileKind, kind_of_file
 from ckptconv.storage.files import Folder
 from ckptconv.storage.jsonfile import Json, read_json
 
@@ -62,10 +62,9 @@ def _quantization(params: Json) -> Json:
 
 def config_in(folder: Folder) -> ModelConfig:
     """The one that describes the weights which are read. A release may hold both layouts."""
-    weights = (
-        [folder.only] if folder.only else [name for name in folder.files if name.endswith(SUFFIX) and "/" not in name]
-    )
-    weights = weights or [name for name in folder.files if name.endswith(PICKLES) and "/" not in name]
+    top = [name for name in folder.files if "/" not in name]
+    weights = [name for name in top if name.endswith(SUFFIX) or kind_of_file(name) is FileKind.WEIGHTS]
+    weights = [folder.only] if folder.only else weights or [name for name in top if name.endswith(PICKLES)]
     is_native = bool(weights) and all(name.startswith("consolidated") for name in weights)
     if PARAMS_NAME in folder.files and (is_native or CONFIG_NAME not in folder.files):
         params = read_json(folder.files[PARAMS_NAME], limits.CONFIG_BYTES)

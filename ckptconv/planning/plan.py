@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import NamedTuple
@@ -138,7 +138,7 @@ class Plan(NamedTuple):
     engines: tuple[EngineOutcome, ...]
     notes: tuple[str, ...]
     data_bytes: int  # in the model's shards
-    factors: Mapping[str, FactorPair]  # the smoothing that the jobs apply
+    factors: tuple[tuple[str, FactorPair], ...]  # the smoothing that the jobs apply
     text: str | None  # a hash of the tokens that the codes are then fitted on
 
     @property

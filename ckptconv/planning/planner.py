@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from types import MappingProxyType
 from typing import NamedTuple
 
 from ckptconv.checkpoint.completeness import require_whole
@@ -83,7 +82,7 @@ def make_plan(source: Checkpoint, request: Request) -> Plan:
             engines=fitted.outcomes,
             notes=notes,
             data_bytes=_distinct_bytes(shards),
-            factors=MappingProxyType(draft.factors),
+            factors=tuple(draft.factors.items()),
             text=request.text,
         )
 

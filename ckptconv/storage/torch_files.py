@@ -182,9 +182,7 @@ class Saved:
             return Strided(described, steps)
         offset, first = getattr(tensor.untyped_storage(), "_checkpoint_offset", None), tensor.storage_offset()
         if offset is None:
-            raise _unreadable(
-                self._file, f"torch {torch.__version__} finds no data for {name}", f"upgrade torch; or {SAVE_AGAIN}"
-            )
+            raise _unreadable(self._file, f"it holds no data for {name}")
         # torch works the offset out from how it would have laid the archive out.
         end = (
             first + 1 + sum((side - 1) * step for side, step in zip(tensor.shape, steps, strict=True))
