@@ -1,4 +1,4 @@
-"""`quant_method: blockwise_int8` and `w8a8_int8`, as DeepSeek-R1 was released for GPUs with no FP8. They are only read."""
+"""`quant_method: blockwise_int8` and `w8a8_int8`, for GPUs with no FP8. They are only read."""
 
 from __future__ import annotations
 
