@@ -20,7 +20,7 @@ from ckptconv.model.groups import expert_of
 from ckptconv.model.projections import DOWN, GATE_UP
 from ckptconv.model.roles import is_in_tower
 from ckptconv.schemes import FLOATS
-from ckptconv.storage.files import Location
+from ckptconv.storage.files import Folder, Location
 from ckptconv.storage.headers import Tensor
 from ckptconv.tuning import merged_tensors
 from ckptconv.tuning.names import StoredNames
@@ -32,7 +32,7 @@ _TOKENS, _MAGNITUDES, _BIAS = "token_adapter.trainable_tokens_delta", "lora_magn
 _HEAD = "lm_head"
 
 
-def merged(base: Checkpoint, location: Location) -> Checkpoint:
+def merged(base: Checkpoint, location: Location | Folder) -> Checkpoint:
     adapter = Adapter(location)
     _check_same_weights(base, adapter)
     return _Merger(base, adapter).checkpoint()

@@ -7,8 +7,9 @@ from functools import cached_property
 
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.errors import CkptconvError, Code
-from ckptconv.formats.layer import Piece
+from ckptconv.formats.layer import NO_PARTS, Layer, Piece
 from ckptconv.model.groups import expert_of, same_expert
+from ckptconv.model.projections import DOWN
 
 
 class StoredNames:
@@ -30,6 +31,18 @@ class StoredNames:
     def experts(self, parent: str) -> dict[object, Piece]:
         """The linears of a module of routed experts, by `same_expert`."""
         return self._experts.get(self._parent(parent), {})
+
+    def stack(self, name: str, count: int) -> tuple[str, list[Piece]]:
+        """The usual name of a stack of that many experts, and its linears in order; none if it is not the whole."""
+        expert = expert_of(name)
+        if expert is None:
+            return name, []
+        members, usual = self.experts(expert.parent), f"{self._parent(expert.parent)}.{expert.leaf}"
+        keys = [same_expert(it.name) for it in Layer(usual, NO_PARTS, (count, 2, 1)).linears()]
+        is_whole = (
+            members.keys() >= set(keys) and same_expert(f"{self._parent(expert.parent)}.{count}.{DOWN}") not in members
+        )
+        return usual, [members[key] for key in keys] if is_whole else []
 
     def tensor(self, name: str) -> str | None:
         """One that is no matrix."""

@@ -46,8 +46,8 @@ class Changes(NamedTuple):
 
 
 class Adapter:
-    def __init__(self, location: Location) -> None:
-        self.folder = folder = open_folder(location)
+    def __init__(self, location: Location | Folder) -> None:
+        self.folder = folder = location if isinstance(location, Folder) else open_folder(location)
         weights = folder.only if folder.only not in (None, ADAPTER_CONFIG) else _weights_in(folder)
         if not (weights and ADAPTER_CONFIG in folder.files):
             lacking = ADAPTER_CONFIG if weights else ADAPTER_WEIGHTS[0]

@@ -12,9 +12,8 @@ import torch
 from ckptconv.checkpoint.workers import thread_count
 from ckptconv.errors import CkptconvError, Code, refusal, show_shape
 from ckptconv.execution.scale_choice import SharedPeaks
-from ckptconv.formats.layer import NO_PARTS, FrozenParts, Layer, Piece
+from ckptconv.formats.layer import FrozenParts, Layer, Piece
 from ckptconv.model.folding import folded_list
-from ckptconv.model.groups import expert_of, same_expert
 from ckptconv.planning.jobs import float_job, linears_of
 from ckptconv.planning.layouts import Arranged
 from ckptconv.planning.like import check_norm_alike
@@ -75,12 +74,11 @@ class _Stream:
         self._started: deque[Started | list[Pair]] = deque()
 
     def run(self, pairs: Iterable[Pair], *, is_held: bool) -> Iterator[Pair]:
+        """Unless the pairs are held, each is done with before the next: an iterator may reuse or free its memory."""
         with self._runner:
             for name, tensor in pairs:
-                # An iterator may write its next tensor over this one.
-                is_lasting = is_held or isinstance(tensor, torch.nn.Parameter)
-                self._take(without_inner_wrappers(name).removeprefix("module."), tensor, is_lasting=is_lasting)
-                yield from self._finished(2 * self._runner.threads if is_lasting else 0)
+                self._take(without_inner_wrappers(name).removeprefix("module."), tensor, is_lasting=is_held)
+                yield from self._finished(2 * self._runner.threads if is_held else 0)
             yield from self._finished(0)
         if self._waiting:
             absent = folded_list(name for names in self._absent.values() for name in names)
@@ -141,40 +139,28 @@ class _Stream:
 
     def _linears(self, tensor: Tensor) -> dict[str, Piece]:
         """Its rows, by the names of the plan's linears."""
-        plan, parts, module = self._plan, FrozenParts({"weight": tensor}), tensor.name.removesuffix(".weight")
-        known, expert = plan.layers.get(tensor.name), expert_of(module)
-        if len(tensor.shape) == 2:
-            piece = known.whole() if known and len(known.shape) == 2 else plan.names.linear(module)
-            if piece is None:
-                return {}
-            _check_shape(tensor.name, tensor.shape, (piece.rows, piece.layer.cols))
-            return {
-                piece.name: Layer(piece.name, parts, tensor.shape, chunks=plan.model.config.qkv_chunks(module)).whole()
-            }
-        if known and not known.is_known_stack:
-            wanted, stack = [known.whole()], known.name
-        elif known or (expert and (members := plan.names.experts(expert.parent))):
-            stack = (
-                known.name
-                if known
-                else f"{next(iter(members.values())).name.rsplit('.', 2)[0]}.{module.rpartition('.')[2]}"
-            )
-            members = plan.names.experts(stack.rpartition(".")[0])
-            names = (same_expert(it.name) for it in Layer(stack, NO_PARTS, (tensor.shape[0], 2, 1)).linears())
-            wanted = [members[name] for name in names if name in members]
-        else:
+        plan, module, known = self._plan, tensor.name.removesuffix(".weight"), self._plan.layers.get(tensor.name)
+        if len(tensor.shape) > 2:
+            return self._experts(tensor, known)
+        piece = known.whole() if known and len(known.shape) == 2 else plan.names.linear(module)
+        if piece is None:
             return {}
-        count = tensor.shape[0]
-        shape = (
-            known.shape
-            if known
-            else (count, sum(it.rows for it in wanted) // count, wanted[0].layer.cols if wanted else 0)
-        )
-        transposed = self._is_transposed(tensor, shape, known)
-        layer = Layer(stack, parts, shape, None, transposed)
+        _check_shape(tensor.name, tensor.shape, (piece.rows, piece.layer.cols))
+        chunks = plan.model.config.qkv_chunks(module)
+        return {piece.name: Layer(piece.name, FrozenParts({"weight": tensor}), tensor.shape, chunks=chunks).whole()}
+
+    def _experts(self, tensor: Tensor, known: Layer | None) -> dict[str, Piece]:
+        """Likewise for a stack. `known` is the plan's own, if it has one of that name."""
+        if known:
+            name, wanted, shape = known.name, known.linears(), known.shape
+        else:
+            name, wanted = self._plan.names.stack(tensor.name, tensor.shape[0])
+            if not wanted:
+                return {}
+            count = tensor.shape[0]
+            shape = count, sum(it.rows for it in wanted) // count, wanted[0].layer.cols
+        layer = Layer(name, FrozenParts({"weight": tensor}), shape, None, self._is_transposed(tensor, shape, known))
         _check_shape(tensor.name, tensor.shape, layer.oriented(*shape[-2:]))
-        if len(wanted) != len(layer.linears()):
-            raise self._unknown(tensor.name)
         return {theirs.name: ours for theirs, ours in zip(wanted, layer.linears(), strict=True)}
 
     def _is_transposed(self, tensor: Tensor, shape: tuple[int, ...], known: Layer | None) -> bool:

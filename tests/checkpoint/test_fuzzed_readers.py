@@ -68,7 +68,7 @@ def places(value):
         yield from places(value[key])
 
 
-@pytest.mark.parametrize("kind", fuzz.KINDS[:-1])
+@pytest.mark.parametrize("kind", fuzz.JSON_KINDS)
 @settings(max_examples=400)
 @given(data=st.data())
 def test_any_value_in_any_place_gives_a_result_or_our_own_error(kind, data):

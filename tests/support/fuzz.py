@@ -1,11 +1,16 @@
-"""`make fuzz`: every header, index, config, description and recipe ends in a result or our own error."""
+"""`make fuzz`: whatever the bytes of any file that is parsed, the result is a plan or our own error."""
 
+import functools
 import json
 import sys
+import tempfile
+import warnings
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
-KINDS = ("header", "index", "config", "description", "recipe")
+JSON_KINDS = ("header", "index", "config", "description", "adapter")
+KINDS = (*JSON_KINDS, "recipe", "state dict", "dcp")
 
 
 class Memory(NamedTuple):
@@ -42,6 +47,10 @@ LINEAR = "model.layers.0.mlp.experts.0.up_proj"
 ENTRIES = {
     f"{LINEAR}.weight_scale": {"dtype": "F32", "shape": [4, 1], "data_offsets": [0, 16]},
     f"{LINEAR}.weight": {"dtype": "F8_E4M3", "shape": [4, 8], "data_offsets": [16, 48]},
+}
+UPDATE = {
+    f"base_model.model.{LINEAR}.lora_A.weight": {"dtype": "BF16", "shape": [2, 8], "data_offsets": [0, 32]},
+    f"base_model.model.{LINEAR}.lora_B.weight": {"dtype": "BF16", "shape": [4, 2], "data_offsets": [32, 48]},
 }
 GROUP = {
     "targets": ["Linear", "re:.*"],
@@ -90,6 +99,19 @@ SEEDS = {
         },
     ],
     "description": [dict.fromkeys(ENTRIES, "W8A8_MXFP8") | {"optional": {}, "metadata": {}, "group_size": 32}],
+    "adapter": [
+        {
+            "peft_type": "LORA",
+            "peft_version": "0.19.0",
+            "r": 2,
+            "lora_alpha": 4,
+            "rank_pattern": {"x": 1},
+            "alpha_pattern": {"up_proj": 2},
+            "init_lora_weights": True,
+            "modules_to_save": ["x"],
+            "base_model_name_or_path": "org/name",
+        }
+    ],
     "recipe": [
         (
             'version = 1\nto = "fp8-block"\nblock = [64, 64]\nexperts = '
@@ -99,7 +121,23 @@ SEEDS = {
 }
 
 
+@functools.cache
+def saved_by_torch():
+    """The files of a state dict, and of a DCP folder."""
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    tensors = {"model": {f"{LINEAR}.weight": torch.ones(8, 4).T}}
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        dcp.save(tensors, checkpoint_id=folder)
+        distributed = {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir())}
+        torch.save(tensors, path := Path(folder, "pytorch_model.bin"))
+        return {"state dict": {path.name: path.read_bytes()}, "dcp": distributed}
+
+
 def seeds(kind):
+    if kind not in SEEDS:
+        return list(saved_by_torch()[kind].values())[:1]
     return [(seed if isinstance(seed, str) else json.dumps(seed)).encode() for seed in SEEDS[kind]]
 
 
@@ -116,6 +154,7 @@ def check(kind, data):
     from ckptconv.planning.recipe import Recipe, parse_recipe
     from ckptconv.storage.files import Folder
     from ckptconv.storage.headers import read_header
+    from ckptconv.tuning.merging import merged
     from ckptconv.verification.structure import check_structure
 
     names = {
@@ -126,6 +165,8 @@ def check(kind, data):
     contents = {"model.safetensors": framed(data if kind == "header" else seeds("header")[0])} | (
         {names[kind]: data} if kind in names else {}
     )
+    if kind not in SEEDS:
+        contents = saved_by_torch()[kind] | {next(iter(saved_by_torch()[kind])): data}
     files = {name: Memory(name, content) for name, content in contents.items()}
     with suppress(CkptconvError):
         if kind == "header":
@@ -138,13 +179,13 @@ def check(kind, data):
         for fault in check_structure(checkpoint):
             assert fault.hint
         raise_if_any(checkpoint.faults + checkpoint.obstacles)
+        if kind == "adapter":
+            adapter = {"adapter_config.json": data, "adapter_model.safetensors": framed(json.dumps(UPDATE).encode())}
+            checkpoint = merged(checkpoint, Folder("adapter", {name: Memory(name, it) for name, it in adapter.items()}))
         make_plan(checkpoint, Request(recipe))
 
 
 if __name__ == "__main__":
-    import tempfile
-    from pathlib import Path
-
     import atheris
 
     with atheris.instrument_imports(include=["ckptconv"]):
@@ -153,6 +194,6 @@ if __name__ == "__main__":
         for number, name in enumerate(KINDS):
             for at, seed in enumerate(seeds(name)):
                 Path(corpus, f"{name}{at}").write_bytes(bytes([number]) + seed)
-        arguments = [*sys.argv, "-timeout=5", "-rss_limit_mb=1000", "-max_len=2000", corpus]
+        arguments = [*sys.argv, "-timeout=5", "-rss_limit_mb=2000", "-max_len=4000", corpus]
         atheris.Setup(arguments, lambda data: check(KINDS[data[0] % len(KINDS)], data[1:]) if data else None)
         atheris.Fuzz()

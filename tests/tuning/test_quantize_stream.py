@@ -83,7 +83,8 @@ def test_an_iterator_may_reuse_its_buffer_and_is_read_only_as_needed(tensors, ou
     def gathered():
         for name, tensor in tensors.items():
             taken.append(name)
-            yield f"module._orig_mod.{name}", buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
+            gathered = buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
+            yield f"module._orig_mod.{name}", torch.nn.Parameter(gathered)
 
     for name, tensor in ckptconv.quantize_stream(gathered(), like=out):
         found[name] = tensor.clone()
@@ -131,6 +132,12 @@ def test_the_plan_is_made_once_and_again_if_the_reference_changes(tensors, sourc
 def test_what_would_be_wrong_is_refused_by_name(tensors, out, pairs, words):
     with pytest.raises(ckptconv.CkptconvError, match=words):
         streamed(pairs(tensors), like=out)
+
+
+def test_one_ranks_share_of_a_stack_is_not_taken_for_the_first_experts(source, out):
+    ckptconv.convert(write(source, *build.model(experts=4, size=128)), out, "w8a8")
+    with pytest.raises(ckptconv.CkptconvError, match="down_proj is not in"):
+        streamed({f"{L}.mlp.experts.down_proj": build.random(2, 256, 128)}, like=out)
 
 
 @pytest.mark.parametrize("options", [{}, {"to": "w8a8"}, {"like": ".", "to": "w8a8"}])
