@@ -24,7 +24,7 @@ from ckptconv.model.roles import Role, role_of
 from ckptconv.schemes import BF16, FLOATS, Element
 from ckptconv.storage.files import Folder, Location, open_folder
 from ckptconv.storage.headers import Tensor
-from ckptconv.storage.shards import Shards, read_shards
+from ckptconv.storage.shards import MERGE_IT, Shards, read_shards
 
 _DIFFUSERS_STEM = "diffusion_pytorch_model"
 
@@ -154,11 +154,20 @@ def examine(location: Location | Folder, expert_grid: str | None = None) -> Chec
         shards = _without_tied_head(shards) if shards.is_pickled and config.ties_head else shards
         tensors, misfits = dialect.presented(shards.tensors)
         layers, others, cache_scales, faults = pair(tensors, dialect, expert_grid, shards.unreadable)
+    faults += _unmerged_adapter(shards, config)
     faults += [fault for fault in misfits if fault.subject not in shards.unreadable]
     if shards.hides_unknown_tensors:  # any tensor's partner among them
         faults = [fault for fault in faults if fault.code not in (Code.MISSING_SCALE, Code.ORPHAN_SCALE)]
     obstacles = dialect.obstacles(shards.tensors)
     return Checkpoint(folder, config, dialect, shards, layers, others, cache_scales, shards.faults + faults, obstacles)
+
+
+def _unmerged_adapter(shards: Shards, config: ModelConfig) -> Iterator[Fault]:
+    """A few models have adapters of their own, which their configs describe."""
+    wrapped = next((name for name in shards.tensors if ".base_layer." in name), None)
+    is_own = any("lora" in key and not key.endswith("_lora_rank") for key in config.raw)
+    if wrapped and not (is_own or shards.faults):
+        yield Fault(Code.ADAPTER, wrapped, f"{wrapped} is wrapped in an adapter that is not merged", MERGE_IT)
 
 
 def described(label: str, config: ModelConfig, tensors: list[Tensor]) -> Checkpoint:

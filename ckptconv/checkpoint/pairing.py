@@ -20,7 +20,7 @@ EXPERT_GRIDS = ("per-half", "continuous")
 _STACK = re.compile(r"((?:.*\.)?experts\.(?:gate_up_proj|down_proj|gate_proj|up_proj))(?:_(\w+))?")
 _CACHE_SCALE = re.compile(r"(?:[qkv]|kv|prob|output)_(?:scale|zero_point)")
 _ASCEND_CACHE_SCALE = re.compile(r"\.(?:kv_cache_|fa_[qkv]\.)(?:scale|offset)$")
-_PACKED_DTYPES = ("U8", "I32", "F4", "F6_E2M3", "F6_E3M2", "F8_E8M0")
+_PACKED_DTYPES = ("U8", "U16", "I16", "U32", "I32", "F4", "F6_E2M3", "F6_E3M2", "F8_E8M0")
 _FOREIGN_WEIGHTS = (".qweight", ".weight_packed", "_proj_blocks")
 _PART_DTYPES: dict[Part, tuple[str, ...]] = {
     "scale": (*FLOATS, *EXPONENT_DTYPES, "F8_E4M3"),

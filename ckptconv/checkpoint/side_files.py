@@ -23,6 +23,7 @@ _REWRITTEN = (FileKind.DESCRIPTION, FileKind.INDEX, FileKind.OTHER_TOOLS)
 _NEVER_COPIED = (FileKind.WEIGHTS, FileKind.ADAPTER, FileKind.EXPORT, FileKind.TRAINING)
 _NEEDED = (FileKind.DESCRIPTION, FileKind.PREPROCESSING, FileKind.SETTINGS, FileKind.CODE)
 _TEMPLATES = ("chat_template.", "additional_chat_templates/")
+_VOCABULARY = re.compile(r"tokenizer\.(json|model)|vocab\.(json|txt)|merges\.txt|spiece\.model")
 _POINTER_BYTES = 200
 _SMALL_BYTES = 64 << 20
 _HUB_BLOB = re.compile(r"/blobs/(?:[^/]+|[0-9a-f]{2}/[0-9a-f]{64})$")  # of one repository, or shared by the cache
@@ -79,14 +80,26 @@ def with_tokenizer_of(base: Folder, adapter: Folder) -> Folder:
         return base
     homes = {adapter.root.resolve()} if adapter.root else set()
     own = {name: file for name, file in adapter.files.items() if kind_of_file(name) is FileKind.PREPROCESSING}
-    own |= {name: file for name, file in adapter.files.items() if name.startswith(_TEMPLATES)}
+    own |= {
+        name: file for name, file in adapter.files.items() if name.startswith((*_TEMPLATES, "generation_config.json"))
+    }
     strays = {
         name: Gap.LEADS_ELSEWHERE for name in own if adapter.root and _leads_elsewhere(adapter.root / name, homes)
     }
-    # Loaders would let these override the newer tokenizer_config.json.
-    stale = ("special_tokens_map.json", "added_tokens.json", *_TEMPLATES) if "tokenizer_config.json" in own else ()
-    files = {name: file for name, file in base.files.items() if not name.startswith(stale)} | own
+    files = {name: file for name, file in base.files.items() if not _is_superseded(name, own)} | own
     return base._replace(files={n: file for n, file in files.items() if n not in strays}, gaps={**base.gaps, **strays})
+
+
+def _is_superseded(name: str, newer: dict[str, File]) -> bool:
+    """Loaders would take it in place of what the newer tokenizer's files say."""
+    config = newer.get("tokenizer_config.json")
+    if name.startswith(_TEMPLATES):
+        return any(it.startswith(_TEMPLATES) for it in newer) or bool(
+            config and b'"chat_template"' in read_bytes(config)
+        )
+    if name in ("special_tokens_map.json", "added_tokens.json"):
+        return config is not None
+    return bool(_VOCABULARY.fullmatch(name)) and any(map(_VOCABULARY.fullmatch, newer))
 
 
 def missing_files(checkpoint: Checkpoint, gaps: Mapping[str, Gap]) -> Iterator[Fault]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 
+from ckptconv.errors import Code, refusal
 from ckptconv.formats.dialect import Dialect, group_size, settings_in, unsupported
 from ckptconv.formats.layer import Part, Parts
 from ckptconv.formats.presenting import (
@@ -21,7 +23,7 @@ from ckptconv.formats.presenting import (
     signed,
 )
 from ckptconv.kernels.interface import HostArray
-from ckptconv.model.config import ModelConfig, whole_number, word
+from ckptconv.model.config import ModelConfig, section, whole_number, word
 from ckptconv.schemes import FLOATS, INT4, OFFSET_COLUMN_PAIRS, Block, Scheme
 from ckptconv.storage.computed import computed
 from ckptconv.storage.files import Folder
@@ -29,6 +31,7 @@ from ckptconv.storage.headers import Tensor
 from ckptconv.storage.jsonfile import Json
 
 _SIDECAR = "quant_config.json"
+_IS_A_REGEX = re.compile(r"[*+?^$()\[|\\]")
 _IN_A_WORD = 8
 _FIELD_OF_OUTPUT = [0, 4, 1, 5, 2, 6, 3, 7]
 
@@ -64,7 +67,6 @@ def _settings(config: ModelConfig, folder: Folder) -> Json:
 class Awq(Dialect):
     name = "awq"
     suffixes: ClassVar[dict[str, Part]] = {"qweight": "weight", "scales": "scale", "qzeros": "zero_point"}
-    is_smoothed = True
 
     def __init__(self, config: ModelConfig, folder: Folder) -> None:
         super().__init__(config, folder)
@@ -76,7 +78,6 @@ class Awq(Dialect):
             raise unsupported(
                 "config.json", f"for {bits!r:.20}-bit AWQ in the {backend if version == 'gemm' else version:.20} layout"
             )
-        self._group = group_size(self.settings, "group_size" if "group_size" in self.settings else "q_group_size")
 
     @classmethod
     def is_used_by(cls, config: ModelConfig, folder: Folder) -> bool:
@@ -93,12 +94,16 @@ class Awq(Dialect):
             raise unsupported(scaled, "a factor on an activation at run time")
         return shown
 
+    def _group_of(self, module: str) -> int:
+        settings = with_overrides(self.settings, module)
+        return group_size(settings, "q_group_size" if "q_group_size" in settings else "group_size")
+
     def _linear(self, members: Members) -> Iterator[Tensor]:
         stored = members[".qweight"]
         if stored.dtype != "I32" or len(stored.shape) != 2 or stored.shape[0] % _IN_A_WORD or not stored.numel:
             raise unsupported(stored.name, "not in AWQ's GEMM layout")
         cols, words = stored.shape
-        rows, groups = words * _IN_A_WORD, -(-cols // self._group)
+        rows, groups = words * _IN_A_WORD, -(-cols // self._group_of(members.module))
         scales = members.checked(".scales", FLOATS, (groups, rows))
         zeros = members.checked(".qzeros", ["I32"], (groups, words))
         together = {"step": _IN_A_WORD, "ahead": rows_together(cols)}
@@ -110,10 +115,33 @@ class Awq(Dialect):
         if not parts["weight"].name.endswith(".qweight"):
             raise unsupported(parts["weight"].name, "not in AWQ's GEMM layout")
         scale_dtype = parts["scale"].dtype
-        return Scheme(INT4, Block(1, self._group), scale_dtype, False, True, "float", OFFSET_COLUMN_PAIRS)
+        return Scheme(INT4, Block(1, self._group_of(module)), scale_dtype, False, True, "float", OFFSET_COLUMN_PAIRS)
 
 
 def packing_of(settings: Json) -> str:
-    """AutoRound's own method stores AWQ's or GPTQ's tensors."""
-    is_auto_round = word(settings.get("quant_method")).endswith(("auto-round", "auto_round"))
-    return (word(settings.get("packing_format") or settings.get("backend")) or "auto_gptq") if is_auto_round else ""
+    """AutoRound's own method stores the tensors of AWQ, of GPTQ, or of others."""
+    if not word(settings.get("quant_method")).endswith(("auto-round", "auto_round")):
+        return ""
+    kind = word(settings.get("data_type")) or "int"
+    return (
+        (word(settings.get("packing_format") or settings.get("backend")) or "auto_gptq")
+        if kind.startswith("int")
+        else kind
+    )
+
+
+def with_overrides(settings: Json, module: str) -> Json:
+    """One linear's settings. GPTQModel overrides them under `dynamic`, and AutoRound under `extra_config`."""
+    for key, matches in (("dynamic", re.match), ("extra_config", re.search)):
+        table = section(settings, key)
+        patterns = (it for it in table if key == "dynamic" or _IS_A_REGEX.search(it))
+        try:
+            found = (
+                module
+                if module in table
+                else next((it for it in patterns if matches(it.removeprefix("+:"), module)), "")
+            )
+        except (re.error, OverflowError, RecursionError) as error:
+            raise refusal(Code.BAD_CONFIG, key, f"`{key}` holds a bad regex: {error}", "repair the config") from None
+        settings = settings | section(table, found)
+    return settings

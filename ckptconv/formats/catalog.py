@@ -6,7 +6,7 @@ import functools
 from dataclasses import dataclass
 
 from ckptconv.errors import Code, refusal, unknown_name
-from ckptconv.formats.awq import Awq
+from ckptconv.formats.awq import Awq, packing_of
 from ckptconv.formats.bitsandbytes import BitsAndBytes
 from ckptconv.formats.compressed_tensors import CompressedTensors, CompressedTensorsWriter
 from ckptconv.formats.dialect import SEE_FORMATS, Dialect, Writer
@@ -155,11 +155,17 @@ def holds(writer: Writer, format: str) -> bool:
 
 
 def dialect_of(config: ModelConfig, folder: Folder) -> Dialect:
+    if isinstance(own := config.raw.get("quantization"), dict) and "bits" in own:
+        raise refusal(
+            Code.UNSUPPORTED, "config.json", "config.json is for MLX's format, which is not supported", SEE_FORMATS
+        )
     for dialect in DIALECTS:
         if dialect.is_used_by(config, folder):
             return dialect(config, folder)
     method = config.quantization.get("quant_method")
     message = f"config.json has `quant_method` {method!r:.60}, which is not supported"
+    if packing := packing_of(config.quantization):
+        message = f"config.json is for AutoRound's {packing:.60} layout, which is not supported"
     raise refusal(Code.UNSUPPORTED, "config.json", message, SEE_FORMATS)
 
 

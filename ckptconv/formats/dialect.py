@@ -42,7 +42,6 @@ class Dialect:
     lists_every_module: ClassVar[bool] = False  # so a float layer cannot go by the name of its group
     quantizes_heads: ClassVar[bool] = False  # unless its skip list names them
     has_fp8_linears: ClassVar[bool] = False  # engines build them with their code for `quant_method: fp8`
-    is_smoothed: ClassVar[bool] = False  # its tools move factors between norms and linears
     rounds_scales_down: ClassVar[bool] = False  # its tools do, to a power of two, which clips up to 512 to 448
 
     def __init__(self, config: ModelConfig, folder: Folder) -> None:

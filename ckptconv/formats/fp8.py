@@ -88,7 +88,13 @@ class Fp8(Dialect):
 
     @classmethod
     def is_used_by(cls, config: ModelConfig, folder: Folder) -> bool:
-        return word(config.quantization.get("quant_method")) in ("fp8", "mxfp8", "fbgemm_fp8", "w8a8_fp8")
+        return word(config.quantization.get("quant_method")) in (
+            "fp8",
+            "mxfp8",
+            "fbgemm_fp8",
+            "w8a8_fp8",
+            "deepseek_v4_fp8",
+        )
 
     def presented(self, tensors: dict[str, Tensor]) -> Presented:
         shown = with_shared_scales(tensors)

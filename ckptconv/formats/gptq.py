@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -10,7 +9,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from ckptconv.errors import Code, refusal
-from ckptconv.formats.awq import packing_of
+from ckptconv.formats.awq import packing_of, with_overrides
 from ckptconv.formats.dialect import Dialect, group_size, settings_in, unsupported
 from ckptconv.formats.layer import Part, Parts
 from ckptconv.formats.presenting import (
@@ -25,7 +24,7 @@ from ckptconv.formats.presenting import (
     signed,
 )
 from ckptconv.kernels.interface import HostArray
-from ckptconv.model.config import ModelConfig, section, whole_number, word
+from ckptconv.model.config import ModelConfig, whole_number, word
 from ckptconv.schemes import FLOATS, INT4, INT8, OFFSET_COLUMN_PAIRS, Block, Scheme
 from ckptconv.storage.computed import computed
 from ckptconv.storage.files import Folder
@@ -128,24 +127,17 @@ class Gptq(Dialect):
     def is_used_by(cls, config: ModelConfig, folder: Folder) -> bool:
         settings = _settings(config, folder)
         method = word(settings.get("quant_method"))
-        return method == cls.name or "auto_gptq" in packing_of(settings) or (not method and "desc_act" in settings)
+        return (
+            method in (cls.name, "gptq_marlin")
+            or "auto_gptq" in packing_of(settings)
+            or (not method and "desc_act" in settings)
+        )
 
     def presented(self, tensors: dict[str, Tensor]) -> Presented:
         return replacing(tensors, (".qweight", ".scales", ".qzeros", ".g_idx", ".bias"), self._linear)
 
-    def _settings_of(self, module: str) -> Json:
-        """GPTQModel overrides them by regex, and AutoRound by name."""
-        dynamic = section(self.settings, "dynamic")
-        try:
-            matched = next((it for it in dynamic if re.match(it.removeprefix("+:"), module)), "")
-        except (re.error, OverflowError, RecursionError) as error:
-            raise refusal(
-                Code.BAD_CONFIG, "dynamic", f"`dynamic` holds a bad regex: {error}", _ITS_OWN_CONFIG
-            ) from None
-        return self.settings | section(dynamic, matched) | section(section(self.settings, "extra_config"), module)
-
     def _linear(self, members: Members) -> Iterator[Tensor]:
-        stored, settings = members[".qweight"], self._settings_of(members.module)
+        stored, settings = members[".qweight"], with_overrides(self.settings, members.module)
         bits, group = whole_number(settings.get("bits")), group_size(settings, "group_size")
         if bits not in (4, 8) or stored.dtype != "I32" or len(stored.shape) != 2 or not stored.numel:
             raise unsupported(stored.name, f"{settings.get('bits')!r:.20}-bit GPTQ in {stored.dtype}")

@@ -87,6 +87,11 @@ class ModelOpt(Dialect):
         """The scales of its blocks have a side of one after each of their own."""
         found = (it for name, it in tensors.items() if len(it.shape) == 4 and name.endswith("weight_scale"))
         grids = {it.name: it._replace(shape=it.shape[::2]) for it in found if it.shape[1::2] == (1, 1)}
+        for name, tensor in tensors.items():  # some algorithms keep their scales among the codes
+            if tensor.dtype == "U8" and name.endswith(".weight") and f"{name}_scale" not in tensors:
+                algorithm = self._algorithm_of(name.removesuffix(".weight"))
+                if algorithm and algorithm not in (*_CLAIMS, _MIXED.lower()):
+                    raise unsupported(name, f"ModelOpt {algorithm.upper():.40}")
         return Presented(with_shared_scales(tensors) | grids, [])
 
     def scheme(self, module: str, parts: Parts) -> Scheme:

@@ -1,7 +1,8 @@
-"""The records that calibrated rounding leaves in its output, and the signs of it in other tools' checkpoints.
+"""The records that say an output's weights were moved on purpose, and the signs of that in other tools' checkpoints.
 
-Both are JSON, with `format` and `version`. That of the rounding has `tokens`, and in `fitted`, a checksum for each
-linear that was fitted. That of a rotation has `block`, the size of its Hadamard matrix.
+All are JSON, with `format` and `version`. That of the rounding has `tokens`, and in `fitted`, a checksum for each
+linear that was fitted. That of a rotation has `block`, the size of its Hadamard matrix. The mark of another tool's
+smoothing has nothing more.
 """
 
 from __future__ import annotations
@@ -16,8 +17,21 @@ from ckptconv.storage.jsonfile import Json, encode_json, read_json
 
 ROUNDING_RECORD, ROTATION_RECORD = "ckptconv/rounding.json", "ckptconv/rotation.json"
 _ROUNDING, _ROTATION = "ckptconv-rounding", "ckptconv-rotation"
+SMOOTHED_MARK = "ckptconv/smoothed.json"
 VERSION = 1
 _IN_A_RECIPE = re.compile(rb"GPTQModifier|AutoRoundModifier|(?:method|type): *['\"]?(?:gptq|autoround)")
+_SMOOTHING_IN_A_RECIPE = re.compile(rb"AWQModifier|SmoothQuantModifier|type: *['\"]?\w*(?:smooth|awq)")
+
+
+def encode_smoothed_mark() -> bytes:
+    return encode_json({"format": "ckptconv-smoothed", "version": VERSION})
+
+
+def is_smoothed_by_another_tool(folder: Folder, settings: Json) -> bool:
+    """By AWQ or SmoothQuant, which move factors between norms and linears."""
+    declared = f"{settings.get('quant_method')} {settings.get('algo_config')}".lower()
+    is_declared = "awq" in declared or "smooth" in declared or "q_group_size" in settings
+    return SMOOTHED_MARK in folder.files or is_declared or _is_in_a_recipe(folder, _SMOOTHING_IN_A_RECIPE)
 
 
 def encode_record(tokens: int, checksums: dict[str, int]) -> bytes:
@@ -52,5 +66,9 @@ def is_fitted_by_another_tool(folder: Folder, settings: Json) -> bool:
         return settings.get("iters") != 0  # with none, it rounds to nearest
     if str(settings.get("quant_method")).lower() == "gptq" or "desc_act" in settings:
         return True
+    return _is_in_a_recipe(folder, _IN_A_RECIPE)
+
+
+def _is_in_a_recipe(folder: Folder, words: re.Pattern[bytes]) -> bool:
     recipes = (file for name, file in folder.files.items() if kind_of_file(name) is FileKind.OTHER_TOOLS)
-    return any(file.size <= limits.RECIPE_BYTES and _IN_A_RECIPE.search(read_bytes(file)) for file in recipes)
+    return any(file.size <= limits.RECIPE_BYTES and words.search(read_bytes(file)) for file in recipes)

@@ -11,10 +11,8 @@ from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, overlaps,
 from ckptconv.checkpoint.workers import Workers, batches
 from ckptconv.formats.layer import Matrix, Piece
 from ckptconv.kernels import cpu
-from ckptconv.kernels.cpu import Cpu
 from ckptconv.kernels.interface import HostArray
 from ckptconv.schemes import F32, INT8, Element
-from ckptconv.storage.headers import Tensor
 
 _UNIT_WEIGHTS = 16 << 20
 _UNIT_COST = 64 << 10
@@ -130,14 +128,3 @@ def _values(
     out = reader.device.buffer(slot, (len(rows), len(cols)), F32)
     reader.decode(segments, rows, cols, out, F32)
     return out, F32
-
-
-def have_same_data(reader: BandReader, first: Tensor, second: Tensor) -> bool:
-    """Of one dtype and shape."""
-    for chunk in spans(range(first.nbytes), Cpu.band_elements):
-        found = [reader.device.host_buffer(slot, (1, len(chunk)), INT8) for slot in ("one", "other")]
-        for tensor, data in zip((first, second), found, strict=True):
-            reader.files.read_flat(tensor, chunk.start, data)
-        if not _are_equal(*found):
-            return False
-    return True

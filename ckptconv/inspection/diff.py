@@ -5,24 +5,22 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from ckptconv.checkpoint.bands import BandReader
 from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint, without_collection
 from ckptconv.checkpoint.side_files import side_files
 from ckptconv.checkpoint.workers import thread_count
 from ckptconv.formats.catalog import FLOAT_NAMES
 from ckptconv.formats.layer import FrozenParts, Layer, Part, Piece
-from ckptconv.inspection.changes import Change, changes, have_same_data
-from ckptconv.kernels.cpu import Cpu
+from ckptconv.inspection.changes import Change, changes
 from ckptconv.model.folding import natural
 from ckptconv.schemes import FLOATS
 from ckptconv.storage.file_kinds import FileKind, kind_of_file
 from ckptconv.storage.files import File, Location, have_same_bytes
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.json_differences import ABSENT, differences
+from ckptconv.storage.windows import Reader
 
 # What the weights' values do not show.
 _INPUT_PARTS: tuple[Part, ...] = ("input_scale", "input_zero_point", "quant_bias")
@@ -90,7 +88,7 @@ def diff(
         if old.shape == new.shape and isinstance(old.stored, Piece) and isinstance(new.stored, Piece)
     }
     moved, changed = changes(matrices, count, progress), []
-    with closing(BandReader(Cpu())) as reader:
+    with Reader() as reader:
         for name, (old, new) in shared.items():
             sums = moved.get(name, Change(0, 0, 0)) if name in matrices else None
             if old[:2] != new[:2] or name in moved or not (sums or _is_same_tensor(reader, old, new)):
@@ -100,7 +98,6 @@ def diff(
                         name, sums and _relative(sums), differing, (old.format, new.format), (old.shape, new.shape)
                     )
                 )
-        reader.files.confirm()
     changed.sort(key=lambda it: (it.change is not None, -(it.change or 0), natural(it.name)))
     added, lost = (
         sorted(ours.keys() - theirs.keys(), key=natural) for ours, theirs in ((after, before), (before, after))
@@ -128,11 +125,11 @@ def _entries(checkpoint: Checkpoint, linears: dict[str, Piece]) -> dict[str, _En
     return found
 
 
-def _is_same_tensor(reader: BandReader, old: _Entry, new: _Entry) -> bool:
+def _is_same_tensor(reader: Reader, old: _Entry, new: _Entry) -> bool:
     return (
         isinstance(old.stored, Tensor)
         and isinstance(new.stored, Tensor)
-        and have_same_data(reader, old.stored, new.stored)
+        and reader.have_same_data(old.stored, new.stored)
     )
 
 
@@ -151,7 +148,8 @@ def _plain(value: object) -> Any:
 def _files(checkpoint: Checkpoint) -> dict[str, File]:
     describing = {name: file for name, file in checkpoint.folder.files.items() if kind_of_file(name) in _DESCRIBING}
     describing.pop(checkpoint.config.file_name, None)
-    return side_files(checkpoint).copied | describing
+    found, files = side_files(checkpoint), checkpoint.folder.files
+    return found.copied | {name: files[name] for name in found.gaps if name in files} | describing
 
 
 def _file_changes(before: dict[str, File], after: dict[str, File]) -> Iterator[FileChange]:

@@ -61,6 +61,8 @@ def folder_notes(source: Checkpoint, files: SideFiles, *, partial: bool) -> Iter
 def _source_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:
     if merged := source.merged:
         yield f"The adapter {merged.folder.location} is merged into {merged.layers:,} of the layers."
+        if taken := [name for name, file in source.folder.files.items() if file is merged.folder.files.get(name)]:
+            yield f"These are the adapter's, in place of the source's: {file_list(taken)}."
         if merged.is_untied:
             yield "It changes the head or the embedding alone, so they are no longer tied."
     if source.rotation:

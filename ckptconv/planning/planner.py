@@ -13,6 +13,7 @@ from ckptconv.formats.calibration_file import SMOOTHING_RECORD, Factors, record_
 from ckptconv.formats.catalog import FORMATS
 from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.fp8 import Undeclared
+from ckptconv.formats.rounding_record import SMOOTHED_MARK, encode_smoothed_mark, is_smoothed_by_another_tool
 from ckptconv.model.groups import expert_of
 from ckptconv.planning.fitting import Judged, best_draft, judged, require_loading
 from ckptconv.planning.like import draft_like
@@ -21,6 +22,7 @@ from ckptconv.planning.plan import Copy, Document, Job, Plan, Shard, TensorJob
 from ckptconv.planning.recipe import Recipe
 from ckptconv.planning.static import DEFAULT_MAX_STATIC_ERROR, Calibrated, load_calibration
 from ckptconv.schemes import E4M3, PER_ROW
+from ckptconv.storage.computed import text_file
 from ckptconv.storage.file_kinds import SUFFIX
 from ckptconv.storage.files import File, Location
 from ckptconv.storage.jsonfile import encode_json
@@ -64,6 +66,8 @@ def make_plan(source: Checkpoint, request: Request) -> Plan:
         shards = _cut_into_shards(draft.jobs, stem, request.max_shard_size)
         rewritten = {record.name for record in records}
         copies = {name: file for name, file in files.copied.items() if name not in rewritten} | draft.copies
+        if is_smoothed_by_another_tool(source.folder, source.dialect.settings):  # its own signs are left behind
+            copies[SMOOTHED_MARK] = text_file(SMOOTHED_MARK, encode_smoothed_mark())
         strays = _strays(copies, stem)
         notes = (
             *layer_notes(source, draft),

@@ -49,11 +49,14 @@ def _sharing(
 
 def policy_for(layer: Layer, scheme: Scheme, pieces: tuple[Piece, ...], *, signed: bool) -> ScalePolicy:
     """Weights that already have the target's codes keep them."""
-    if scheme.second_scale:  # it may differ within a fused group of the source, so their scales are only reused
+    # A second scale may differ within a fused group, and an update needs new codes. Both only reuse the scales.
+    if scheme.second_scale or (scheme.packing and pieces[0].layer.updates):
         own = pieces[0].layer._replace(updates=())
-        is_alike = own.shape == layer.shape and _is_in_scheme(pieces[0]._replace(layer=own), scheme)
-        if is_alike and own.scheme and own.scheme.second_scale and own.scheme.scale_dtype == scheme.scale_dtype:
-            return ScalePolicy(ScalesFrom.REFERENCE, own)
+        if own.shape == layer.shape and _is_in_scheme(pieces[0]._replace(layer=own), scheme._replace(zero_point=False)):
+            assert own.scheme
+            theirs, ours = ((it.block, it.scale_dtype, bool(it.second_scale)) for it in (own.scheme, scheme))
+            if theirs == ours:
+                return ScalePolicy(ScalesFrom.REFERENCE, own)
     elif _has_codes_for(layer, scheme, pieces):
         return COPIED
     return ScalePolicy(ScalesFrom.SEARCH, signed=signed) if scheme.packing else FROM_PEAKS

@@ -46,6 +46,8 @@ class Calibrated(NamedTuple):
 
 
 def _calibrate_hint(source: Checkpoint) -> str:
+    if source.merged:
+        return "with an adapter, pass --text FILE and no --calibration"
     command = f"ckptconv calibrate {shlex.quote(source.folder.location)} calibration.safetensors --text FILE"
     return f"pass --text FILE, or run `{command}` and pass --calibration calibration.safetensors"
 

@@ -46,7 +46,7 @@ _PATTERNS = {
     FileKind.SETTINGS: r"chat_template\.(jinja|json)|additional_chat_templates/([^/]+\.jinja)?|generation_config\.json"
     r"|(modules|config_sentence_transformers|sentence_bert_config)\.json"
     r"|\d+_[A-Z][A-Za-z]+/(config\.json|model\.safetensors|pytorch_model\.bin)?"  # sentence-transformers' modules
-    r"|ckptconv/(smoothing\.safetensors|rotation\.json)?|optional/(quarot\.safetensors)?",
+    r"|ckptconv/(smoothing\.safetensors|(rotation|smoothed)\.json)?|optional/(quarot\.safetensors)?",
     FileKind.CODE: r"(modeling|configuration|tokenization|(\w+_)?processing|feature_extraction)_\w+\.py",
     FileKind.ADAPTER: r"adapter_config\.json|adapter_model\.(safetensors|bin)",
     FileKind.EXPORT: r"(onnx|openvino|coreml|metal|original)/.*|.*\.(gguf|mlmodel|tflite)|consolidated\.\d+\.pth"

@@ -33,7 +33,8 @@ _INNER_WRAPPER = re.compile(
     r"(?<![^.])_(?:orig_mod|(?:forward|fsdp_wrapped|checkpoint_wrapped)_module)\.|^pretrained_model\."
 )
 _OUTER_WRAPPERS = ("module.", "base_model.model.")
-_MERGE_IT = "save the adapter alone, with PEFT's `save_pretrained`, and give it to --adapter"
+MERGE_IT = "save the adapter alone, with PEFT's `save_pretrained`, and give it to --adapter"
+_RANK = re.compile(r"(?:rank_?|consolidated\.)(\d{1,6})")
 _HEADER_REQUESTS = 16
 _REBUILD = "the index and the shards are from different saves: download the checkpoint again, or fix the index"
 
@@ -76,6 +77,7 @@ def read_shards(folder: Folder, stems: tuple[str, ...], named: str | None = None
             found, files = read_dcp(folder, metadata_name)
             return _unwrapped(Shards({tensor.name: tensor for tensor in found}, files, [], set()))
         names, indexes = _pickles(folder)
+        _check_not_one_rank(folder, names)
     if len(indexes) > 1 and f"{stems[0]}{INDEX_SUFFIX}" not in indexes:
         message = f"{folder.location} has rival indexes: {', '.join(indexes)}"
         raise refusal(Code.INDEX_MISMATCH, folder.location, message, "move out those that are not this checkpoint's")
@@ -142,7 +144,7 @@ def _unwrapped(shards: Shards) -> Shards:
     while outer := next((p for p in _OUTER_WRAPPERS if all(name.startswith(p) for name in names.values())), None):
         if outer != _OUTER_WRAPPERS[0] and (part := next((name for name in names if ".lora_" in name), None)):
             message = f"{part} is part of an adapter that is not merged"
-            return shards._replace(faults=[*shards.faults, Fault(Code.ADAPTER, part, message, _MERGE_IT)])
+            return shards._replace(faults=[*shards.faults, Fault(Code.ADAPTER, part, message, MERGE_IT)])
         names = {stored: name.removeprefix(outer) for stored, name in names.items()}
     if not any(".lora_" in name for name in names.values()):  # an adapter that was merged, and not unloaded
         names = {stored: name.replace(".base_layer.", ".") for stored, name in names.items()}
@@ -201,6 +203,16 @@ def _pickles(folder: Folder) -> tuple[list[str], list[str]]:
     alone = [name for name in names if name not in ADAPTER_WEIGHTS] or names
     indexes = [name for name in top if name.endswith("pytorch_model.bin.index.json")]
     return usual or (alone if len(alone) == 1 else []), indexes[:1]
+
+
+def _check_not_one_rank(folder: Folder, names: list[str]) -> None:
+    if len(names) == 1 and (rank := _RANK.search(name := names[0])):
+        second = name[: rank.start(1)] + "1".zfill(len(rank[1])) + name[rank.end(1) :]
+        if int(rank[1]) or second in folder.files or (folder.root and (folder.root / second).exists()):
+            message = f"{name} is one rank's share of a model"
+            raise refusal(
+                Code.PICKLE, name, message, "join the ranks' files with the trainer's own tool, or save a DCP"
+            )
 
 
 def read_tensors(file: File) -> list[Tensor]:

@@ -37,6 +37,7 @@ SAVE_AGAIN = "if you trust it, load it yourself and write it out with `save_pret
 Path = tuple[object, ...]  # the keys that lead to a value in nested dicts
 # Under these, trainers keep the model apart from the optimizer.
 _MODEL_KEYS = ("state_dict", "model", "module", "model_state_dict", "model_state")
+_LEARNED = re.compile(r"(weight|bias)$|lora_")
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip entry: it ends with the lengths of its name and its padding
 _DEEPEST = 4  # dicts within dicts, one of which may be itself
 _ROWS_TOGETHER = 4 << 20  # elements
@@ -196,19 +197,21 @@ class Saved:
 
 def model_among(label: str, paths: Collection[Path]) -> dict[Path, str]:
     """Which of some nested tensors are the model's, with their names."""
-    parents = list(dict.fromkeys(path[:-1] for path in paths))
-    named = [parent for parent in parents if parent and parent[-1] in _MODEL_KEYS and "optim" not in str(parent)]
-    found = (
-        [parent for parent in named if all(key in _MODEL_KEYS for key in parent)]
-        or named
-        or ([()] if () in parents else [])
-    )
+    own = [path for path in paths if "optim" not in str(path[:-1])]
+    parents = list(dict.fromkeys(path[:-1] for path in own))
+    named = [parent for parent in parents if parent and parent[-1] in _MODEL_KEYS]
+    plain = [parent for parent in named if all(key in _MODEL_KEYS for key in parent)]
+    found = plain or ([()] if () in parents and not named else parents)
+    hint = "save the model's `state_dict()` by itself"
     if len(found) != 1:
-        places = ", ".join(".".join(map(str, parent)) for parent in (found or parents)[:5])
+        places = ", ".join(".".join(map(str, parent)) for parent in found[:5])
         cause = f"its tensors lie under {places:.200}" if parents else "it holds no tensors"
-        hint = "save the model's `state_dict()` by itself"
         raise refusal(Code.PICKLE, label, f"{label} does not hold one model: {cause}", hint)
-    names = {path: str(path[-1]) for path in paths if path[:-1] == found[0]}
+    names = {path: str(path[-1]) for path in own if path[:-1] == found[0]}
+    taken = set(names.values())  # another copy of those, such as their running average, is no loss
+    if lost := next((path for path in own if _LEARNED.search(str(path[-1])) and str(path[-1]) not in taken), None):
+        message = f"{label} holds weights apart from its model, such as {'.'.join(map(str, lost)):.200}"
+        raise refusal(Code.PICKLE, label, message, hint)
     if bad := next((name for name in names.values() if len(name) > limits.NAME_LENGTH or not name.isprintable()), None):
         raise refusal(Code.PICKLE, label, f"{label} has a tensor named {bad!a:.60}", "download or copy it again")
     return names

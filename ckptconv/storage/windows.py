@@ -104,6 +104,17 @@ class Reader:
         self.read_flat(tensor, first * tensor.itemsize, out)
         return out
 
+    def have_same_data(self, first: Tensor, second: Tensor) -> bool:
+        if (first.dtype, first.shape) != (second.dtype, second.shape):
+            return False
+        for start in range(0, first.nbytes, _STRIP_BYTES):
+            ours, theirs = (bytearray(min(_STRIP_BYTES, first.nbytes - start)) for _ in range(2))
+            self._read(first, start, ours)
+            self._read(second, start, theirs)
+            if ours != theirs:
+                return False
+        return True
+
     def confirm(self) -> None:
         """Raise if any file that it has read has changed. Call it before what was read is used for good."""
         for handle in self._handles.values():

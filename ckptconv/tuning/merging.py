@@ -6,6 +6,8 @@ A layer keeps its codes and scales, and gains updates that are added in float32 
 from __future__ import annotations
 
 import dataclasses
+import os
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import PurePosixPath
@@ -16,20 +18,24 @@ from ckptconv.checkpoint.side_files import with_tokenizer_of
 from ckptconv.errors import CkptconvError, Code, Fault, raise_if_any, refusal, show_shape
 from ckptconv.formats.calibration_file import SMOOTHING_RECORD
 from ckptconv.formats.layer import Factor, FrozenParts, Layer, Piece, Scaling, Update
+from ckptconv.formats.rounding_record import is_smoothed_by_another_tool
 from ckptconv.model.groups import expert_of
 from ckptconv.model.projections import DOWN, GATE_UP
 from ckptconv.model.roles import is_in_tower
 from ckptconv.schemes import FLOATS
-from ckptconv.storage.files import Folder, Location
+from ckptconv.storage.files import HUB_PREFIX, Folder, Location
 from ckptconv.storage.headers import Tensor
+from ckptconv.storage.windows import Reader
 from ckptconv.tuning import merged_tensors
 from ckptconv.tuning.names import StoredNames
 from ckptconv.tuning.peft_files import MERGE_IN_PEFT, Adapter, Changes
 
 _ITS_BASE = "check that the source is the model that the adapter was trained on"
+_NOT_REPLACED = f"If it is a new head or a whole stack of experts, {MERGE_IN_PEFT}"
 _TOKEN_TABLES = ("embed_tokens", "wte", "word_embeddings", "embeddings", "embedding")
 _TOKENS, _MAGNITUDES, _BIAS = "token_adapter.trainable_tokens_delta", "lora_magnitude_vector", "lora_B.bias"
 _HEAD = "lm_head"
+_TELLING = re.compile("(?i)awq|smooth|rotat|quarot")
 
 
 def merged(base: Checkpoint, location: Location | Folder) -> Checkpoint:
@@ -40,17 +46,26 @@ def merged(base: Checkpoint, location: Location | Folder) -> Checkpoint:
 
 def _check_same_weights(base: Checkpoint, adapter: Adapter) -> None:
     """Smoothing and rotation give an equal model with other weights, which an adapter for the original does not fit."""
-    is_smoothed = SMOOTHING_RECORD in base.folder.files or base.dialect.is_smoothed
-    location = str(base.folder.root.resolve() if base.folder.root else base.folder.location.partition("@")[0])
-    named = PurePosixPath(adapter.base_name)
-    is_its_own = named.name and (named.name == PurePosixPath(location).name or "--".join(named.parts) + "/" in location)
-    if (is_smoothed or base.rotation) and not is_its_own:
+    folder = base.folder
+    is_smoothed = SMOOTHING_RECORD in folder.files or is_smoothed_by_another_tool(folder, base.dialect.settings)
+    if (is_smoothed or base.rotation) and not _names(adapter.base_name, folder):
         moved, named_base = "rotated" if base.rotation else "smoothed", adapter.base_name or "no model"
         message = f"{base.folder.location} is {moved}, and the adapter names {named_base} as its base"
         hint = (
             "merge it into that model; or, if it was trained on this one, set `base_model_name_or_path` to this folder"
         )
         raise refusal(Code.ADAPTER, base.folder.location, message, hint)
+
+
+def _names(name: str, folder: Folder) -> bool:
+    """Whether a path or a name on the hub is that folder's. The last word alone counts only if it tells the kind."""
+    if not name or not name.isprintable():
+        return False
+    if folder.root is None:
+        return folder.location.partition("@")[0] == HUB_PREFIX + name
+    root, last = folder.root.resolve(), PurePosixPath(name).name
+    is_cached = f"models--{name.replace('/', '--')}" in root.parts
+    return is_cached or os.path.realpath(name) == str(root) or (last == root.name and bool(_TELLING.search(last)))
 
 
 def _whole(tensor: Tensor) -> Factor:
@@ -64,7 +79,7 @@ class _Merger:
         self._layers, self._others = dict(base.layers), {tensor.name: tensor for tensor in base.others}
         self._updates: dict[str, list[Update]] = {}
         self._embedding, self._head = self._ends()
-        self._is_tied = bool(self._embedding) and self._head_follows_embedding()
+        self._is_tied = self._head_follows_embedding()
         if self._is_tied and self._embedding:
             self._layers[self._head] = _renamed(self._layers[self._embedding], self._head)
         self._names = StoredNames(dataclasses.replace(base, layers=dict(self._layers)))
@@ -77,12 +92,14 @@ class _Merger:
         return embedding, next((name for name in own if name.endswith(_HEAD)), usual)
 
     def _head_follows_embedding(self) -> bool:
-        config = self._base.config
-        return (
-            config.ties_head is not False
-            and config.generates_text
-            and (config.ties_head or self._head not in self._layers)
-        )
+        """Loaders leave a stored head untied if it has other values, whatever the config says."""
+        config, head = self._base.config, self._layers.get(self._head)
+        if config.ties_head is False or not (config.generates_text and self._embedding):
+            return False
+        with Reader() as reader:
+            return not head or bool(
+                config.ties_head and reader.have_same_data(head.weight, self._layers[self._embedding].weight)
+            )
 
     def checkpoint(self) -> Checkpoint:
         base, adapter, faults = self._base, self._adapter, list[Fault]()
@@ -136,11 +153,13 @@ class _Merger:
             settings["tie_word_embeddings"] = False
         elif self._is_tied and self._head not in self._base.layers:
             del layers[self._head]
+        elif self._is_tied and embedding == self._base.layers[self._embedding]:
+            layers[self._head] = self._base.layers[self._head]
         return settings
 
     def _not_in_base(self, tensor: Tensor) -> CkptconvError:
         message = f"the adapter's {tensor.name} belongs to nothing in {self._base.folder.location}"
-        return refusal(Code.ADAPTER, tensor.name, message, _ITS_BASE + self._names.advice)
+        return refusal(Code.ADAPTER, tensor.name, message, f"{_ITS_BASE}{self._names.advice}. {_NOT_REPLACED}")
 
     def _linear(self, module: str, tensor: Tensor) -> Piece:
         piece = self._names.linear(module)
@@ -191,9 +210,7 @@ class _Merger:
             self._update_experts(module, down, up)
             return
         linear = self._linear(module, down)
-        rank, scale = self._adapter.rank_and_scale(module)
-        if rank != down.shape[0]:  # it may be that of a bare parameter, such as a router's
-            rank, scale = self._adapter.rank_and_scale(f"{module}.weight")
+        rank, scale = self._adapter.rank_and_scale(self._adapter.key_of(module))
         self._update(linear, down, up, magnitudes, rank, scale, is_table=kind != "lora_")
         if bias:
             self._add_bias(linear, bias, scale)
@@ -240,7 +257,9 @@ class _Merger:
             cause = "is quantized" if layer.scheme else f"has only {layer.rows} tokens"
             message = f"the adapter trains token {max(numbers)} of {layer.name}, which {cause}"
             raise refusal(Code.ADAPTER, rows.name, message, _ITS_BASE)
-        self._set_weight(layer, merged_tensors.with_rows(layer.weight, numbers, rows), with_its_twin=True)
+        # A tied head follows the embedding's tokens, unless it has its own.
+        has_own = any(_TOKENS in it.parts and it.module.endswith(_HEAD) for it in self._adapter.changes)
+        self._set_weight(layer, merged_tensors.with_rows(layer.weight, numbers, rows), with_its_twin=not has_own)
 
     def _update_experts(self, parent: str, down: Tensor, up: Tensor) -> None:
         """The tensors do not say which of the module's two stacks they are for, but their sizes do."""

@@ -100,6 +100,12 @@ class Adapter:
         version = re.match(r"(\d+)\.(\d+)", word(self.settings.get("peft_version")))
         return not version or (int(version[1]), int(version[2])) < (0, 19)
 
+    def key_of(self, module: str) -> str:
+        """What the patterns are matched against: its weight's name, if that was targeted as a bare parameter."""
+        weight = f"{module}.weight"
+        is_bare = any(f".{weight}".endswith(f".{it}") for it in names(self.settings, "target_parameters"))
+        return weight if is_bare else module
+
     def rank_and_scale(self, module: str) -> tuple[int, float]:
         rank, alpha = (
             whole_number(self._setting("r", "rank_pattern", module)),

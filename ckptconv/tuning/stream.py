@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
+from ckptconv.checkpoint.damage import not_finite, overflow
 from ckptconv.checkpoint.workers import thread_count
 from ckptconv.errors import CkptconvError, Code, refusal, show_shape
 from ckptconv.execution.scale_choice import SharedPeaks
 from ckptconv.formats.layer import FrozenParts, Layer, Piece
 from ckptconv.model.folding import folded_list
+from ckptconv.model.roles import is_learned
 from ckptconv.planning.jobs import float_job, linears_of
 from ckptconv.planning.layouts import Arranged
 from ckptconv.planning.like import check_norm_alike
@@ -112,8 +114,13 @@ class _Stream:
 
     def _plain(self, name: str, values: torch.Tensor) -> Pair:
         plan = self._plan
-        if name.endswith("lm_head.weight") and plan.model.config.ties_head is not False:
-            return name, values.to(TORCH_DTYPES[plan.model.dtype.dtype]) if plan.is_reference else values
+        table = (
+            next((it for it in plan.layers if it.endswith("embed_tokens.weight")), None) if "lm_head" in name else None
+        )
+        if table and name.endswith("lm_head.weight") and plan.model.config.ties_head is not False:
+            tied = Tensor(name, plan.model.dtype.dtype, plan.layers[table].shape)
+            _check_shape(name, tuple(values.shape), tied.shape)
+            return self._cast(TensorJob(tied, tied), values)
         job = plan.plain.get(plan.names.tensor(name) or "")
         if job is None:
             raise self._unknown(name)
@@ -126,7 +133,14 @@ class _Stream:
         """With no reference, a tensor keeps its dtype as it does in a conversion."""
         is_cast = self._plan.is_reference or job.target.dtype != self._plan.model.dtype.dtype
         is_float = job.target.dtype in FLOATS and values.is_floating_point()
-        return job.target.name, values.to(TORCH_DTYPES[job.target.dtype]) if is_cast and is_float else values
+        cast = values.to(TORCH_DTYPES[job.target.dtype]) if is_cast and is_float else values
+        if is_float and is_learned(job.target.name) and not _is_finite(cast):
+            raise (
+                overflow(job.target.name, FLOATS[job.target.dtype])
+                if _is_finite(values)
+                else not_finite(job.target.name)
+            )
+        return job.target.name, cast
 
     def _unknown(self, name: str) -> CkptconvError:
         hint = "merge the adapter first" if ".lora_" in name or ".base_layer." in name else _SAME_MODEL
@@ -202,6 +216,10 @@ class _Stream:
         first = pieces[0].layer
         is_whole = sum(it.rows for it in pieces) == first.rows and all(it.layer is first for it in pieces)
         return (first.whole(),) if is_whole else pieces
+
+
+def _is_finite(values: torch.Tensor) -> bool:
+    return all(end.isfinite() for end in torch.aminmax(values))
 
 
 def _check_shape(name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:

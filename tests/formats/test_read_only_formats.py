@@ -292,3 +292,34 @@ def test_odd_settings_and_shapes_give_tensors_or_a_clear_error(source, layout):
             ckptconv.verify(source)
             read_whole += bool(values(source))
     assert 0 < read_whole < 200
+
+
+@pytest.mark.parametrize("layout", ["awq", "gptq"])
+def test_auto_round_overrides_a_linear_by_name_or_regex(source, floats, layout):
+    wanted = foreign.release(source, layout, *floats, size=64)
+    overrides = {".*self_attn.*": {"group_size": 64}} | {
+        f"{L}.mlp.{it}_proj": {"group_size": 64} for it in ("gate", "up", "down")
+    }
+    settings = {"quant_method": "auto-round", "packing_format": f"auto_round:auto_{layout}", "group_size": 32}
+    edit_json(source, "config.json", lambda it: it["quantization_config"].update(settings, extra_config=overrides))
+    assert_same_tensors(values(source), wanted)
+
+
+@pytest.mark.parametrize(
+    ("config", "dtype", "words"),
+    [
+        ({"quantization": {"group_size": 64, "bits": 4}}, torch.uint32, "MLX's format, which is not supported"),
+        ({}, torch.uint32, "U32, but has no scale"),
+        ({"quantization_config": {"quant_method": "auto-round", "data_type": "mx_fp"}}, E4M3, "AutoRound's mx_fp"),
+        ({"quantization_config": {"quant_algo": "IQ2_XS"}}, torch.uint8, "ModelOpt IQ2_XS, which is not supported"),
+    ],
+)
+def test_layouts_that_are_not_read_are_named(source, out, config, dtype, words):
+    refused(write(source, {f"{P}.weight": torch.ones(8, 8).to(dtype)}, config), out, words)
+
+
+def test_mistrals_settings_are_not_taken_for_those_of_other_weights(source, floats):
+    (write(source, *floats) / "model.safetensors").rename(source / "consolidated.safetensors")
+    torch.save(floats[0], source / "pytorch_model.bin")
+    (source / "params.json").write_text('{"dim": 128}')
+    assert ckptconv.inspect(source).model_type == "llama"

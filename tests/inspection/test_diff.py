@@ -77,3 +77,11 @@ def test_quantized_layers_are_compared_by_their_values(source, out, target):
 
 def test_a_checkpoint_that_cannot_be_read_is_no_difference(source, out):
     cli("diff", write(source, build.base()), out, code=2)
+
+
+def test_a_side_file_behind_a_link_is_compared_too(source, out, tmp_path):
+    for folder in (source, out):
+        (write(folder, build.base()) / "tokenizer.json").symlink_to(
+            fill(tmp_path, [f"{folder.name}.txt"], folder.name) / f"{folder.name}.txt"
+        )
+    assert [(it.name, it.change) for it in ckptconv.diff(source, out).files] == [("tokenizer.json", "changed")]

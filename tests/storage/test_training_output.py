@@ -100,6 +100,8 @@ def test_pickles_that_cannot_be_read_say_why(source, out, model):
     for value, words in (
         ({"model": model, "args": argparse.Namespace()}, "holds a argparse.Namespace"),
         ({"teacher": model, "student": model}, "under teacher, student"),
+        ({"policy": model, "ref": {"model": model}}, "under policy, ref.model"),
+        ({"model": model, "score.weight": torch.ones(1)}, "such as score.weight"),
         ({"w": torch.ones(2, 2).to_sparse()}, "cannot be read"),
         ([1, 2], "holds no tensors"),
     ):
@@ -118,6 +120,8 @@ def test_pickles_that_cannot_be_read_say_why(source, out, model):
     path.rename(source / "a.pt")
     shutil.copy(saved, source / "b.pt")
     refused(source, out, "which of a.pt, b.pt")
+    ranks = [shutil.copy(saved, source / f"mp_rank_0{rank}_model_states.pt") for rank in (0, 1)]
+    refused(ranks[0], out, "one rank's share")
 
 
 def test_a_dcp_folder_of_four_ranks(source, out, tmp_path, small_bands):

@@ -1,6 +1,7 @@
 """`--adapter`, judged by PEFT: its own merge, and the logits of the model with the adapter still apart."""
 
 import build
+import foreign
 import oracle
 import pytest
 import torch
@@ -63,6 +64,7 @@ def assert_same_logits(out, model):
         LINEARS | {"use_rslora": True, "safe": False},
         LINEARS | {"rank_pattern": {"q_proj": 2, r"1\.mlp\..*": 7}, "alpha_pattern": {"^model.layers.0.*": 3}},
         LINEARS | {"use_dora": True},
+        {"target_modules": [], "target_parameters": ["q_proj.weight"], "alpha_pattern": {"q_proj.weight": 60}},
         {"target_modules": ["embed_tokens", "lm_head"]},
         {"target_modules": ["embed_tokens", "o_proj"], "use_dora": True},
         {"target_modules": ["q_proj"], "lora_bias": True},
@@ -99,6 +101,8 @@ def test_a_sixteen_bit_model_is_rounded_once(source, lora, out):
         (LINEARS | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}, True),
         (LINEARS | {"modules_to_save": ["embed_tokens"]}, False),
         (LINEARS | {"modules_to_save": ["embed_tokens"], "tokens": 101}, False),
+        (LINEARS | {"trainable_token_indices": {"lm_head": [6, 9]}}, False),
+        (LINEARS | {"trainable_token_indices": {"embed_tokens": [3], "lm_head": [6, 9]}}, False),
         (LINEARS | {"modules_to_save": ["lm_head"]}, False),
         ({"target_modules": ["embed_tokens"]}, False),
         ({"target_modules": ["lm_head"]}, False),
@@ -194,11 +198,12 @@ def test_any_target_gets_the_bytes_of_a_merged_float32_copy(source, lora, out, t
 
 def test_the_tokenizer_is_the_adapters_and_an_adapter_beside_the_weights_merges(source, lora, out):
     model = train(dense(source), **LINEARS)
-    build.fill(source, ["tokenizer.json", "special_tokens_map.json", "LICENSE"], "base")
-    build.fill(lora, ["tokenizer.json", "tokenizer_config.json", "optimizer.pt"], "tuned")
+    build.fill(source, ["tokenizer.json", "special_tokens_map.json", "chat_template.jinja", "LICENSE"], "base")
+    build.fill(lora, ["tokenizer.model", "tokenizer_config.json", "optimizer.pt"], "tuned")
     ckptconv.convert(source, out, "fp32", adapter=lora)
     copied = {name: data for name, data in files(out).items() if not name.startswith(("model", "config"))}
-    assert copied == {"tokenizer.json": b"tuned", "tokenizer_config.json": b"tuned", "LICENSE": b"base"}
+    kept = dict.fromkeys(("chat_template.jinja", "LICENSE"), b"base")
+    assert copied == kept | dict.fromkeys(("tokenizer.model", "tokenizer_config.json"), b"tuned")
     for name in (WEIGHTS, "adapter_config.json"):
         (lora / name).rename(source / name)
     refused(source, beside := out.with_name("beside"), f"--adapter {source}")
@@ -261,3 +266,41 @@ def test_a_smoothed_base_or_the_bases_calibration_is_refused(source, lora, out, 
     refused(smoothed, out, "is smoothed", adapter=lora)
     assert ckptconv.convert(source, out, "int4", adapter=lora, text=text).rounding.fitted
     assert ckptconv.verify(out, against=source, adapter=lora).ok
+
+
+@pytest.mark.parametrize("is_a_copy", [False, True])
+def test_a_stored_head_keeps_its_values_under_a_config_that_ties_it(source, lora, out, is_a_copy):
+    tensors, config = build.model(hidden=64, size=96, dtype=torch.float32)
+    tensors |= {"lm_head.weight": tensors["model.embed_tokens.weight"]} if is_a_copy else {}
+    model = train(write(source, tensors, config | {"tie_word_embeddings": True}), target_modules=["q_proj"])
+    assert "merged into 2 of" in ckptconv.convert(source, out, "fp32", adapter=lora).notes[0]
+    assert_same_logits(out, model)
+
+
+def test_awqs_smoothing_is_remembered_through_conversions(source, lora, out, tmp_path):
+    train(dense(source, dtype=torch.bfloat16), **LINEARS)
+    awq, floats = tmp_path / "awq" / source.name, tmp_path / "floats"
+    foreign.release(awq, "awq", read(source), read_json(source))
+    ckptconv.convert(awq, repacked := tmp_path / "repacked", "int4")
+    ckptconv.convert(repacked, floats, "bf16")
+    recipe = build.fill(dense(tmp_path / "recipe"), ["recipe.yaml"], "AWQModifier: {}")
+    for base in (awq, repacked, floats, recipe):
+        refused(base, out, "is smoothed", adapter=lora)
+    edit_json(lora, "adapter_config.json", lambda it: it.update(base_model_name_or_path=str(awq)))
+    ckptconv.convert(awq, out, "int4", adapter=lora)
+    assert ckptconv.verify(out, against=awq, adapter=lora).ok
+
+
+def test_an_update_to_four_bits_stays_on_their_grid(source, lora, out):
+    tensors, config = build.model(hidden=64, size=96, dtype=torch.float16)
+    before = foreign.release(source, "gptq", tensors, config, symmetric=True)
+    train(write(source.with_name("floats"), before, config), size=2e-4, **LINEARS)
+    result = ckptconv.convert(source, out, "int4", adapter=lora)
+    assert torch.equal(read(out)[f"{L}.mlp.up_proj.weight_scale"], read(source)[f"{L}.mlp.up_proj.scales"].T)
+    assert next(it for it in result.formats if it.format == "int4").tuned_layers == 14
+
+
+def test_a_state_dict_that_is_still_wrapped_is_refused(source, out):
+    state = train(dense(source), **LINEARS).base_model.model.state_dict()
+    refused(write(source, state, read_json(source)), out, "base_layer.weight", "--adapter")
+    assert not ckptconv.verify(source).ok

@@ -124,6 +124,7 @@ def test_the_plan_is_made_once_and_again_if_the_reference_changes(tensors, sourc
         (lambda it: {GATE: it[GATE].to("meta")}, "full_tensor"),
         (lambda it: {GATE: it[GATE].to(torch.int8)}, "not a float type"),
         (lambda it: it | {GATE: it[GATE] * torch.nan}, "gate_proj.weight holds NaN"),
+        (lambda it: {"lm_head.weight": it["lm_head.weight"] * torch.nan}, "lm_head.weight holds NaN"),
         (lambda it: {f"{L}.mlp.gate_proj.lora_A.weight": it[GATE]}, "merge the adapter"),
         (lambda it: {"model.norm.weight": it["model.norm.weight"] * 3}, "as after smoothing"),
     ],
