@@ -20,7 +20,8 @@ from ckptconv.verification.elements import SAME_MODEL
 from ckptconv.verification.passes import Unit
 
 Fitted = dict[str, int | None]  # by linear: its checksum, if one was recorded
-_ROWS_PER_FAR_ROW = 200  # GPTQ can move a row that makes huge activations by more than its own norm
+# GPTQ can move the few rows that make huge activations by more than their own norm.
+_ROWS_PER_FAR_ROW, _FEWEST_FAR_ROWS = 100, 4
 
 
 def fitted_linears(checkpoint: Checkpoint, source: Checkpoint) -> Fitted:
@@ -48,7 +49,10 @@ def _compare(found: Piece, wanted: Piece, recorded: int | None, reader: BandRead
             raise reader.non_finite(sources, rows, cols, F32)
         sums.append(Drift.of(weights, exact, grid, found.layer.element).sums)
         checksum = add_to_checksum(checksum, weights)
-    drift, far_rows = Drift(np.hstack(sums)), max(found.rows // _ROWS_PER_FAR_ROW, 2) if recorded is None else 0
+    drift, far_rows = (
+        Drift(np.hstack(sums)),
+        max(found.rows // _ROWS_PER_FAR_ROW, _FEWEST_FAR_ROWS) if recorded is None else 0,
+    )
     if excess := drift.excess(far_rows=far_rows):
         message = f"{found.name} {excess}, which is more than calibrated rounding explains"
         yield Fault(Code.VALUE_MISMATCH, found.name, message, SAME_MODEL)

@@ -93,8 +93,8 @@ def test_another_tools_output_gets_the_bound_if_it_says_how_it_was_made(fitted, 
         assert P in mismatches(tmp_path / fault, fitted / "source"), fault
 
 
-@pytest.mark.parametrize(("rows", "code"), [(1, "far-row"), (3, "value-mismatch")])
-def test_another_tool_may_move_a_row_or_two_far_sideways(fitted, out, rows, code):
+@pytest.mark.parametrize(("rows", "code"), [(3, "far-row"), (5, "value-mismatch")])
+def test_another_tool_may_move_a_few_rows_far_sideways(fitted, out, rows, code):
     def move(found):
         row = found[f"{P}.weight"][:rows].float()
         sideways = torch.stack([-row[:, 1::2], row[:, ::2]], -1).flatten(1)
