@@ -254,6 +254,20 @@ _WRITTEN = (
     ),
     Rule(
         (SGLANG,),
+        "it decodes this linear as it loads it, and only if it has no zero points",
+        lambda c: c.scheme.element == INT4 and c.scheme.zero_point and c.is_named("kv_b_proj"),
+        _CT,
+        hint="for it, add --keep '*.kv_b_proj'",
+    ),
+    Rule(
+        (SGLANG,),
+        "on AMD's cards it takes INT4 experts only with no zero points",
+        lambda c: c.is_expert and c.scheme.zero_point and c.deployment.card and c.deployment.card.gfx,
+        _CT,
+        harm=Harm.LACKS_FORMAT,
+    ),
+    Rule(
+        (SGLANG,),
         "it has room for only one static INT8 input scale in a fused layer",
         lambda c: c.is_int8 and c.scheme.is_static and fused_name(c.layer.name) != c.layer.name,
         _CT,

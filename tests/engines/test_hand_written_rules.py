@@ -25,6 +25,7 @@ from ckptconv.storage.headers import Tensor
 SCHEMES = {name: found.scheme_for(BF16) for name, found in FORMATS.items()} | {"float": None}
 SCHEMES |= {
     "asymmetric": SCHEMES["w8a8"]._replace(zero_point=True),
+    "awq": SCHEMES["int4"]._replace(zero_point=True),
     "w8a16": SCHEMES["w8a8"]._replace(activations="float"),
     "64x64": SCHEMES["fp8-block"]._replace(block=Block(64, 64)),
 }
@@ -75,6 +76,8 @@ def library(*fields, **more):
 BLOCK, CHANNEL, DYNAMIC = "fp8-block", "fp8-channel", "ascend-w8a8-dynamic"
 ROWS = [
     row("symmetric weights only", vllm(CT, "asymmetric"), format="w8a8"),
+    row("only if it has no zero points", sglang(CT, "awq", "self_attn.kv_b_proj"), format="int4"),
+    row("INT4 experts only with no zero points", sglang(CT, "awq", EXPERT, gpu="mi300x"), gpu="h100"),
     row("head only under compressed-tensors", vllm(Fp8, BLOCK, "lm_head"), dialect=CT),
     row("experts with stacked biases", vllm(Fp8, BLOCK, "biased.experts.down_proj", (2, 256, 256)), names=STACK),
     row("not their block scales", vllm(CT, BLOCK, QUERY, config=LLAMA4), dialect=Fp8),

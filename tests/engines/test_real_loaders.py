@@ -100,10 +100,10 @@ def test_every_rank_gets_the_weights_that_were_fitted_on_a_text(engine, work, tm
                 assert [answer["outcome"] for answer in answers] == ["loads"] * 2, (name, options, answers)
 
 
-@pytest.mark.parametrize("engine", EACH_ENGINE[:2])
+@pytest.mark.parametrize("engine", EACH_ENGINE[:1])  # SGLang repacks zero points with its compiled library
 def test_every_rank_gets_the_weights_of_a_repacked_awq_release(engine, work, tmp_path):
     with Judge(engine, "h100") as judge:
-        for name in ("LlamaForCausalLM", "Qwen3MoeForCausalLM"):
+        for name in ("LlamaForCausalLM", "DeepseekV3ForCausalLM"):
             model, (awq, out, floats) = (
                 tiny_models.cached(name, "four heads", work),
                 (tmp_path / f"{name}-{it}" for it in range(3)),

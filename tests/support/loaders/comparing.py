@@ -90,9 +90,11 @@ def _four_bit(module, leaf):
     elif packed.dtype == torch.uint8:
         codes = _E2M1_VALUES[_nibbles(packed)]
     else:
-        if packed.shape[-2] != scale.shape[-2]:  # SGLang holds its experts [in, out]
-            packed, scale = packed.mT, scale.mT
-        codes = _nibbles(packed) - 8
+        zeros = _beside(module, leaf, "_zero_point")
+        if packed.shape[-2] != scale.shape[-2]:  # some hold their experts [in, out]
+            packed, scale, zeros = packed.mT, scale.mT, None if zeros is None else zeros.mT
+        codes = _nibbles(packed)
+        codes -= 8 if zeros is None else _nibbles(zeros.mT).mT.repeat_interleave(codes.shape[-1] // scale.shape[-1], -1)
     values = codes * _floats(scale).repeat_interleave(codes.shape[-1] // scale.shape[-1], -1)
     for end, apply in (("_global_scale", torch.div), ("_scale_2", torch.mul)):
         if (overall := _beside(module, leaf, end)) is not None:  # of a fused matrix's, kernels get only one
