@@ -16,7 +16,6 @@ from ckptconv.schemes import F32, INT8, Element
 
 _UNIT_WEIGHTS = 16 << 20
 _UNIT_COST = 64 << 10
-_BAND_WEIGHTS = 1 << 18  # both stay in the cache
 
 
 class Change(NamedTuple):
@@ -68,30 +67,26 @@ def _runs(piece: Piece) -> Iterator[range]:
     return spans(range(piece.rows), max(_UNIT_WEIGHTS // piece.layer.cols, 1))
 
 
-def _bands(unit: _Unit) -> Iterator[tuple[list[list[Segment]], range, range]]:
-    sides = [segments_of([piece], 0, piece.rows) for piece in unit.sides]
-    shape = band_shape([it.matrix for side in sides for it in side], None, _BAND_WEIGHTS)
-    return ((sides, rows, cols) for rows, cols in tiles(unit.rows, unit.sides[0].layer.cols, shape))
-
-
 def _has_same_bytes(reader: BandReader, unit: _Unit) -> bool:
     first, second = (piece.layer for piece in unit.sides)
     if (first.scheme, first.element) != (second.scheme, second.element):
         return False
-    for sides, rows, cols in _bands(unit):
-        ours, theirs = (list(overlaps(side, rows)) for side in sides)
-        if [place for *_, place in ours] != [place for *_, place in theirs]:
-            return False
-        for (one, its_rows, _), (other, other_rows, _) in zip(ours, theirs, strict=True):
-            grids = reader.grid(one.matrix, its_rows, cols), reader.grid(other.matrix, other_rows, cols)
-            if first.scheme and not all(np.array_equal(*it) for it in zip(*grids, strict=True)):  # type: ignore[arg-type]
-                return False
-            if not _are_equal(
-                _stored(reader, one.matrix, its_rows, cols, "one"),
-                _stored(reader, other.matrix, other_rows, cols, "other"),
-            ):
-                return False
-    return True
+    ours, theirs = (list(overlaps(segments_of([it], 0, it.rows), unit.rows)) for it in unit.sides)
+    return [place for *_, place in ours] == [place for *_, place in theirs] and all(
+        _are_same_rows(reader, one.matrix, rows, other.matrix, other_rows.start - rows.start)
+        for (one, rows, _), (other, other_rows, _) in zip(ours, theirs, strict=True)
+    )
+
+
+def _are_same_rows(reader: BandReader, one: Matrix, span: range, other: Matrix, shift: int) -> bool:
+    def theirs(rows: range) -> range:
+        return range(rows.start + shift, rows.stop + shift)
+
+    grids = reader.grid(one, span, range(one.cols)), reader.grid(other, theirs(span), range(one.cols))
+    return all(np.array_equal(*it) for it in zip(*grids, strict=True)) and all(  # type: ignore[arg-type]
+        _are_equal(_stored(reader, one, rows, cols, "one"), _stored(reader, other, theirs(rows), cols, "other"))
+        for rows, cols in tiles(span, one.cols, band_shape([one, other], None, cpu.Cpu.band_elements))
+    )
 
 
 def _stored(reader: BandReader, matrix: Matrix, rows: range, cols: range, slot: str) -> HostArray:
@@ -109,8 +104,9 @@ def _are_equal(first: HostArray, second: HostArray) -> bool:
 
 
 def _sums(reader: BandReader, unit: _Unit) -> HostArray:
-    sums = np.zeros(3)
-    for sides, rows, cols in _bands(unit):
+    sums, sides = np.zeros(3), [segments_of([piece], 0, piece.rows) for piece in unit.sides]
+    shape = band_shape([it.matrix for side in sides for it in side], None, cpu.Cpu.band_elements)
+    for rows, cols in tiles(unit.rows, unit.sides[0].layer.cols, shape):
         first, second = (
             _values(reader, side, rows, cols, slot) for side, slot in zip(sides, ("one", "other"), strict=True)
         )

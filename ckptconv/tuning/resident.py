@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -19,14 +20,12 @@ from ckptconv.formats.dialect import Writer
 from ckptconv.formats.layer import Matrix
 from ckptconv.kernels import devices
 from ckptconv.kernels.cpu import Cpu
-from ckptconv.kernels.interface import DeviceArray, HostArray
+from ckptconv.kernels.interface import BITS, DeviceArray, HostArray
 from ckptconv.planning.plan import LayerJob
 from ckptconv.schemes import Element
 from ckptconv.storage.files import Buffer, Handle
 from ckptconv.storage.headers import Tensor
 from ckptconv.tensors.torch_types import TORCH_BITS, TORCH_DTYPES, describe
-
-_BANDS_IN_A_SHARE = 2
 
 
 class Resident:
@@ -37,6 +36,7 @@ class Resident:
     def __init__(self, label: str, tensor: torch.Tensor) -> None:
         self.label, self.size, self.tensor = label, tensor.nbytes, tensor
         self.data = tensor.view(-1).view(torch.int8)
+        self.on_host = self.data.numpy() if tensor.is_cpu else None  # NumPy slices several times faster
 
     def open(self) -> Handle:
         return self
@@ -69,18 +69,14 @@ class _InPlaceReader(BandReader):
 
     def _bits(self, matrix: Matrix, rows: range, cols: range, element: Element) -> DeviceArray:
         window, file = matrix.weight, matrix.weight.tensor.file
-        is_on_host = isinstance(self.device, Cpu)
-        is_near = isinstance(file, Resident) and (file.data.is_cpu if is_on_host else file.data.device == self._gpu())
-        if not is_near or window.transposed or len(cols) * element.itemsize != window.pitch:
-            return super()._bits(matrix, rows, cols, element)
-        assert isinstance(file, Resident)
-        run = file.data[window.start + rows.start * window.pitch :][: len(rows) * window.pitch]
-        bits = run.view(TORCH_BITS[element.itemsize]).view(len(rows), len(cols))
-        return bits.numpy() if is_on_host else bits
-
-    @staticmethod
-    def _gpu() -> torch.device:
-        return torch.device("cuda", torch.cuda.current_device())
+        if isinstance(file, Resident) and not window.transposed and len(cols) * element.itemsize == window.pitch:
+            run = slice(window.start + rows.start * window.pitch, window.start + rows.stop * window.pitch)
+            if isinstance(self.device, Cpu):
+                if file.on_host is not None:
+                    return file.on_host[run].view(BITS[element.itemsize]).reshape(len(rows), len(cols))
+            elif file.data.device == torch.device("cuda", torch.cuda.current_device()):
+                return file.data[run].view(TORCH_BITS[element.itemsize]).view(len(rows), len(cols))
+        return super()._bits(matrix, rows, cols, element)
 
 
 class _Outputs(TensorSink):
@@ -132,13 +128,15 @@ class Runner(ExitStack):
                 reader.files.confirm()
                 reader.files.close()
 
-        return Started(outputs, [self._workers[device].submit(run, step) for step in _shares(job)], device)
+        steps = [self._workers[device].submit(run, step) for step in _shares(job, self.threads)]
+        return Started(outputs, steps, device)
 
 
-def _shares(job: LayerJob) -> Iterator[Step]:
-    """Its steps, cut only between bands, since the rounding is chosen band by band."""
+def _shares(job: LayerJob, threads: int) -> Iterator[Step]:
+    """Its steps, cut for each thread but only between bands, since the rounding is chosen band by band."""
     for step in steps_of(job):
         target, segments = oriented(job, step.matrix)
         unit = target.scheme.unit if target.scheme and target.packing else target.block
         height, _ = band_shape([target, *(it.matrix for it in segments)], unit, Cpu.band_elements)
-        yield from (step._replace(span=span) for span in spans(step.span, _BANDS_IN_A_SHARE * height))
+        bands = math.ceil(len(step.span) / height / threads)
+        yield from (step._replace(span=span) for span in spans(step.span, bands * height))
