@@ -28,7 +28,9 @@ def llm_compressor(model, tokenizer, sequences, output, target, steps):
     recipe = [*([AWQModifier()] if "awq" in steps else []), GPTQModifier(config_groups={"all": scheme}, ignore=IGNORED)]
     dataset = Dataset.from_dict({"input_ids": sequences, "attention_mask": [[1] * len(it) for it in sequences]})
     sizes = {"num_calibration_samples": len(sequences), "max_seq_length": len(sequences[0])}
-    oneshot(model=model, processor=tokenizer, dataset=dataset, recipe=recipe, output_dir=output, **sizes)
+    # As in ckptconv, an expert gets the tokens that are routed to it. Giving each one all of them takes hours.
+    options = {"moe_calibrate_all_experts": False, **sizes}
+    oneshot(model=model, processor=tokenizer, dataset=dataset, recipe=recipe, output_dir=output, **options)
 
 
 def auto_round(model, tokenizer, sequences, output):
