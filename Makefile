@@ -44,8 +44,9 @@ $(ENGINES)/ready: tests/support/loaders/libraries.txt tests/support/loaders/engi
 demo: $(VENV)/demo
 	$(BIN)/python examples/demo.py
 
+# The workers already fill the cores, and torch's threads would spin while they wait for one.
 test: $(VENV)/dev
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 test-engines: $(VENV)/dev $(ENGINES)/ready
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup -m engines tests/engines
