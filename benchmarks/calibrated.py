@@ -17,7 +17,11 @@ TOKENS = 16384
 ONE_THREAD = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 PEER_SCRIPT = Path(__file__).with_name("calibrated_peers.py")
 PEERS = {
-    "int4": {"llm-compressor, GPTQ": "gptq", "llm-compressor, AWQ, GPTQ and MSE": "awq+gptq+mse"},
+    "int4": {
+        "llm-compressor, GPTQ with plain scales": "gptq+minmax",
+        "llm-compressor, GPTQ": "gptq",
+        "llm-compressor, AWQ, GPTQ and MSE": "awq+gptq+mse",
+    },
     "nvfp4a16": {"llm-compressor, GPTQ and MSE": "gptq+mse"},
 }
 COLUMNS = "format", "converter", "KL", "CPU s", "MB", "verify --against"

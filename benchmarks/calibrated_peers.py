@@ -12,6 +12,7 @@ from compressed_tensors.quantization import preset_name_to_scheme
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 GROUP = 32
+OBSERVERS = {"mse": "mse", "minmax": "memoryless_minmax"}  # by default, it searches with an importance matrix
 IGNORED = ["lm_head", r"re:.*\.(gate|router(\.layer)?)$"]
 
 
@@ -24,11 +25,12 @@ def llm_compressor(model, tokenizer, sequences, output, target, steps):
     torch.Tensor.pin_memory = lambda tensor: tensor  # its AWQ pins memory, which fails without a GPU
     scheme = preset_name_to_scheme({"int4": "W4A16", "nvfp4a16": "NVFP4A16"}[target], ["Linear"])
     changes = {"group_size": GROUP} if target == "int4" else {}
-    scheme.weights = scheme.weights.model_copy(update=changes | ({"observer": "mse"} if "mse" in steps else {}))
+    changes |= {"observer": OBSERVERS[step] for step in steps if step in OBSERVERS}
+    scheme.weights = scheme.weights.model_copy(update=changes)
     recipe = [*([AWQModifier()] if "awq" in steps else []), GPTQModifier(config_groups={"all": scheme}, ignore=IGNORED)]
     dataset = Dataset.from_dict({"input_ids": sequences, "attention_mask": [[1] * len(it) for it in sequences]})
     sizes = {"num_calibration_samples": len(sequences), "max_seq_length": len(sequences[0])}
-    # As in ckptconv, an expert gets the tokens that are routed to it. Giving each one all of them takes hours.
+    # As in ckptconv, an expert gets the tokens that are routed to it.
     options = {"moe_calibrate_all_experts": False, **sizes}
     oneshot(model=model, processor=tokenizer, dataset=dataset, recipe=recipe, output_dir=output, **options)
 
