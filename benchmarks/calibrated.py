@@ -29,7 +29,6 @@ COLUMNS = "format", "converter", "KL", "CPU s", "MB", "verify --against"
 
 def prepare(bench):
     """The options that give ckptconv the text, and its tokens. Half are quotations, and half Python's manual."""
-    bench.split_experts()
     bench.environment = ONE_THREAD
     text = bench.work / "samples.txt"
     text.write_text(fortunes("science")[:30000] + "\n".join(topics[name] for name in ("specialnames", "compound")))
