@@ -70,7 +70,8 @@ def gains(bench, options):
         report(bench, options, target, "ckptconv --text", bench.convert, target, *text)
     report(bench, options, "ascend-w4a8", "ckptconv --rotate", bench.convert, "ascend-w4a8", *text, "--rotate")
     if options.msmodelslim:
-        texts = AutoTokenizer.from_pretrained(bench.source).batch_decode(tokens)
+        some = tokens[:: len(tokens) // 4]  # its search for smoothing takes hours on all of them
+        texts = AutoTokenizer.from_pretrained(bench.source).batch_decode(some)
         recipe = {"dtype": "int4", "method": "ssz", "smooth": True, "scope": "per_token", "symmetric": "true"}
-        label = "msmodelslim, smoothing and SSZ"
+        label = f"msmodelslim, smoothing and SSZ, on {len(texts)} of {len(tokens)} sequences"
         report(bench, options, "ascend-w4a8", label, bench.modelslim, options.msmodelslim, texts, **recipe)
