@@ -7,6 +7,7 @@ below that of any quantized format.
 from __future__ import annotations
 
 import functools
+import os
 
 import torch
 
@@ -17,6 +18,9 @@ def _fastest_dtype(device: torch.device) -> torch.dtype:
         is_native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         is_native = torch.cpu._is_avx512_bf16_supported()
+        # oneDNN keeps a kernel for each shape, and every expert has its own number of tokens: by default, 1 GB of them.
+        for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY") if is_native else ():
+            os.environ.setdefault(cache, "32")
     return torch.bfloat16 if is_native else torch.float32
 
 
