@@ -25,7 +25,8 @@ def llm_compressor(model, tokenizer, sequences, output, target, steps):
     torch.Tensor.pin_memory = lambda tensor: tensor  # its AWQ pins memory, which fails without a GPU
     scheme = preset_name_to_scheme({"int4": "W4A16", "nvfp4a16": "NVFP4A16"}[target], ["Linear"])
     changes = {"group_size": GROUP} if target == "int4" else {}
-    changes |= {"observer": OBSERVERS[step] for step in steps if step in OBSERVERS}
+    if observer := OBSERVERS.get(steps[-1]):
+        changes["observer"] = observer
     scheme.weights = scheme.weights.model_copy(update=changes)
     recipe = [*([AWQModifier()] if "awq" in steps else []), GPTQModifier(config_groups={"all": scheme}, ignore=IGNORED)]
     dataset = Dataset.from_dict({"input_ids": sequences, "attention_mask": [[1] * len(it) for it in sequences]})
