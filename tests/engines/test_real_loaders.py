@@ -91,7 +91,10 @@ def test_every_rank_gets_the_weights_that_were_fitted_on_a_text(engine, work, tm
         judges = {card: stack.enter_context(Judge(engine, card)) for card in audit.CARDS[engine]}
         for name in ("LlamaForCausalLM", "DeepseekV3ForCausalLM"):
             source = shutil.copytree(tiny_models.cached(name, "four heads", work), tmp_path / name)
-            text = build.with_tokenizer(source, 1024)
+            # Norms near zero would leave the KL at rounding noise, and whether a fit wins would depend on the CPU.
+            build.rewrite(source, lambda it: [it[key].add_(1) for key in it if key.endswith("norm.weight")])
+            text = build.with_tokenizer(source, 128)
+            text.write_text(text.read_text() * 8)  # so that a fit carries over to the tokens that are held back
             for number, (card, options) in enumerate(FITTED_FOR_NPUS if engine == "vllm-ascend" else FITTED):
                 out, floats = tmp_path / f"{name}-{number}", tmp_path / f"{name}-{number}-bf16"
                 assert convert(source, out, text=text, engine=engine, gpu=card, tp=2, **options).rounding.fitted
