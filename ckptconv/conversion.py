@@ -46,6 +46,7 @@ def convert(
     ep: int | None = None,
     signed_scales: bool = False,
     input_scale: float | None = None,
+    kv_dtype: str | None = None,
     expert_grid: str | None = None,
     text: Location | None = None,
     max_tokens: int = DEFAULT_TOKENS,
@@ -74,7 +75,7 @@ def convert(
     started = time.perf_counter()
     stored = read_recipe(recipe) if recipe else Recipe()
     wanted = stored.extended(
-        to, keep, rules, dialect, block, experts, engine, gpu, tp, ep, signed_scales, input_scale, rotate
+        to, keep, rules, dialect, block, experts, engine, gpu, tp, ep, signed_scales, input_scale, rotate, kv_dtype
     )
     _check_choices(wanted, like, calibration, text, max_static_error)
     if text is None and max_tokens != DEFAULT_TOKENS:

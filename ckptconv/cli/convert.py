@@ -74,6 +74,9 @@ def convert(
     input_scale: Annotated[
         float | None, Option(metavar="X", help="Fix the input scales of nvfp4 or w4afp8, with no calibration.")
     ] = None,
+    kv_dtype: Annotated[
+        str | None, Option(metavar="bf16|fp8", help="Write scales for an FP8 KV cache, or drop the source's.")
+    ] = None,
     expert_grid: options.ExpertGrid = None,
     text: Annotated[
         str | None, Option(metavar="FILE", help="Sample text to fit the rounding on, and to measure input scales on.")

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Sequence
 
 from ckptconv.cli.text import count, say, table
+from ckptconv.engines.rank import Rank
 from ckptconv.errors import show_shape
 from ckptconv.inspection.api import Inspection, LayerInfo
-from ckptconv.inspection.rank import Rank
 from ckptconv.inspection.scale_stats import BINS_PER_OCTAVE, ScaleStats
 from ckptconv.model.folding import fold, natural
 from ckptconv.units import show_size

@@ -11,10 +11,11 @@ from ckptconv.checkpoint.bands import BandReader
 from ckptconv.checkpoint.opening import Checkpoint, examine, without_collection
 from ckptconv.checkpoint.workers import Workers, batches
 from ckptconv.engines.catalog import engine_named
+from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.kv_cache import KvCache, kv_cache, kv_dtype_name
+from ckptconv.engines.rank import Rank, rank_of
 from ckptconv.errors import Code, refusal
 from ckptconv.formats.layer import Layer
-from ckptconv.inspection.rank import Rank, rank_of
 from ckptconv.inspection.scale_stats import ScaleStats, scale_stats, thumbnail
 from ckptconv.model.config import CONFIG_NAME, ModelConfig
 from ckptconv.model.parallel import Parallel
@@ -117,7 +118,7 @@ def inspect(
         with without_collection():
             _add_layers(result, checkpoint, match)
             if parallel != Parallel() or room or engine:
-                result.rank = rank_of(checkpoint, parallel)
+                result.rank = rank_of(Deployment.of(checkpoint), setting[0], parallel)
         if scales:
             _add_scales(result, checkpoint, progress)
     if room and result.kv_cache.bytes_per_token:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ckptconv import limits
+from ckptconv.engines.kv_cache import kv_dtype_name
 from ckptconv.engines.serving import Serving
 from ckptconv.errors import CkptconvError, Code, refusal, unknown_name
 from ckptconv.formats.catalog import FORMATS, WRITERS, Format, format_name
@@ -33,6 +34,7 @@ _KEYS: dict[str, tuple[type, ...]] = {
     "signed_scales": (bool,),
     "input_scale": (int, float),
     "rotate": (bool,),
+    "kv_dtype": (str,),
     "keep": (list, str),
     "rules": (dict,),
 }
@@ -66,6 +68,7 @@ class Recipe(NamedTuple):
     signed_scales: bool = False
     input_scale: float | None = None
     rotate: bool = False
+    kv_dtype: str | None = None  # if none is given, the source's KV-cache scales are carried over where they can be
     float_rest: bool = False  # the planner's own choice: beside 4-bit experts, 8-bit linears are decoded
 
     @property
@@ -95,6 +98,7 @@ class Recipe(NamedTuple):
         signed_scales: bool = False,
         input_scale: float | None = None,
         rotate: bool = False,
+        kv_dtype: str | None = None,
     ) -> Recipe:
         """This recipe, overridden by options as they were typed."""
         kept = [Override(glob.strip(), None) for glob in ([keep] if isinstance(keep, str) else keep)]
@@ -108,6 +112,7 @@ class Recipe(NamedTuple):
             signed_scales=signed_scales or self.signed_scales,
             input_scale=self.input_scale if input_scale is None else _checked_input_scale(input_scale),
             rotate=rotate or self.rotate,
+            kv_dtype=self.kv_dtype if kv_dtype is None else kv_dtype_name(kv_dtype),
         ).for_serving(Serving.named(engine or self.engine, gpu or self.gpu, *sizes))
 
 

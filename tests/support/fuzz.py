@@ -146,9 +146,10 @@ def check(kind, data):
 
     from ckptconv.checkpoint.opening import examine
     from ckptconv.engines.catalog import VLLM
+    from ckptconv.engines.deployment import Deployment
     from ckptconv.engines.kv_cache import kv_cache
+    from ckptconv.engines.rank import rank_of
     from ckptconv.errors import CkptconvError, raise_if_any
-    from ckptconv.inspection.rank import rank_of
     from ckptconv.model.parallel import Parallel
     from ckptconv.planning.planner import Request, make_plan
     from ckptconv.planning.recipe import Recipe, parse_recipe
@@ -175,7 +176,7 @@ def check(kind, data):
         recipe = parse_recipe(data, "recipe") if kind == "recipe" else Recipe("w8a8")
         checkpoint = examine(Folder("fuzz", files))
         kv_cache(checkpoint.config, VLLM, "fp8", 2)
-        rank_of(checkpoint, Parallel(2, 1))
+        rank_of(Deployment.of(checkpoint), VLLM, Parallel(2, 1))
         for fault in check_structure(checkpoint):
             assert fault.hint
         raise_if_any(checkpoint.faults + checkpoint.obstacles)

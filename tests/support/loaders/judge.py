@@ -53,6 +53,10 @@ class Judge:
     def trace(self, folder, source, tp=1):
         return self._ask(source, tp, False, action="trace", folder=str(folder))
 
+    def measure(self, folder, gauge, tp=1, ep=False, flags=None):
+        """What `measure(load, model)` in the module `loaders.<gauge>` gives, once the last rank is filled."""
+        return self._ask(folder, tp, ep, action="measure", folder=str(folder), gauge=gauge, flags=flags or {})
+
     def architectures(self):
         return self._ask(None, 1, False, action="architectures")
 

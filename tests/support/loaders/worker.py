@@ -53,6 +53,11 @@ class Rank:
         with load.scope(), spy.watching():
             return spy.report(self._filled(load))
 
+    def measure(self, folder, gauge, flags):
+        load = self._engine.Load(folder, self._place, flags)
+        with load.scope():
+            return importlib.import_module(f"loaders.{gauge}").measure(load, self._filled(load))
+
     def check(self, folder, source, flags, floats, limit=None):
         """Whether it `loads`, `refuses` or `misreads` it. `floats` are built unquantized whatever the config says."""
         shared = tuple((flag, value) for flag, value in flags.items() if flag != "quantization")
