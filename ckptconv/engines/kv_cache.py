@@ -28,6 +28,20 @@ class KvCache:
     not_modelled: str | None = None  # why there is no figure
     tokens: int | None = None  # that fit in the memory given
 
+    def bytes_for(self, context: int) -> int | None:
+        """What one sequence of that many tokens holds on one rank."""
+        return None if self.bytes_per_token is None else self.bytes_per_token * context
+
+    def tokens_in(self, room: int, context: int) -> int | None:
+        """How many tokens fit in `room` bytes, as sequences of `context` tokens."""
+        each = self.bytes_for(context)
+        return max(room, 0) * context // each if each else None
+
+    def summary(self) -> str:
+        if self.bytes_per_token is None:
+            return f"not modelled: {self.not_modelled}"
+        return f"{self.bytes_per_token:,} bytes a token on each rank"
+
 
 def kv_dtype_name(typed: str) -> str:
     name = {"bfloat16": "bf16", "fp8_e4m3": "fp8"}.get(word(typed), word(typed))
