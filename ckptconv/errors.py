@@ -92,6 +92,8 @@ class Code(StrEnum):
     SPLIT_REFINES_BLOCK = "split-refines-block"
     KV_DTYPE = "kv-dtype"
     KV_REPLICATED = "kv-replicated"
+    NO_ROOM = "no-room"
+    LITTLE_ROOM = "little-room"
 
     # Why a command could not run.
     BAD_LAYOUT = "bad-layout"

@@ -116,6 +116,8 @@ MEANINGS = {
     Code.SPLIT_REFINES_BLOCK: Meaning(WARNING, "The same, where the engine copes, at a cost in speed."),
     Code.KV_DTYPE: Meaning(ERROR, "The engine cannot keep this model's KV cache in that type on that GPU."),
     Code.KV_REPLICATED: Meaning(INFO, "There are fewer KV heads than ranks, so ranks hold copies."),
+    Code.NO_ROOM: Meaning(ERROR, "The weights do not fit the ranks that were named, or else a machine of eight."),
+    Code.LITTLE_ROOM: Meaning(WARNING, "They leave under 15% of a rank's memory, or need more than one rank."),
 }
 
 
