@@ -13,8 +13,9 @@ from benchmarks.peers import PRESETS, peer_command
 from benchmarks.real_model import CALIBRATION_TOKENS, FORTUNES, LICENCE, MODEL, Bench, fortunes
 from benchmarks.timing import Timing, ckptconv, heading, python, row, timed
 from ckptconv import evaluate, iter_tensors
+from ckptconv.formats.catalog import FORMATS
 
-SECTIONS = ("weights", "quality", "speed", "calibrated", "gains")
+SECTIONS = ("weights", "quality", "formats", "speed", "calibrated", "gains")
 SCORED_TOKENS, SEQUENCE_TOKENS = 1024, 512
 FORWARD = """
 import sys, torch, transformers
@@ -77,6 +78,16 @@ def quality(bench):
             row(target, label, static_share(bench.output), paths[0].name, *cells)
 
 
+def formats(bench):
+    """The figures that `plan` shows. Static formats get their input scales from the text, and nothing is fitted."""
+    bench.calibrate()
+    heading(f"Each format by default, on {SCORED_TOKENS} tokens of each of two texts", "format", "KL")
+    for name, format in FORMATS.items():
+        if name != "w4afp8":  # it is only for experts
+            bench.convert(name, *(("--calibration", bench.calibration) if format.scheme.is_static else ()))
+            row(name, f"{bench.kl(tokens=SCORED_TOKENS):.4f}")
+
+
 def sequences(bench):
     """The calibration text, cut to as many tokens as `calibrate` reads."""
     tokenizer = AutoTokenizer.from_pretrained(bench.source)
@@ -136,6 +147,8 @@ def main():
             weights(bench, arguments.llm_compressor)
         if "quality" in arguments.only:
             quality(bench)
+        if "formats" in arguments.only:
+            formats(bench)
         if "speed" in arguments.only:
             speed(bench, arguments.msmodelslim)
         if "calibrated" in arguments.only:

@@ -61,12 +61,12 @@ class Bench:
         convert(original, self.source, "bf16", experts="split")
         shutil.rmtree(original)
 
-    def kl(self, output=None):
+    def kl(self, output=None, tokens=SCORED_TOKENS):
         """On two texts that nothing was tuned or calibrated on."""
         literature = self.work / "literature.txt"
         literature.write_text(fortunes("literature"))
         texts = literature, LICENCE
-        scores = [evaluate(output or self.output, self.source, text, max_tokens=SCORED_TOKENS) for text in texts]
+        scores = [evaluate(output or self.output, self.source, text, max_tokens=tokens) for text in texts]
         return sum(score.kl for score in scores) / len(scores)
 
     def calibrate(self):

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from ckptconv.advice.api import plan
     from ckptconv.calibration.calibrate import calibrate
     from ckptconv.calibration.evaluate import evaluate
     from ckptconv.conversion import convert
@@ -33,6 +34,7 @@ __all__ = [
     "fused_experts",
     "inspect",
     "iter_tensors",
+    "plan",
     "quantize",
     "quantize_stream",
     "verify",
@@ -50,6 +52,7 @@ _HOMES = {
     "fused_experts": "tensors.fused",
     "inspect": "inspection.api",
     "iter_tensors": "tensors.loading",
+    "plan": "advice.api",
     "quantize": "tensors.quantizing",
     "quantize_stream": "tuning.stream",
     "verify": "verification.api",

@@ -20,6 +20,15 @@ def parse_size(size: int | str) -> int:
     return count
 
 
+def parse_tokens(tokens: int | str) -> int:
+    """A count from `32768`, `32,768` or `32k`, where k is 1,024, as in the names of models."""
+    match = re.fullmatch(r"(\d{1,9}|\d{1,3}(?:[,_]\d{3}){1,2}) *([KM])?", str(tokens).strip().upper(), re.ASCII)
+    count = int(re.sub("[,_]", "", match[1])) * 1024 ** _PREFIXES.index(match[2] or "") if match else 0
+    if count < 1:
+        raise refusal(Code.BAD_OPTION, tokens, f"{tokens!r} is not a number of tokens", "write it like 32768 or 32k")
+    return count
+
+
 def show_size(count: float) -> str:
     power = next((power for power in range(4) if count < 999.5 * 1000**power), 4)
     return f"{count / 1000**power:.3g} {_PREFIXES[power]}B"

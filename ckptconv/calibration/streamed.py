@@ -170,6 +170,12 @@ class StreamedModel:
     def read(self, jobs: list[Job]) -> list[torch.Tensor]:
         return [tensor for _, tensor in load(jobs, self.device_name)]
 
+    def weight_of(self, pieces: Sequence[Piece]) -> torch.Tensor:
+        """Those stored matrices in float32, one below the other."""
+        layer = Layer(pieces[0].name, NO_PARTS, (sum(piece.rows for piece in pieces), pieces[0].layer.cols))
+        arranged = layouts.Arranged(layer, smoothed(tuple(pieces), self._factors), layer.name)
+        return self.read([float_job(arranged, F32)])[0]
+
     def _set(self, name: str, tensor: torch.Tensor) -> None:
         owner, _, leaf = name.rpartition(".")
         setattr(self.model.get_submodule(owner), leaf, tensor)
@@ -230,16 +236,13 @@ class StreamedModel:
                 for key, values in self._last_expert.items()
                 if key[1] == expert and key[0].rpartition(".")[0] == name.rpartition(".")[0]
             }
-            arranged = layouts.Arranged(
-                Layer(name, NO_PARTS, tuple(weight.shape)), smoothed(pieces, self._factors), name
-            )
-            self._last_expert[name, expert] = self.read([float_job(arranged, F32)])[0]
+            self._last_expert[name, expert] = self.weight_of(pieces)
         return pieces, self._last_expert[name, expert]
 
     @contextmanager
-    def intercepting(self, linear: Linear) -> Iterator[None]:
+    def intercepting(self, linear: Linear, *, with_gradients: bool = False) -> Iterator[None]:
         """Within this, every stored linear goes through `linear`."""
-        with torch.no_grad(), _Interception(self._watched, linear):
+        with torch.set_grad_enabled(with_gradients), _Interception(self._watched, linear):
             yield
 
     @contextmanager

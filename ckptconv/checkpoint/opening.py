@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import gc
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from types import MappingProxyType
 from typing import NamedTuple
 
 from ckptconv.checkpoint.pairing import pair
@@ -18,7 +19,7 @@ from ckptconv.formats.layer import FrozenParts, Layer, Piece
 from ckptconv.formats.modelslim import MTP_ROTATION, ROTATION_FILE
 from ckptconv.formats.rounding_record import ROTATION_RECORD
 from ckptconv.model.config import DRAFT_KEYS, PARAMS_NAME, ModelConfig
-from ckptconv.model.groups import decoder_layer, same_expert
+from ckptconv.model.groups import DecoderLayer, decoder_layer, expert_of, same_expert
 from ckptconv.model.mistral import config_in
 from ckptconv.model.roles import Role, role_of
 from ckptconv.schemes import BF16, FLOATS, Element
@@ -38,6 +39,24 @@ class Merged(NamedTuple):
     is_untied: bool  # it took the head and the embedding apart
 
 
+class Outline(NamedTuple):
+    """What was left out of a checkpoint, so that drafts of it are quick."""
+
+    experts: int = 1  # how many routed experts each one that is left stands for
+    layers: Mapping[DecoderLayer | None, int] = MappingProxyType({})  # likewise
+    has_values: bool = True  # if not, a draft must choose without a look at the weights
+
+    def layers_like(self, name: str) -> int:
+        return self.layers.get(decoder_layer(name), 1) if self.layers else 1
+
+    def copies_of(self, module: str) -> int:
+        expert = expert_of(module) if self.experts > 1 else None
+        return self.layers_like(module) * (self.experts if expert and expert.number is not None else 1)
+
+
+_WHOLE = Outline()
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Folder
@@ -50,6 +69,7 @@ class Checkpoint:
     faults: list[Fault]  # what is damaged
     obstacles: list[Fault]  # what is sound in its own engine, but cannot be converted exactly
     merged: Merged | None = None
+    outline: Outline = _WHOLE
 
     @property
     def tensors(self) -> dict[str, Tensor]:

@@ -66,8 +66,8 @@ def convert(
     experts: Annotated[str | None, Option(metavar="split|stacked", help="The layout of routed experts.")] = None,
     engine: options.Engine = None,
     gpu: options.Gpu = None,
-    tp: Annotated[int | None, Option(metavar="N", help="Tensor-parallel ranks that it must split among.")] = None,
-    ep: Annotated[int | None, Option(metavar="N", help="Groups that the ranks form for routed experts.")] = None,
+    tp: options.Tp = None,
+    ep: options.Ep = None,
     signed_scales: Annotated[
         bool, Option("--signed-scales", help="Let int4 use negative scales too, for a smaller error.")
     ] = False,

@@ -2,9 +2,10 @@
 
 from typing import Annotated
 
+import typer
 from typer import Option
 
-from ckptconv.cli import options
+from ckptconv.cli import FOUND_FAULT, options
 from ckptconv.cli.boundary import progress_bar, reporting
 from ckptconv.cli.text import print_json, say
 
@@ -15,23 +16,22 @@ def inspect(
     match: Annotated[str | None, Option(metavar="GLOB", help="Show only these layers, one by one.")] = None,
     html: Annotated[str | None, Option(metavar="FILE", help="Also write a page with a heatmap of the scales.")] = None,
     engine: options.Engine = None,
-    tp: options.Tp = 1,
-    ep: options.Ep = 1,
+    gpu: options.Gpu = None,
+    tp: options.Tp = None,
+    ep: options.Ep = None,
     kv_dtype: options.KvDtype = "bf16",
-    memory: Annotated[
-        str | None, Option(metavar="SIZE", help="One rank's memory, to count the tokens that fit.")
-    ] = None,
+    memory: options.Memory = None,
     expert_grid: options.ExpertGrid = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Show a checkpoint's formats, scales and memory needs.
 
-    SRC may also be a lone config.json.
+    SRC may also be a lone config.json. With --gpu or --memory, it exits 1 if the weights do not fit.
 
     \b
     Examples:
       ckptconv inspect model/ --scales --match '*.down_proj'
-      ckptconv inspect model/ --tp 8 --ep 8 --kv-dtype fp8 --memory 141GB
+      ckptconv inspect model/ --tp 8 --ep 8 --kv-dtype fp8 --gpu h200
     """
     with reporting(as_json=as_json):
         from ckptconv.cli.inspect_view import show
@@ -46,6 +46,7 @@ def inspect(
                 scales=scales or bool(html),
                 match=match,
                 engine=engine,
+                gpu=gpu,
                 tp=tp,
                 ep=ep,
                 kv_dtype=kv_dtype,
@@ -59,7 +60,9 @@ def inspect(
             write_report(html, page(result))
         if as_json:
             print_json(result)
-            return
-        show(result, scales=scales, one_by_one=match is not None)
-        if html:
-            say(html, "Wrote", "bold green")
+        else:
+            show(result, scales=scales, one_by_one=match is not None)
+            if html:
+                say(html, "Wrote", "bold green")
+    if result.fits is False:
+        raise typer.Exit(FOUND_FAULT)

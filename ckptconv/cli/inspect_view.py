@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ckptconv.cli.text import count, say, table
 from ckptconv.engines.rank import Rank
+from ckptconv.engines.room import resident_bytes
 from ckptconv.errors import show_shape
 from ckptconv.inspection.api import Inspection, LayerInfo
 from ckptconv.inspection.scale_stats import BINS_PER_OCTAVE, ScaleStats
@@ -30,12 +31,13 @@ def facts(result: Inspection) -> list[tuple[str, str]]:
     if result.rotation:
         lines["Rotation"] = f"{result.rotation}: these are not the original weights"
     cache = result.kv_cache
-    if cache.bytes_per_token is None:
-        lines["KV cache"] = f"not modelled: {cache.not_modelled}"
-    else:
-        setting = f"{cache.attention}, {cache.dtype}, {cache.engine}"
-        lines["KV cache"] = f"{cache.bytes_per_token:,} bytes a token on each rank ({setting})"
-    if cache.tokens is not None:
+    lines["KV cache"] = cache.summary()
+    if not cache.not_modelled:
+        lines["KV cache"] += f" ({cache.attention}, {cache.dtype}, {cache.engine})"
+    if result.fits is False and result.rank and result.memory:
+        sizes = f"the weights take {show_size(resident_bytes(result.rank))} of a rank's {show_size(result.memory)}"
+        lines["Fits"] = f"no: {sizes}; `ckptconv plan` says what would"
+    elif cache.tokens is not None:
         beside = "beside the weights" if result.rank else "if the weights took no room"
         lines["Fits"] = f"{cache.tokens:,} tokens {beside}, before activations"
     return list(lines.items())

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ckptconv import __version__
-from ckptconv.cli import calibrate, convert, diff, inspect, verify
+from ckptconv.cli import calibrate, convert, diff, inspect, plan, verify
 from ckptconv.cli.boundary import guarded
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 COMMANDS: dict[str, Callable[..., None]] = {
+    "plan": plan.plan,
     "fp8-to-bf16": convert.fp8_to_bf16,
     "convert": convert.convert,
     "inspect": inspect.inspect,
@@ -43,10 +44,11 @@ def _root(
 ) -> None:
     """Convert, inspect and verify LLM safetensors checkpoints.
 
-    Exit 0: done. Exit 1: verify or eval found a fault, or diff a difference.
+    Exit 0: done. Exit 1: the answer is no: a fault, a difference, or nothing fits.
     Exit 2: could not run.
 
     \b
-    Example:
+    Examples:
+      ckptconv plan model/ --gpu h100 --cards 8
       ckptconv fp8-to-bf16 model/ out/
     """

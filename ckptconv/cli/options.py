@@ -48,8 +48,9 @@ Gpu = Annotated[
     str | None,
     Option(metavar="NAME", help="A card (h100, mi355x, 910b) or an architecture (sm_90).", autocompletion=card_names),
 ]
-Tp = Annotated[int, Option(metavar="N", help="Tensor-parallel ranks.")]
-Ep = Annotated[int, Option(metavar="N", help="Groups that the ranks form for routed experts.")]
+Tp = Annotated[int | None, Option(metavar="N", help="Tensor-parallel ranks.")]
+Ep = Annotated[int | None, Option(metavar="N", help="Groups that the ranks form for routed experts.")]
+Memory = Annotated[str | None, Option(metavar="SIZE", help="The memory of one card, if it is not the usual.")]
 KvDtype = Annotated[str, Option(metavar="bf16|fp8", help="The KV cache's type.")]
 Text = Annotated[str, Option(metavar="FILE", help="Sample text: plain, or JSON Lines with `text` or `messages`.")]
 MaxTokens = Annotated[int, Option(metavar="N", help="Use at most this many tokens of the text.")]

@@ -21,8 +21,9 @@ class Serving(NamedTuple):
     parallel: Parallel = Parallel()
 
     @classmethod
-    def named(cls, engine: str | None, gpu: str | None, tp: int = 1, ep: int = 1) -> Serving:
-        parallel, card = Parallel.checked(tp, ep), card_named(gpu) if gpu else None
+    def named(cls, engine: str | None, gpu: str | None, tp: int | None = None, ep: int | None = None) -> Serving:
+        parallel = Parallel.checked(1 if tp is None else tp, 1 if ep is None else ep)
+        card = card_named(gpu) if gpu else None
         return cls(engine_named(engine, card) if engine else None, card, parallel)
 
     @property

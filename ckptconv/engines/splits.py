@@ -50,7 +50,7 @@ def _nearest_layout(deployment: Deployment, engine: Engine, parallel: Parallel) 
 
 
 def _faults(deployment: Deployment, engine: Engine, parallel: Parallel) -> Iterator[Fault]:
-    for text in _uneven_counts(deployment.config, engine, parallel):
+    for text in uneven_counts(deployment.config, engine, parallel):
         yield Fault(Code.ENGINE_PARALLEL, "config.json", f"{engine} cannot split it: {text}", "")
     groups = deployment.config.mamba_groups
     if engine is SGLANG and groups and groups % parallel.tp and _may_quantize_mamba(deployment, engine):
@@ -68,7 +68,7 @@ def _may_quantize_mamba(deployment: Deployment, engine: Engine) -> bool:
     return any(layer.scheme for layer in deployment.layers) and not all(case.is_always_float for case in inputs)
 
 
-def _uneven_counts(config: ModelConfig, engine: Engine, parallel: Parallel) -> Iterator[str]:
+def uneven_counts(config: ModelConfig, engine: Engine, parallel: Parallel) -> Iterator[str]:
     tp, ep = parallel.tp, parallel.ep
     heads, kv_heads, experts = config.heads, config.kv_heads, config.expert_count
     if heads and heads % tp:

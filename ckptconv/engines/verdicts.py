@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ckptconv.engines.cards import Card
 from ckptconv.engines.case import Case
 from ckptconv.engines.catalog import TRANSFORMERS, Engine, stored_as
 from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.rules import RULES, Harm, Planned, Rule, Scope
 from ckptconv.errors import Code
+from ckptconv.formats.dialect import Dialect
 from ckptconv.formats.layer import Layer
-from ckptconv.schemes import E4M3, FP4, INT4, INT8
+from ckptconv.model.config import ModelConfig
+from ckptconv.schemes import E4M3, FP4, INT4, INT8, Scheme
 
 _OUTCOMES = {Code.ENGINE_CAVEAT: "may not load", Code.ENGINE_FALLBACK: "is slow on"}
 TRY_IT = "try it before you deploy"
@@ -92,27 +95,39 @@ def _rules_of(engine: Engine, deployment: Deployment) -> list[Rule]:
     ]
 
 
-def _first_broken(case: Case, rules: list[Rule]) -> Rule | None:
-    """The table's, or else one made from the engine's row in the catalog."""
-    engine, dialect, card = case.engine, case.deployment.dialect, case.deployment.card
+def _lacking(engine: Engine, reason: str, code: Code = Code.ENGINE_FORMAT, hint: str | None = None) -> Rule:
+    return Rule((engine,), reason, bool, code=code, hint=hint, harm=Harm.LACKS_FORMAT)
 
-    def lacking(reason: str, code: Code = Code.ENGINE_FORMAT, hint: str | None = None) -> Rule:
-        return Rule((engine,), reason, bool, code=code, hint=hint, harm=Harm.LACKS_FORMAT)
 
-    stored = stored_as(case.scheme, dialect)
+def lack_of(
+    engine: Engine, card: Card | None, scheme: Scheme, dialect: type[Dialect], config: ModelConfig
+) -> Rule | None:
+    """A rule made from the engine's row in the catalog, if that does not have this scheme on this card."""
+    stored = stored_as(scheme, dialect)
     support = engine.loads.get(stored)
     is_unread = stored in engine.unread or dialect in engine.unread_dialects
-    if support is None and (is_unread or case.config.family.name in engine.unread_families):
-        return lacking("its code for this format was not read", Code.ENGINE_CAVEAT, TRY_IT)
-    if support is None or case.scheme.element not in (E4M3, INT8, FP4, INT4):
-        return lacking(f"it has no such format in the {dialect.name} dialect")
-    if card and card.level < support.lowest_for(card):
-        return lacking(f"that needs {card.generation(support.lowest_for(card))} or later, which {card.name} is not")
+    if support is None and (is_unread or config.family.name in engine.unread_families):
+        return _lacking(engine, "its code for this format was not read", Code.ENGINE_CAVEAT, TRY_IT)
+    if support is None or scheme.element not in (E4M3, INT8, FP4, INT4):
+        return _lacking(engine, f"it has no such format in the {dialect.name} dialect")
+    if card and card.level < (lowest := support.lowest_for(card)):
+        return _lacking(engine, f"that needs {card.generation(lowest)} or later, which {card.name} is not")
     if card and (card.sm or 0) > support.highest_nvidia:
-        return lacking(f"that needs a GPU before Blackwell, which {card.name} is not")
+        return _lacking(engine, f"that needs a GPU before Blackwell, which {card.name} is not")
+    return None
+
+
+def _first_broken(case: Case, rules: list[Rule]) -> Rule | None:
+    engine, dialect, card = case.engine, case.deployment.dialect, case.deployment.card
+    if lack := lack_of(engine, card, case.scheme, dialect, case.config):
+        return lack
     if rule := next((rule for rule in rules if rule.applies(case)), None):
         return rule
-    if card and card.level < support.native and case.scheme.activations != "float":
+    if (
+        card
+        and card.level < engine.loads[stored_as(case.scheme, dialect)].native
+        and case.scheme.activations != "float"
+    ):
         reason = f"on {card.name} its activations stay unquantized, which saves memory but not time"
-        return lacking(reason, Code.ENGINE_FALLBACK)
+        return _lacking(engine, reason, Code.ENGINE_FALLBACK)
     return None

@@ -14,19 +14,18 @@ from ckptconv.engines.catalog import engine_named
 from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.kv_cache import KvCache, kv_cache, kv_dtype_name
 from ckptconv.engines.rank import Rank, rank_of
+from ckptconv.engines.room import memory_of, resident_bytes, usual_context
+from ckptconv.engines.serving import Serving
 from ckptconv.errors import Code, refusal
 from ckptconv.formats.layer import Layer
 from ckptconv.inspection.scale_stats import ScaleStats, scale_stats, thumbnail
 from ckptconv.model.config import CONFIG_NAME, ModelConfig
-from ckptconv.model.parallel import Parallel
 from ckptconv.storage.computed import stored_bytes
 from ckptconv.storage.file_kinds import DCP_SUFFIX, INDEX_SUFFIX, PICKLES, SUFFIX
 from ckptconv.storage.files import Location, open_folder
-from ckptconv.units import parse_size
 
 _CODE_BUDGET = 1 << 30  # codes read in all: a sample of a large model, and every code of a small one
 _FEWEST_CODES, _MOST_CODES = 1 << 14, 1 << 21  # of one layer
-_LEAST_MEMORY = 100_000
 _WORST_GRIDS = 6
 _CLAIM_KEYS = (
     "quant_method",
@@ -76,6 +75,8 @@ class Inspection:
     formats: list[FormatTotal] = field(default_factory=list)
     layers: list[LayerInfo] = field(default_factory=list)  # every matrix; norms and biases count in the totals only
     rank: Rank | None = None
+    memory: int | None = None  # of that rank, if it is known
+    fits: bool | None = None  # whether its weights leave any room there
     worst_grids: dict[str, list[list[float]]] = field(default_factory=dict)  # thumbnails of the most uneven scales
     faults: list[dict[str, str]] = field(default_factory=list)
 
@@ -86,8 +87,9 @@ def inspect(
     scales: bool = False,
     match: str | None = None,
     engine: str | None = None,
-    tp: int = 1,
-    ep: int = 1,
+    gpu: str | None = None,
+    tp: int | None = None,
+    ep: int | None = None,
     kv_dtype: str = "bf16",
     memory: int | str | None = None,
     expert_grid: str | None = None,
@@ -96,12 +98,11 @@ def inspect(
     """Describe a checkpoint from its headers, or a lone `config.json` as far as that goes.
 
     `scales` also reads every scale and a sample of the codes; `match` is a glob that narrows `layers`. `tp` and `ep`
-    add what one rank holds, and `memory`, one rank's, how many tokens of KV cache fit beside that.
+    add what one rank holds. With a `gpu` or its `memory`, it says how many tokens of KV cache fit beside that.
     """
-    parallel, room = Parallel.checked(tp, ep), None if memory is None else parse_size(memory)
-    setting = engine_named(engine), kv_dtype_name(kv_dtype), tp
-    if room is not None and room < _LEAST_MEMORY:
-        raise refusal(Code.BAD_OPTION, "--memory", f"--memory {memory} is {room:,} bytes", "give a unit, like 80GB")
+    serving = Serving.named(engine, gpu, tp, ep)
+    server, room = serving.engine or engine_named(None, serving.card), memory_of(serving.card, memory)
+    setting = server, kv_dtype_name(kv_dtype), serving.parallel.tp
     folder = open_folder(source)
     has_weights = any(name.endswith((SUFFIX, INDEX_SUFFIX, DCP_SUFFIX, *PICKLES)) for name in folder.files)
     if (folder.only or "").lower().endswith(".json") or (
@@ -117,14 +118,14 @@ def inspect(
         result = Inspection(folder.location, config.model_type or None, claims, kv_cache(config, *setting))
         with without_collection():
             _add_layers(result, checkpoint, match)
-            if parallel != Parallel() or room or engine:
-                result.rank = rank_of(Deployment.of(checkpoint), setting[0], parallel)
+            if serving.is_named or room:
+                result.rank = rank_of(Deployment.of(checkpoint, serving.card), server, serving.parallel)
         if scales:
             _add_scales(result, checkpoint, progress)
-    if room and result.kv_cache.bytes_per_token:
-        result.kv_cache.tokens = (
-            max(room - (result.rank.weight_bytes if result.rank else 0), 0) // result.kv_cache.bytes_per_token
-        )
+    if room:
+        left = room - (resident_bytes(result.rank) if result.rank else 0)
+        result.memory, result.fits = room, left > 0 if result.rank else None
+        result.kv_cache.tokens = result.kv_cache.tokens_in(max(left, 0), usual_context(config))
     return result
 
 

@@ -206,7 +206,7 @@ class _Decider:
                 choices[name] = _Choice(None, Reason.MAY_BE_FUSED.told(leaf=leaf))
 
     def _weights(self, names: Iterable[str]) -> int:
-        return sum(math.prod(self._source.layers[name].shape) for name in names)
+        return sum(math.prod(self._source.layers[name].shape) * self._source.outline.copies_of(name) for name in names)
 
     def _check_mostly_known(self, choices: dict[str, _Choice]) -> None:
         source = self._source

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import NamedTuple
 
+from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.formats.calibration_file import Factors
 from ckptconv.formats.dialect import Dialect, InputScale
-from ckptconv.planning.plan import Job, Outcome
+from ckptconv.model.groups import scheme_group
+from ckptconv.planning.plan import Job, LayerJob, Outcome
 from ckptconv.schemes import Element, Scheme
 from ckptconv.storage.files import File
 from ckptconv.storage.jsonfile import Json
@@ -75,6 +78,15 @@ class Draft:
     documents: dict[str, Json] = field(default_factory=dict)
     copies: dict[str, File] = field(default_factory=dict)  # beyond the source's own side files
     notes: list[str] = field(default_factory=list)
+
+    def sizes(self, source: Checkpoint) -> Counter[str]:
+        """The bytes that are written for each of the source's scheme groups, and under "" for all else."""
+        layers, sizes = {layer.weight.name: name for name, layer in source.layers.items()}, Counter[str]()
+        for job in self.jobs:
+            origin = job.pieces[0].layer.name if isinstance(job, LayerJob) else layers.get(job.source.name, "")
+            copies = source.outline.copies_of(job.weight.name.rpartition(".")[0])
+            sizes[scheme_group(origin)] += copies * sum(tensor.nbytes for tensor in job.outputs)
+        return sizes
 
     def record(self, layer: str, source_format: str, decision: Decision) -> None:
         self.outcomes.append(Outcome(layer, source_format, decision.format, decision.why.text))

@@ -76,7 +76,7 @@ def _outcome(engine: Engine, verdicts: list[Verdict]) -> EngineOutcome:
 def judged(source: Checkpoint, draft: Draft, serving: Serving) -> Judged:
     if not (serving.is_named or source.config.architectures):  # without which nothing loads it
         return Judged(draft, {}, [])
-    deployment = _deployment_of(source, draft, serving)
+    deployment = deployment_of(source, draft, serving)
     verdicts = {engine: serving.verdicts(deployment, engine) for engine in serving.engines_for(draft.dialect)}
     servers = [engine for engine in verdicts if engine.is_server and deployment.architecture(engine)]
     named = list(verdicts)[:1] if serving.is_named else []
@@ -88,10 +88,10 @@ def best_draft(
 ) -> Judged:
     """The usual dialect and layout, unless the engines do better with others that the recipe allows."""
     best = _best_dialect(source, recipe, calibrated, expert_grid)
-    obstacle = _obstacle(best, recipe)
+    obstacle = obstacle_to(best, recipe)
     if obstacle and any(why.reason is Reason.REST_OF_MOE for why in best.draft.whys) and source.is_quantized:
         decoded = _best_dialect(source, recipe._replace(float_rest=True), calibrated, expert_grid)
-        if not _obstacle(decoded, recipe):
+        if not obstacle_to(decoded, recipe):
             decoded.draft.notes.append(f"They could not keep their 8 bits, because {obstacle.message}.")
             return decoded
     return best
@@ -139,7 +139,7 @@ def _mendable(verdicts: list[Verdict]) -> list[Verdict]:
 
 
 def require_loading(source: Checkpoint, found: Judged, recipe: Recipe) -> None:
-    verdict = _obstacle(found, recipe)
+    verdict = obstacle_to(found, recipe)
     if verdict is None:
         return
     ways_out = []
@@ -153,7 +153,7 @@ def require_loading(source: Checkpoint, found: Judged, recipe: Recipe) -> None:
     raise refusal(verdict.code, verdict.subject, verdict.message, hint)
 
 
-def _obstacle(found: Judged, recipe: Recipe) -> Verdict | None:
+def obstacle_to(found: Judged, recipe: Recipe) -> Verdict | None:
     """If nothing says where it is served, a format that an engine simply lacks is written, and the summary says so."""
     if not found.deciding:
         return None
@@ -180,7 +180,7 @@ def working_command(source: Checkpoint, wanted: Recipe, avoiding: Code | None = 
     return None
 
 
-def _deployment_of(source: Checkpoint, draft: Draft, serving: Serving) -> Deployment:
+def deployment_of(source: Checkpoint, draft: Draft, serving: Serving) -> Deployment:
     """The output, as `Deployment.of` will find it once it is written."""
     stored = {layer.weight.name: layer for layer in source.layers.values() if layer.scheme is None}
     layers, jobs = built_as_linears(source), {}

@@ -33,7 +33,7 @@ def default_group(
 
     allowed = fitting(parallel) or [groups[-1]]
     floats = [layer for layer in kinds if layer.scheme is None and layer.weight.file]  # a stream's are yet to come
-    grids = [_grid_of(layer, scheme, allowed) for layer in floats if len(allowed) > 1]
+    grids = [_grid_of(layer, scheme, allowed) for layer in floats if len(allowed) > 1 and source.outline.has_values]
     if found := [grid for grid in grids if grid]:
         return min(found)
     heads = source.config.heads or 1

@@ -67,8 +67,8 @@ def split(source: Checkpoint, layer: Layer, layout: ExpertLayout | None = None) 
         raise refusal(Code.BAD_LAYOUT, layer.name, message, "check the checkpoint with `ckptconv verify`")
     layout = layout or (proven_split(source) if layer.stored_name != layer.name else None)
     leaves = expert_leaves(layer.name.rpartition(".")[0], numbered=layout is ExpertLayout.NUMBERED if layout else None)
-    arranged = []
-    for piece in layer.linears():
+    arranged, pieces = [], layer.linears()
+    for piece in pieces[: len(pieces) // source.outline.experts]:
         name = f"{piece.name.rpartition('.')[0]}.{leaves[projection_of(piece.name).part]}"
         arranged.append(Arranged(Layer(name, NO_PARTS, (piece.rows, layer.cols)), (piece,), f"{name}.weight"))
     return arranged
@@ -80,10 +80,11 @@ def stacked(
     """One layer's per-expert linears as its two stacks."""
     found = {(expert.number, expert.part): layer for layer in members if (expert := expert_of(layer.name))}
     count = source.config.expert_count or len(members) // 3
+    step = source.outline.experts
     for leaf, parts in _STACKS.items():
-        layers = [found.get((number, part)) for number in range(count) for part in parts]
+        layers = [found.get((number // step, part)) for number in range(count) for part in parts]
         whole = [layer for layer in layers if layer and f"{layer.name}.bias" not in source.tensors]
-        if len(members) != 3 * count or len(whole) < len(layers) or len({layer.shape for layer in whole}) != 1:
+        if len(members) * step != 3 * count or len(whole) < len(layers) or len({layer.shape for layer in whole}) != 1:
             message = (
                 f"{parent} cannot be stacked: that takes a gate, up and "
                 "down of one size, with no bias, for every expert"

@@ -17,6 +17,7 @@ from ckptconv.errors import CkptconvError, Code, refusal
 from ckptconv.storage.file_kinds import ADAPTER_CONFIG, ADAPTER_WEIGHTS, DCP_FOLDERS, DCP_METADATA, DCP_SUFFIX
 
 HUB_PREFIX = "hf://"
+_HUB_LOCATION = re.compile(r"(?P<repository>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>\S+?))?/?")
 _REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)")
 _URL = re.compile(r"([A-Za-z][\w+.-]+):/")  # `Path` drops the second slash
 _WEIGHTS = (".safetensors", ".index.json", "pytorch_model.bin")
@@ -207,6 +208,15 @@ def local_path(location: Location) -> Path:
             hint = f"for that model on the hub, write {HUB_PREFIX}{repository[1]}"
         raise refusal(Code.BAD_OPTION, text, f"{text} is a URL, and {url[1]}:// is not supported here", hint)
     return Path(os.path.expanduser(text))
+
+
+def repository_of(location: str) -> tuple[str, str | None]:
+    """The name and any revision of a model on the hub."""
+    match = _HUB_LOCATION.fullmatch(location.removeprefix(HUB_PREFIX))
+    if not match:
+        message = f"{location} is not a repository"
+        raise refusal(Code.NOT_FOUND, location, message, f"write {HUB_PREFIX}org/name[@revision]")
+    return match[1], match[2]
 
 
 def open_folder(location: Location) -> Folder:

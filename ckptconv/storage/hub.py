@@ -17,7 +17,18 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_st
 
 from ckptconv.errors import CkptconvError, Code, refusal
 from ckptconv.storage.file_kinds import SUFFIX, FileKind, kind_of_file
-from ckptconv.storage.files import HUB_PREFIX, Buffer, File, Folder, Gap, Handle, LocalFile, is_visible, open_folder
+from ckptconv.storage.files import (
+    HUB_PREFIX,
+    Buffer,
+    File,
+    Folder,
+    Gap,
+    Handle,
+    LocalFile,
+    is_visible,
+    open_folder,
+    repository_of,
+)
 from ckptconv.storage.jsonfile import read_json
 
 CHUNK_BYTES = 16 << 20
@@ -26,7 +37,6 @@ _TRIES = 6
 _RETRIED_STATUSES = (408, 429, 500, 502, 503, 504)
 _HIDDEN = (401, 403, 404)
 _CUT_OFF = ("EOFError", "RemoteProtocolError", "TimeoutException")
-_LOCATION = re.compile(r"(?P<repository>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>\S+?))?/?")
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _SHA1_DIGITS = 40
 _TOKENIZER = "tokenizer.json"
@@ -80,11 +90,7 @@ def _read_may_pass(error: Exception) -> bool:
 
 
 def open_repository(location: str) -> Folder:
-    match = _LOCATION.fullmatch(location.removeprefix(HUB_PREFIX))
-    if not match:
-        message = f"{location} is not a repository"
-        raise refusal(Code.NOT_FOUND, location, message, f"write {HUB_PREFIX}org/name[@revision]")
-    repository, revision = match.groups()
+    repository, revision = repository_of(location)
     if constants.HF_HUB_OFFLINE:
         return _cached_snapshot(location, repository, revision)
     api = huggingface_hub.HfApi()

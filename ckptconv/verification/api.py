@@ -14,6 +14,7 @@ from ckptconv.checkpoint.workers import thread_count
 from ckptconv.engines.catalog import Engine, engine_named
 from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.kv_cache import check_cache, kv_dtype_name
+from ckptconv.engines.room import check_room, memory_of
 from ckptconv.engines.serving import Serving
 from ckptconv.engines.splits import check_splits, replicated_heads
 from ckptconv.engines.verdicts import check_formats
@@ -49,9 +50,10 @@ def verify(
     against: Location | None = None,
     adapter: Location | None = None,
     engine: str | None = None,
-    tp: int = 1,
-    ep: int = 1,
+    tp: int | None = None,
+    ep: int | None = None,
     gpu: str | None = None,
+    memory: int | str | None = None,
     kv_dtype: str = "bf16",
     headers_only: bool = False,
     strict: bool = False,
@@ -67,6 +69,7 @@ def verify(
     """
     kv_dtype = kv_dtype_name(kv_dtype)
     serving = Serving.named(engine, gpu, tp, ep)
+    room = memory_of(serving.card, memory)
     thread_count(threads)
     folder = open_folder(checkpoint)
     source = None if against is None else open_checkpoint(against, expert_grid)
@@ -102,12 +105,14 @@ def verify(
             faults += [("against", fault) for fault in (*differences, *compare_settings(found, source))]
             for name, more in comparisons.items():  # side by side, so that the second read finds the page cache warm
                 units[name] = _alternating(more, units.get(name, []))
-        if serving.is_named or kv_dtype != "bf16":
+        if serving.is_named or kv_dtype != "bf16" or room:
             server = next(iter(serving.engines_for(type(found.dialect))), engine_named(None))
             checks.append("engine")
-            faults += [
-                ("engine", fault) for fault in _check_engine(found, server, serving._replace(engine=server), kv_dtype)
-            ]
+            deployment = Deployment.of(found, serving.card)
+            in_engine = list(_check_engine(deployment, server, serving._replace(engine=server), kv_dtype))
+            if room:
+                in_engine += check_room(deployment, server, serving.parallel if tp or ep else None, room)
+            faults += [("engine", fault) for fault in in_engine]
             basis = "from running its loader on a CPU, with no kernels" if server.was_run else "from reading its source"
             notes.append(f"What is known of {server} comes {basis}. It was not run on this checkpoint.")
     # With no source there is next to no arithmetic.
@@ -144,8 +149,8 @@ def _alternating(first: list[Unit], second: list[Unit]) -> list[Unit]:
     return [unit for _, unit in sorted(placed, key=lambda item: item[0])]
 
 
-def _check_engine(checkpoint: Checkpoint, engine: Engine, serving: Serving, kv_dtype: str) -> Iterator[Fault]:
-    deployment = Deployment.of(checkpoint, serving.card)
+def _check_engine(deployment: Deployment, engine: Engine, serving: Serving, kv_dtype: str) -> Iterator[Fault]:
+    checkpoint = deployment.origin
 
     @functools.cache
     def advice(code: Code) -> str:
