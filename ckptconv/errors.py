@@ -63,6 +63,7 @@ class Code(StrEnum):
     ZEROED = "zeroed"
     IDLE_LAYER = "idle-layer"
     ZERO_SCALE = "zero-scale"
+    UNSCALED_CACHE = "unscaled-cache"
     NOT_POWER_OF_TWO = "not-power-of-two"
     DEQ_SCALE = "deq-scale"
     QUANT_BIAS = "quant-bias"

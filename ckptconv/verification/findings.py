@@ -79,6 +79,7 @@ MEANINGS = {
     Code.ZEROED: Meaning(ERROR, "A matrix or norm is largely zeros, or a file has a hole of zeros."),
     Code.IDLE_LAYER: Meaning(WARNING, "An expert, tower or draft layer is largely zeros, which some releases have."),
     Code.ZERO_SCALE: Meaning(WARNING, "A scale is zero, over codes that are all zero."),
+    Code.UNSCALED_CACHE: Meaning(WARNING, "The config declares an FP8 KV cache, and no layer has scales for it."),
     Code.NOT_POWER_OF_TWO: Meaning(ERROR, "The config claims `ue8m0`, but a scale is no power of two."),
     Code.DEQ_SCALE: Meaning(ERROR, "`deq_scale` is not `input_scale * weight_scale`."),
     Code.QUANT_BIAS: Meaning(ERROR, "`quant_bias` contradicts the weights and bias."),
