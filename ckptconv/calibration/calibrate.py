@@ -1,4 +1,4 @@
-"""`calibrate`: run the model on sample text, and record what static scales and smoothing need."""
+"""`calibrate`: run the model on sample text, and record what static scales, KV-cache scales and smoothing need."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from ckptconv.calibration.architecture import in_passes, model_failures, token_batch
+from ckptconv.calibration.caching import CacheRecorder
 from ckptconv.calibration.search import Bounds, Input, widened
 from ckptconv.calibration.sites import Site, find_sites, structure
 from ckptconv.calibration.streamed import StreamedModel, counting, plain_linear
@@ -71,24 +72,34 @@ def calibrate(
 
 
 def measure(
-    checkpoint: Checkpoint, tokens: torch.Tensor, path: Path, device: str, progress: Callable[[int, int], None] | None
+    checkpoint: Checkpoint,
+    tokens: torch.Tensor,
+    path: Path,
+    device: str,
+    progress: Callable[[int, int], None] | None,
+    text: str | None = None,
 ) -> tuple[int, int]:
-    """Write the calibration file. Returns how many inputs were measured, and how many of those are smoothed."""
+    """Write the calibration file. Returns how many inputs were measured, and how many of those are smoothed.
+
+    `text` marks a file that a conversion makes for itself, as `Request.text` does.
+    """
     with model_failures(checkpoint):
         model = StreamedModel(checkpoint, device)
         *earlier, last = in_passes(tokens)
         recorder, count = _Recorder(model, tokens), counting(progress, (len(earlier) + 1) * len(model.layers))
-        for batch in earlier:
-            model.hidden_states(batch, recorder.widen_bounds, count)
-        model.hidden_states(
-            last, recorder.linear, lambda layer, run: count(layer, partial(recorder.around_layer, layer, run))
-        )
+        with recorder.cache.recording():
+            for batch in earlier:
+                model.hidden_states(batch, recorder.widen_bounds, count)
+            model.hidden_states(
+                last, recorder.linear, lambda layer, run: count(layer, partial(recorder.around_layer, layer, run))
+            )
     content = {
         "fingerprint": fingerprint(checkpoint),
         "tokens": tokens.numel(),
         "factors": recorder.factors,
         "inputs": recorder.inputs,
-    }
+        "cache": recorder.cache.peaks(),
+    } | ({"text": text} if text else {})
     try:
         write_whole(path, safetensors.torch.save(recorder.tensors, metadata_for(CALIBRATION, content)))
     except OSError as error:
@@ -121,6 +132,8 @@ class _Recorder:
         self._bounds: dict[str, Bounds] = {}
         self._sites = find_sites(model, tokens)
         self._seen: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._multipliers: list[tuple[torch.Tensor, torch.Tensor]] = []  # that smooth the latest layer's parameters
+        self.cache = CacheRecorder(model)
         self.smoothed = 0
         self.tensors: dict[str, torch.Tensor] = {}
         self.factors: dict[str, list[str | None]] = {}
@@ -159,6 +172,7 @@ class _Recorder:
 
     def around_layer(self, layer: nn.Module, run: Callable[[], Any]) -> Any:
         self._seen.clear()
+        self.cache.start_layer()
         output = run()
         applied: dict[str, torch.Tensor] = {}
         analysed: dict[tuple[str, ...], Input] = {}
@@ -190,8 +204,17 @@ class _Recorder:
                     "smoothed": analyse(names).ranges(applied[names[0]]) if names[0] in applied else plain,
                 }
                 self.smoothed += names[0] in applied
+        self._see_smoothed_cache(run)
         self._seen.clear()
         return output
+
+    def _see_smoothed_cache(self, run: Callable[[], Any]) -> None:
+        """The layer's weights are dropped after this, so they can be smoothed in place."""
+        if self._multipliers:
+            for parameter, factors in self._multipliers:
+                parameter.mul_(factors)
+            self._multipliers.clear()
+            self.cache.see_smoothed(run)
 
     def _smooth(self, layer: nn.Module, site: Site, consumers: tuple[str, ...], found: Input) -> torch.Tensor:
         """Choose and record a site's factors; return those of its consumers' inputs."""
@@ -211,6 +234,8 @@ class _Recorder:
         self.tensors |= {f"{name}:rows": rows.cpu(), f"{name}:cols": cols.cpu().clone()}
         for parameter in producer.parameters(recurse=False):
             self.factors.setdefault(self._model.stored_name(parameter), [None, None])[0] = f"{name}:rows"
+            self._multipliers.append((parameter, rows if parameter.ndim == 1 else rows[:, None]))
+        self._multipliers += [(layer.get_parameter(f"{consumer}.weight"), cols) for consumer in site.consumers]
         for consumer in consumers:
             self.factors.setdefault(consumer, [None, None])[1] = f"{name}:cols"
         return cols

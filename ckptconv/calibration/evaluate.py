@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ckptconv.calibration.architecture import in_passes, model_failures, token_batch
+from ckptconv.calibration.caching import EmulatedCache
 from ckptconv.calibration.emulation import Emulation, quantizes_inputs
 from ckptconv.calibration.streamed import StreamedModel, counting, plain_linear
 from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint
@@ -36,6 +37,7 @@ class Evaluation:
     tokens: int
     source_perplexity: float
     paths: list[PathScore]
+    kv_dtype: str = "bf16"  # "fp8" if the checkpoint has such a KV cache, whose rounding is then part of each score
 
 
 def evaluate(
@@ -67,6 +69,7 @@ def evaluate(
         reference = StreamedModel(source, resolved)
     with model_failures(converted):
         model = StreamedModel(converted, resolved)
+        cache = EmulatedCache(model)
         paths = {
             name: Emulation(model, decode=name == "decode")
             for name in (("prefill", "decode") if is_mix else ("converted",))
@@ -76,7 +79,8 @@ def evaluate(
         sums = {name: torch.zeros(4, dtype=torch.float64) for name in paths}
         for batch in batches:
             wanted = reference.hidden_states(batch, plain_linear, counted)
-            found = {name: model.hidden_states(batch, path, counted) for name, path in paths.items()}
+            with cache.in_use():
+                found = {name: model.hidden_states(batch, path, counted) for name, path in paths.items()}
             with reference.running(plain_linear, head_only=True):
                 for name, path in paths.items():
                     sums[name] += score_sums(batch, (reference, wanted), (model, found[name]), path)
@@ -84,7 +88,12 @@ def evaluate(
     scores = [_score(name, own / tokens[:, 1:].numel(), converted) for name, own in sums.items()]
     worst = max(score.kl for score, _ in scores)
     return Evaluation(
-        max_kl is None or worst <= max_kl, worst, tokens.numel(), scores[0][1], [score for score, _ in scores]
+        max_kl is None or worst <= max_kl,
+        worst,
+        tokens.numel(),
+        scores[0][1],
+        [score for score, _ in scores],
+        cache.dtype,
     )
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ckptconv.checkpoint.expert_stacks import own_stacks
 from ckptconv.errors import CkptconvError, Code, Fault, refusal, show_shape, unknown_name
+from ckptconv.formats.cache_forms import KEY_LEAVES, Declared
 from ckptconv.formats.dialect import Dialect, unsupported
 from ckptconv.formats.layer import FrozenParts, Layer, Part, Parts
 from ckptconv.model.config import word
@@ -71,6 +72,7 @@ def pair(tensors: dict[str, Tensor], dialect: Dialect, expert_grid: str | None, 
     found = Pairing({}, [], [], [])
     modules: dict[str, list[tuple[Part, Tensor]]] = {}
     is_quantized = any(tensor.dtype in CODES or tensor.dtype in _PACKED_DTYPES for tensor in tensors.values())
+    may_scale_a_cache = (is_quantized and dialect.settings) or dialect.declared_cache(dialect.settings) is Declared.FP8
     builder = LayerBuilder(dialect, expert_grid, tensors)
     bare = builder.parts_of_bare_stacks()
     for tensor in tensors.values():
@@ -82,7 +84,7 @@ def pair(tensors: dict[str, Tensor], dialect: Dialect, expert_grid: str | None, 
             modules.setdefault(owner, []).append((part, tensor))
         elif tensor.name.endswith(_FOREIGN_WEIGHTS):
             found.faults.extend(unsupported(tensor.name, "packed in a way that the config does not describe").faults)
-        elif is_quantized and dialect.settings and _is_cache_scale(tensor, tensors, dialect):
+        elif may_scale_a_cache and _is_cache_scale(tensor, tensors, dialect):
             found.cache_scales.append(tensor)
         else:
             found.others.append(tensor)
@@ -107,12 +109,19 @@ def _is_cache_scale(tensor: Tensor, tensors: dict[str, Tensor], dialect: Dialect
     if _ASCEND_CACHE_SCALE.search(tensor.name):
         return True
     module, _, suffix = tensor.name.rpartition(".")
-    if not (_CACHE_SCALE.fullmatch(suffix) and ("attn" in module or "attention" in module)):
+    if not (_CACHE_SCALE.fullmatch(suffix) and _is_in_attention(module, tensors)):
         return False
     if suffix.startswith("output"):
         return tensor.numel == 1 and module.endswith("_proj")
     is_of_cache = suffix.startswith(("k", "v")) or f"{module}.k_scale" in tensors
     return is_of_cache and tensor.numel in (1, dialect.config.heads, dialect.config.kv_heads)
+
+
+def _is_in_attention(module: str, tensors: dict[str, Tensor]) -> bool:
+    """Hybrid models call every kind of block a `mixer`."""
+    block = module.rpartition(".")[0] if module.endswith("_proj") else module
+    makes_keys = (f"{block}.{leaf}.{codes}" in tensors for leaf in KEY_LEAVES for codes in ("weight", "weight_packed"))
+    return "attn" in module or "attention" in module or any(makes_keys)
 
 
 def _unread_parts(found: Pairing, tensors: dict[str, Tensor]) -> Iterator[Fault]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
@@ -13,6 +14,7 @@ import torch
 
 from ckptconv.calibration.architecture import PASS_TOKENS, model_failures, token_batch
 from ckptconv.calibration.calibrate import measure
+from ckptconv.calibration.ranking import costs_in_formats
 from ckptconv.calibration.streamed import StreamedModel, plain_linear
 from ckptconv.checkpoint.bands import BandReader
 from ckptconv.checkpoint.checksums import checksum_of
@@ -33,11 +35,12 @@ from ckptconv.formats.rounding_record import ROUNDING_RECORD, encode_record
 from ckptconv.kernels import devices
 from ckptconv.model.groups import expert_of
 from ckptconv.planning.plan import Plan
-from ckptconv.schemes import F32
+from ckptconv.schemes import F32, Scheme
 from ckptconv.storage.files import Location
-from ckptconv.storage.staging import Staging
+from ckptconv.storage.staging import Staging, write_whole
 
 _BATCH_TOKENS = 2048
+_RANKING_TOKENS = 4096
 _HELD_BACK_SHARE = 16  # one sequence in this many, and at most a batch
 _FEWEST_TOKENS = 64
 _ENOUGH_TOKENS = 8000
@@ -120,8 +123,23 @@ class Samples:
             staging.scratch.mkdir(exist_ok=True)
             spread = self._fitted_on[:: -(-self._fitted_on.numel() // PASS_TOKENS)]
             with _torch_threads(self._machines.threads):
-                measure(self._source, spread, path, self._device, steps and partial(steps, "Measuring"))
+                measure(self._source, spread, path, self._device, steps and partial(steps, "Measuring"), self.digest)
         return path
+
+    def costs(
+        self, schemes: dict[str, dict[str, Scheme]], staging: Staging | None, key: str, steps: Steps | None
+    ) -> dict[tuple[str, str], float]:
+        """The KL of each layer in each of its formats, which the work folder keeps for a later run."""
+        path = staging.scratch / f"{key}.json" if staging else None
+        if path and path.exists():
+            return {(layer, format): cost for layer, format, cost in json.loads(path.read_bytes())}
+        spread = self._fitted_on[:: -(-self._fitted_on.numel() // _RANKING_TOKENS)]
+        with _torch_threads(self._machines.threads):
+            found = costs_in_formats(self._source, schemes, spread, self._device, steps and partial(steps, "Ranking"))
+        if path:
+            path.parent.mkdir(exist_ok=True)
+            write_whole(path, json.dumps([(*key, cost) for key, cost in found.items()]).encode())
+        return found
 
     def refine(self, plan: Plan, staging: Staging, runner: Runner, steps: Steps | None, works: list[Work]) -> None:
         """Fit the staged output, and record which linears were."""

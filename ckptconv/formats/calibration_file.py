@@ -6,8 +6,10 @@ Their tensors are float32 factors. The metadata holds `format`, `version` and `c
     tokens        how many it saw
     factors       {linear or tensor: [its row factors' tensor or null, its column factors' tensor or null]}
     inputs        {group of linears: {"smoothed" or "plain": {quantizer: [low, high, error]}}}
+    cache         {attention layer: {"smoothed" or "plain": [the peak of its cached keys, and of its values]}}
+    text          a hash of the tokens, if a conversion measured them for its own use
 
-The record has `factors` alone.
+The last two may be absent. The record has `factors` alone.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from typing import Any, NamedTuple
 
 from ckptconv.errors import CkptconvError, Code, refusal
 from ckptconv.formats.layer import Scaling, Transform
-from ckptconv.schemes import Element
+from ckptconv.schemes import F32, Element
 from ckptconv.storage.files import File
 from ckptconv.storage.headers import Tensor, read_header
 from ckptconv.storage.jsonfile import Json, check_value_count
@@ -33,6 +35,11 @@ class InputRange(NamedTuple):
     low: float
     high: float
     error: float  # the mean over tokens of the output's relative error, with this range and, for int8, rounded weights
+
+
+class CachePeaks(NamedTuple):
+    keys: float
+    values: float
 
 
 class FactorPair(NamedTuple):
@@ -56,6 +63,8 @@ class Calibration(NamedTuple):
     tokens: int
     factors: Factors
     inputs: dict[str, dict[str, dict[str, InputRange]]]
+    cache: dict[str, dict[str, CachePeaks]] | None = None  # None if the file is older than these
+    text: str | None = None
 
 
 def quantizer_name(element: Element, *, asymmetric: bool) -> str:
@@ -94,9 +103,23 @@ def read_calibration(file: File, kind: str = CALIBRATION) -> Calibration:
             group: {state: {name: _range(found) for name, found in ranges.items()} for state, ranges in states.items()}
             for group, states in content.get("inputs", {}).items()
         }
-        return Calibration(str(content.get("fingerprint")), int(content.get("tokens", 0)), factors, inputs)
+        cache = {
+            attention: {state: _peaks(states[state]) for state in ("plain", "smoothed")}
+            for attention, states in content.get("cache", {}).items()
+        }
+        fingerprint, tokens = str(content.get("fingerprint")), int(content.get("tokens", 0))
+        return Calibration(
+            fingerprint, tokens, factors, inputs, cache if "cache" in content else None, content.get("text")
+        )
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError):
         raise _damaged(file, "is damaged") from None
+
+
+def _peaks(values: list[Any]) -> CachePeaks:
+    found = CachePeaks(*map(float, values))
+    if not all(0 <= peak <= F32.max_value for peak in found):
+        raise ValueError
+    return found
 
 
 def _range(values: list[Any]) -> InputRange:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import ClassVar
 
 from ckptconv.errors import Code, Fault, refusal
+from ckptconv.formats.cache_forms import FP8_SCHEME, SCHEME_KEY
 from ckptconv.formats.dialect import (
     CONVERT_AGAIN,
     SEE_FORMATS,
@@ -91,7 +92,7 @@ class CompressedTensors(Dialect):
         "input_zero_point": "input_zero_point",
         "input_global_scale": "input_scale",  # like the second scale, it divides
     }
-    quantizes_heads = True
+    quantizes_heads = has_fp8_cache_scales = True
 
     def __init__(self, config: ModelConfig, folder: Folder) -> None:
         super().__init__(config, folder)
@@ -315,6 +316,9 @@ class CompressedTensorsWriter(Writer):
             parts["input_scale"] = Tensor(f"{name}.{suffix}", dtype, (1,))
         return parts
 
+    def cache_scale(self, attention: str, key_leaf: str, side: str) -> Tensor:
+        return super().cache_scale(attention, key_leaf, side)._replace(shape=(1,))
+
     def describe(self, output: Output) -> Description:
         members: dict[Scheme, list[str]] = {}
         for layer in output.layers:
@@ -336,7 +340,7 @@ class CompressedTensorsWriter(Writer):
             "quantization_status": "compressed",
             "config_groups": groups,
             "ignore": _ignored(output),
-            "kv_cache_scheme": None,
+            SCHEME_KEY: FP8_SCHEME if output.has_cache_scales else None,
         }
         return Description(settings, {})
 

@@ -7,6 +7,7 @@ from typing import ClassVar, NamedTuple, Protocol
 
 from ckptconv import limits
 from ckptconv.errors import CkptconvError, Code, Fault, refusal, show_shape
+from ckptconv.formats.cache_forms import Declared, declared_by
 from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.formats.presenting import Presented
 from ckptconv.kernels.interface import HostArray
@@ -43,6 +44,9 @@ class Dialect:
     quantizes_heads: ClassVar[bool] = False  # unless its skip list names them
     has_fp8_linears: ClassVar[bool] = False  # engines build them with their code for `quant_method: fp8`
     rounds_scales_down: ClassVar[bool] = False  # its tools do, to a power of two, which clips up to 512 to 448
+    has_fp8_cache_scales: ClassVar[bool] = (
+        False  # its KV-cache scales are for FP8, unless the config names another type
+    )
 
     def __init__(self, config: ModelConfig, folder: Folder) -> None:
         self.config = config
@@ -53,6 +57,10 @@ class Dialect:
     def is_used_by(cls, config: ModelConfig, folder: Folder) -> bool:
         """Whether the config, or a file beside it, declares this dialect."""
         raise NotImplementedError
+
+    @classmethod
+    def declared_cache(cls, settings: Json) -> Declared:
+        return declared_by(settings) if cls.has_fp8_cache_scales else Declared.NOTHING
 
     def presented(self, tensors: dict[str, Tensor]) -> Presented:
         """The stored tensors in the usual form, if they have another. It is called once, before `scheme`."""
@@ -130,6 +138,7 @@ class Output(NamedTuple):
     unquantized: list[str]  # every linear left in float, by its full module name
     tensors: list[Tensor]
     aliases: Aliases
+    has_cache_scales: bool = False
 
 
 class Description(NamedTuple):
@@ -173,6 +182,10 @@ class Writer:
     ) -> dict[Part, HostArray]:
         """The stored values of its other per-row tensors, for a band of rows."""
         return {}
+
+    def cache_scale(self, attention: str, key_leaf: str, side: str) -> Tensor:
+        """The scale of a layer's keys ("k") or values ("v"), in a dialect that has those of an FP8 cache."""
+        return Tensor(f"{attention}.{side}_scale", "F32", ())
 
     def describe(self, output: Output) -> Description:
         """The `quantization_config`, with `output.unquantized` as its skip list, and any files beside the config."""

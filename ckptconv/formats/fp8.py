@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import ClassVar
 
 from ckptconv.errors import Code, Fault, show_shape
+from ckptconv.formats.cache_forms import ALGORITHM_KEY, FP8_ALGORITHM
 from ckptconv.formats.dialect import (
     Description,
     Dialect,
@@ -64,7 +65,7 @@ class SkipList:
 
 class Fp8(Dialect):
     name = "fp8"
-    has_fp8_linears = True
+    has_fp8_linears = has_fp8_cache_scales = True
     suffixes: ClassVar[dict[str, Part]] = {
         "weight": "weight",
         "weight_scale_inv": "scale",  # a multiplier, despite its name
@@ -164,7 +165,7 @@ class Undeclared(Fp8):
     """No quantization in the config. FP8 weights with scales beside them are still read."""
 
     name = "none"
-    has_fp8_linears = False
+    has_fp8_linears = has_fp8_cache_scales = False
 
     @classmethod
     def is_used_by(cls, config: ModelConfig, folder: Folder) -> bool:
@@ -214,7 +215,11 @@ class Fp8Writer(Writer):
             settings["scale_fmt"] = "ue8m0"
         if grid := next(filter(None, (layer.expert_grid for layer in output.layers)), None):
             settings["expert_grid"] = grid
-        return Description(settings | skip_lists(output), {})
+        return Description(settings | cache_settings(output) | skip_lists(output), {})
+
+
+def cache_settings(output: Output) -> Json:
+    return {ALGORITHM_KEY: FP8_ALGORITHM} if output.has_cache_scales else {}
 
 
 def skip_lists(output: Output) -> Json:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import ClassVar
 
 from ckptconv.errors import Code, Fault
+from ckptconv.formats.cache_forms import ALGORITHM_KEY, FP8_ALGORITHM, FP8_SCHEME, SCHEME_KEY
 from ckptconv.formats.compressed_tensors import describe_group
 from ckptconv.formats.dialect import (
     SEE_FORMATS,
@@ -58,6 +59,7 @@ _CLAIMS = {
 class ModelOpt(Dialect):
     name = "modelopt"
     sidecars = (_SIDECAR,)
+    has_fp8_cache_scales = True
     suffixes: ClassVar[dict[str, Part]] = {
         "weight": "weight",
         "weight_scale": "scale",
@@ -160,6 +162,11 @@ class ModelOptWriter(Writer):
             parts["input_scale"] = Tensor(f"{name}.input_scale", "F32", ())
         return parts
 
+    def cache_scale(self, attention: str, key_leaf: str, side: str) -> Tensor:
+        """It lies under `k_proj` or `v_proj`, even in latent attention, which has neither."""
+        is_under_a_linear = key_leaf in ("k_proj", "kv_b_proj") and attention.endswith((".self_attn", ".mixer"))
+        return super().cache_scale(f"{attention}.{side}_proj" if is_under_a_linear else attention, key_leaf, side)
+
     def describe(self, output: Output) -> Description:
         members: dict[Scheme, dict[str, None]] = {}
         for layer in output.layers:
@@ -176,7 +183,11 @@ class ModelOptWriter(Writer):
                 entry = {"quant_algo": _algorithm(scheme), "group_size": scheme.block.cols}
                 common.setdefault("quantized_layers", {}).update(dict.fromkeys(targets, entry))
         settings = {"quant_method": self.dialect.name, **common, "ignore": skipped, "config_groups": groups}
-        sidecar = common | {"kv_cache_quant_algo": None, "exclude_modules": skipped}
+        settings |= {SCHEME_KEY: FP8_SCHEME} if output.has_cache_scales else {}
+        sidecar = common | {
+            ALGORITHM_KEY: FP8_ALGORITHM if output.has_cache_scales else None,
+            "exclude_modules": skipped,
+        }
         return Description(
             settings | {"producer": _PRODUCER}, {_SIDECAR: {"producer": _PRODUCER, "quantization": sidecar}}
         )

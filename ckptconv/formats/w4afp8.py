@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from ckptconv.formats.dialect import Description, Output, packed_weight, unsupported
-from ckptconv.formats.fp8 import Fp8, Fp8Writer, skip_lists
+from ckptconv.formats.fp8 import Fp8, Fp8Writer, cache_settings, skip_lists
 from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.model.config import ModelConfig, whole_number, word
 from ckptconv.model.groups import expert_leaves, expert_of
@@ -78,4 +78,4 @@ class W4afp8Writer(Fp8Writer):
             "weight_block_size": list(DEFAULT_BLOCK),
             "group_size": EXPERTS.block.cols,
         }
-        return Description(settings | skip_lists(output), {})
+        return Description(settings | cache_settings(output) | skip_lists(output), {})

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ckptconv.checkpoint.cache_scales import fp8_scales, lacking_scales
 from ckptconv.checkpoint.completeness import Inventory
 from ckptconv.checkpoint.layer_gaps import has_uniform_layers
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.side_files import missing_files
 from ckptconv.errors import Code, Fault
+from ckptconv.formats.cache_forms import Declared
 from ckptconv.formats.dialect import CONVERT_AGAIN, kind_of
 from ckptconv.formats.layer import Layer
 from ckptconv.model.groups import expert_of, fused_name, scheme_group
@@ -27,6 +29,7 @@ def check_structure(checkpoint: Checkpoint) -> Iterator[Fault]:
     yield from (fault for fault in linted if fault.subject not in hidden)
     yield from _claims(checkpoint)
     yield from _groups(checkpoint)
+    yield from _cache_scales(checkpoint)
     for layer in checkpoint.layers.values():
         if layer.scheme:
             yield from checkpoint.dialect.lint_layer(layer, layer.scheme, checkpoint.dtype)
@@ -112,6 +115,24 @@ def _engines_leave_alone(checkpoint: Checkpoint, layer: Layer) -> bool:
     if expert := expert_of(name):
         aliases += [expert.parent, layer.linears()[0].name]
     return not dialect.lists_every_module and any(dialect.claim(alias) == "float" for alias in aliases)
+
+
+def _cache_scales(checkpoint: Checkpoint) -> Iterator[Fault]:
+    dialect, shards = checkpoint.dialect, checkpoint.shards
+    if (
+        dialect.declared_cache(dialect.settings) is not Declared.FP8
+        or shards.unreadable
+        or shards.hides_unknown_tensors
+    ):
+        return
+    lacking, hint = lacking_scales(checkpoint), f"{CONVERT_AGAIN}, with --kv-dtype fp8 and --text FILE"
+    if fp8_scales(checkpoint):
+        for module, side in lacking:
+            message = f"the config declares an FP8 KV cache, but {module} has no {side}_scale with one value"
+            yield Fault(Code.MISSING_PART, module, message, hint)
+    elif lacking:  # some releases are meant so
+        message = "the config declares an FP8 KV cache with no scales, so engines take 1, which clips values over 448"
+        yield Fault(Code.UNSCALED_CACHE, "config.json", message, hint)
 
 
 def _groups(checkpoint: Checkpoint) -> Iterator[Fault]:
