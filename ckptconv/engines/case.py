@@ -16,10 +16,12 @@ from ckptconv.engines.architectures import (
     Failure,
     Place,
 )
+from ckptconv.engines.cache_scales import Fate, caches_a_latent, fate_in, is_fp8_by_default
 from ckptconv.engines.catalog import TRANSFORMERS, Engine
 from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.matching import Built
 from ckptconv.engines.misplaced import divides_evenly, is_ragged, shifts_its_neighbour
+from ckptconv.formats.cache_forms import KEY_LEAVES, Declared
 from ckptconv.formats.catalog import FORMATS, format_of
 from ckptconv.formats.compressed_tensors import describes
 from ckptconv.formats.fp8 import Fp8
@@ -149,7 +151,7 @@ class Case(NamedTuple):
 
     def misses_marlins_tiles(self, parallel: Parallel) -> bool:
         """A GPU with no FP8 instructions runs FP8 linears in the Marlin kernel, which SGLang does not pad for."""
-        if self.scheme.element != E4M3 or self.is_expert or not (self.deployment.card and self.deployment.lacks_fp8):
+        if self.scheme.element != E4M3 or self.is_expert or not self.is_on_a_gpu_without_fp8:
             return False
         return self.rows_on_a_rank(parallel) % MARLIN_ROWS != 0
 
@@ -265,6 +267,28 @@ class Case(NamedTuple):
         if isinstance(built, dict):
             return None if scheme and describes(built, scheme, self.layer.weight) else Built.QUANTIZED
         return None if built is (Built.QUANTIZED if scheme else Built.FLOAT) else built
+
+    @property
+    def feeds_an_fp8_cache(self) -> bool:
+        """Whether it makes keys, and the config declares an FP8 cache for them."""
+        deployment = self.deployment
+        return self.is_named(*KEY_LEAVES) and deployment.dialect.declared_cache(deployment.settings) is Declared.FP8
+
+    @property
+    def starts_an_fp8_cache(self) -> bool:
+        return self.feeds_an_fp8_cache and is_fp8_by_default(self.engine, self.config, self.deployment.dialect)
+
+    @property
+    def fate_of_cache_scales(self) -> Fate | None:
+        """None if there are none. A latent's are 1, so that only a refusal matters."""
+        if not self.feeds_an_fp8_cache:
+            return None
+        fate = fate_in(self.engine, self.config, self.deployment.dialect)
+        return Fate.LOADED if fate is Fate.IGNORED and caches_a_latent(self.config) else fate
+
+    @property
+    def is_on_a_gpu_without_fp8(self) -> bool:
+        return self.deployment.card is not None and self.deployment.lacks_fp8
 
     def is_named(self, *endings: str) -> bool:
         return self.layer.name.endswith(endings)

@@ -10,6 +10,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from ckptconv.engines.architectures import Failure
+from ckptconv.engines.cache_scales import Fate, caches_a_latent
 from ckptconv.engines.cards import FIRST_FP8_NPU, FIRST_INT4_NPU
 from ckptconv.engines.case import MARLIN_ROWS, Case
 from ckptconv.engines.catalog import SGLANG, TOKENSPEED, TRANSFORMERS, VLLM, VLLM_ASCEND, Engine
@@ -644,4 +645,46 @@ DERIVED_RULES = (
         scope=Scope.MODEL,
     ),
 )
-RULES = (*_WRITTEN, *DERIVED_RULES)
+_NO_FP8_CACHE = "convert it with --kv-dtype bf16"
+_BF16_CACHE = f"serve it with `--kv-cache-dtype bfloat16`, or {_NO_FP8_CACHE}"
+CACHE_RULES = (
+    Rule(
+        _SERVERS,
+        "its loader for this model fails on KV-cache scales in this dialect",
+        lambda c: c.fate_of_cache_scales is Fate.FATAL,
+        hint=_NO_FP8_CACHE,
+        scope=Scope.MODEL,
+    ),
+    Rule(
+        (VLLM,),
+        "the config turns on an FP8 KV cache, which for latent attention needs a GPU with FP8",
+        lambda c: c.is_on_a_gpu_without_fp8 and c.starts_an_fp8_cache and caches_a_latent(c.config),
+        hint=_BF16_CACHE,
+        scope=Scope.MODEL,
+    ),
+    Rule(
+        _SERVERS,
+        "the config turns on an FP8 KV cache, which few attention backends have on a GPU without FP8",
+        lambda c: c.is_on_a_gpu_without_fp8 and c.starts_an_fp8_cache,
+        code=Code.ENGINE_CAVEAT,
+        hint=f"install FlashInfer, or {_BF16_CACHE}",
+        scope=Scope.MODEL,
+    ),
+    Rule(
+        _SERVERS,
+        "its loader for this model passes over KV-cache scales, and the FP8 cache that the config turns on takes 1",
+        lambda c: c.fate_of_cache_scales is Fate.IGNORED and c.starts_an_fp8_cache,
+        code=Code.ENGINE_CAVEAT,
+        hint=_BF16_CACHE,
+        scope=Scope.MODEL,
+    ),
+    Rule(
+        (*_SERVERS, VLLM_ASCEND, TOKENSPEED),
+        "its loader for this model was never tried on KV-cache scales",
+        lambda c: c.fate_of_cache_scales is Fate.UNKNOWN,
+        code=Code.ENGINE_CAVEAT,
+        hint=f"try it before you deploy, or {_NO_FP8_CACHE}",
+        scope=Scope.MODEL,
+    ),
+)
+RULES = (*_WRITTEN, *DERIVED_RULES, *CACHE_RULES)

@@ -20,7 +20,7 @@ from ckptconv.formats.layer import FrozenParts, Layer, Part, Piece
 from ckptconv.kernels.interface import HostArray
 from ckptconv.kernels.scales import widen
 from ckptconv.model.config import DRAFT_KEYS
-from ckptconv.model.groups import expert_of, fused_name
+from ckptconv.model.groups import decoder_layer, expert_of, fused_name
 from ckptconv.planning import layouts
 from ckptconv.planning.draft import Decision, Draft, Reason
 from ckptconv.planning.jobs import (
@@ -65,7 +65,8 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
         element = FLOATS.get(theirs.dtype, reference.dtype) if theirs else reference.dtype
         draft.jobs.append(tensor_job(tensor, cast_dtype(tensor, source.dtype, element), factors))
     taken = {tensor.name for tensor in source.others}
-    copies = [tensor for tensor in (*reference.cache_scales, *draft_layers) if tensor.name not in taken]
+    cache_scales = _cache_scales_for(source, reference)
+    copies = [tensor for tensor in (*cache_scales, *draft_layers) if tensor.name not in taken]
     draft.jobs += _checked_copies(reference, copies)
     jobs = share_scales(draft.jobs, _groups_with_one_scale(reference))
     draft.jobs = in_source_order(share_second_scales(jobs, _groups_with_one_second_scale(reference)))
@@ -84,11 +85,12 @@ def draft_like(source: Checkpoint, reference: Checkpoint) -> Draft:
         draft.notes.append(
             f"{len(absent)} of the reference's layers are not in the source, nor in the output: {examples(absent)}."
         )
-    if any("input_scale" in layer.parts for layer, _ in matched):
+    has_input_scales = any("input_scale" in layer.parts for layer, _ in matched)
+    if has_input_scales:
         _check_inputs_alike(source, reference, factors)
-        draft.notes.append(
-            "Static input scales are the reference's. If tuning moved the activations, calibrate afresh."
-        )
+    for scales, are_copied in (("Static input scales", has_input_scales), ("KV-cache scales", cache_scales)):
+        if are_copied:
+            draft.notes.append(f"{scales} are the reference's. If tuning moved the activations, calibrate afresh.")
     return draft
 
 
@@ -129,6 +131,12 @@ def _dropped_draft_layers(source: Checkpoint, reference: Checkpoint) -> list[Ten
     has_own_vocabulary = any(tensor.shape[:1] == (old,) and len(tensor.shape) == 2 for tensor in drafts)
     is_pruned = source.config.layer_count not in (None, reference.config.layer_count)
     return [] if is_pruned or (has_own_vocabulary and new not in (None, old)) else drafts
+
+
+def _cache_scales_for(source: Checkpoint, reference: Checkpoint) -> list[Tensor]:
+    """Engines fail on those of a decoder layer that the model does not have."""
+    places = {None, *map(decoder_layer, source.layers)} if reference.cache_scales else set()
+    return [tensor for tensor in reference.cache_scales if decoder_layer(tensor.name) in places]
 
 
 def _checked_copies(reference: Checkpoint, tensors: list[Tensor]) -> list[Job]:

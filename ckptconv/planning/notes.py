@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.side_files import SideFiles
+from ckptconv.formats.cache_forms import Declared, is_of_keys_or_values
 from ckptconv.formats.catalog import FLOAT_NAMES, FORMATS
 from ckptconv.model.folding import folded_list
 from ckptconv.model.roles import pattern_of
@@ -27,6 +28,7 @@ def examples(names: list[str], most: int = 3) -> str:
 def layer_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:
     """Where the layers come out otherwise than one would expect."""
     yield from _source_notes(source, draft)
+    yield from _dropped_scale_notes(source, draft)
     yield from _dynamic_notes(draft)
     yield from _one_scale_notes(draft)
     yield from _optional_scale_notes(draft)
@@ -84,12 +86,19 @@ def _source_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:
     for why, names in draft.whys.items():
         if why.reason is Reason.ENGINE_FAILS:
             yield f"Left unquantized: {examples(names)}; {why.text}. Another --engine may take them."
+
+
+def _dropped_scale_notes(source: Checkpoint, draft: Draft) -> Iterator[str]:
     written = {tensor.name for job in draft.jobs for tensor in job.outputs} if source.cache_scales else set()
-    if dropped := [tensor.name for tensor in source.cache_scales if tensor.name not in written]:
+    dropped = [tensor.name for tensor in source.cache_scales if tensor.name not in written]
+    has_its_own = draft.dialect.declared_cache(draft.settings) is Declared.FP8
+    if not has_its_own and (names := list(filter(is_of_keys_or_values, dropped))):
         yield (
-            f"KV-cache scales are not carried over ({examples(dropped, 2)}), "
+            f"KV-cache scales are not carried over ({examples(names, 2)}), "
             "so by default engines will keep a 16-bit cache, twice the size of an FP8 one."
         )
+    if names := [name for name in dropped if not is_of_keys_or_values(name)]:
+        yield f"The scales of other activations are not carried over ({examples(names, 2)})."
 
 
 def _dynamic_notes(draft: Draft) -> Iterator[str]:

@@ -45,9 +45,13 @@ class Request(NamedTuple):
     text: str | None = None  # a hash of the tokens that it is fitted on
 
     def lacks_calibration(self, source: Checkpoint) -> bool:
-        """Whether the text must be measured first: for static input scales, or to smooth inputs of few levels."""
+        """Whether the text must be measured first."""
         if not self.text or self.calibration:
             return False
+        return self.recipe.kv_dtype == "fp8" or self.needs_inputs(source)
+
+    def needs_inputs(self, source: Checkpoint) -> bool:
+        """Whether a text's measure of them is used: for static input scales, or to smooth inputs of few levels."""
         formats = self.recipe.quantized_formats.values()
         schemes = [format.scheme for format in formats]
         has_coarse_inputs = any(it.activations != "float" and it.inputs_as != E4M3 for it in schemes)
@@ -99,7 +103,10 @@ def _draft(source: Checkpoint, request: Request) -> Judged:
     recipe, calibrated = request.recipe, None
     if request.calibration or request.lacks_calibration(source):
         calibration = load_calibration(request.calibration, source) if request.calibration else None
-        calibrated = Calibrated(calibration, _smooths(source, request), request.max_static_error)
+        is_given = calibration is not None and not (request.text and calibration.text == request.text)
+        is_for_inputs = is_given or request.needs_inputs(source)
+        smooths = is_for_inputs and _smooths(source, request)
+        calibrated = Calibrated(calibration, smooths, request.max_static_error, is_for_inputs)
     if request.like:
         fitted = judged(source, draft_like(source, request.like), recipe.serving)
     else:

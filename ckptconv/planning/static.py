@@ -33,6 +33,7 @@ class Calibrated(NamedTuple):
     calibration: Calibration | None  # None while it is still to be measured: any input is then taken to suit
     smooth: bool
     max_error: float
+    is_for_inputs: bool = True  # if not, it was made only for the KV cache, and must change no layer
 
     @property
     def factors(self) -> Factors:
@@ -45,7 +46,7 @@ class Calibrated(NamedTuple):
         return states.get("smoothed" if self.smooth else "plain", {}).get(quantizer)
 
 
-def _calibrate_hint(source: Checkpoint) -> str:
+def calibrate_hint(source: Checkpoint) -> str:
     if source.merged:
         return "with an adapter, pass --text FILE and no --calibration"
     command = f"ckptconv calibrate {shlex.quote(source.folder.location)} calibration.safetensors --text FILE"
@@ -60,10 +61,10 @@ def load_calibration(path: Location, source: Checkpoint) -> Calibration:
     calibration = read_calibration(file)
     if calibration.fingerprint != fingerprint(source):
         message = f"{file.label} was made from other weights than {source.folder.location}"
-        raise refusal(Code.WRONG_CALIBRATION, file.label, message, _calibrate_hint(source))
+        raise refusal(Code.WRONG_CALIBRATION, file.label, message, calibrate_hint(source))
     if name := misfit(calibration.factors, source):
         message = f"the smoothing factors for {name} in {file.label} do not fit {source.folder.location}"
-        raise refusal(Code.WRONG_CALIBRATION, file.label, message, _calibrate_hint(source))
+        raise refusal(Code.WRONG_CALIBRATION, file.label, message, calibrate_hint(source))
     return calibration
 
 
@@ -120,7 +121,7 @@ class StaticInputs:
     def _needs_calibration(self, name: str, scheme: Scheme) -> CkptconvError:
         message = f"{name} has static input scales, which come from running the model on sample text"
         others = "; or fix them with --input-scale 1, or use --to nvfp4a16, which has none" if scheme.packing else ""
-        return refusal(Code.NEEDS_CALIBRATION, name, message, _calibrate_hint(self._source) + others)
+        return refusal(Code.NEEDS_CALIBRATION, name, message, calibrate_hint(self._source) + others)
 
     def _carry_over(self, layer: Layer, scheme: Scheme) -> InputScale:
         """A static source's own input scale, so that a change of dialect needs no calibration."""
@@ -137,5 +138,5 @@ class StaticInputs:
             message = (
                 f"the input scale of {layer.name} cannot be carried over to the {self._writer.dialect.name} dialect"
             )
-            raise refusal(Code.NEEDS_CALIBRATION, layer.name, message, _calibrate_hint(self._source))
+            raise refusal(Code.NEEDS_CALIBRATION, layer.name, message, calibrate_hint(self._source))
         return found

@@ -19,6 +19,7 @@ from ckptconv.model.config import PARAMS_NAME
 from ckptconv.model.groups import expert_of, fused_name
 from ckptconv.model.roles import HEAD_LEAVES, is_lookup_table, pattern_of
 from ckptconv.planning import layouts
+from ckptconv.planning.cache_scales import plan_cache_scales
 from ckptconv.planning.decisions import decide
 from ckptconv.planning.draft import Decision, Draft
 from ckptconv.planning.jobs import (
@@ -51,15 +52,17 @@ def draft_to_format(
 ) -> Draft:
     """With no `layout`, experts are as the recipe asks, or as is usual for the dialect."""
     dtype = FLOAT_FORMATS.get(recipe.to or "", source.dtype)
+    cache = plan_cache_scales(source, recipe, writer, calibrated)
     if calibrated and writer is None:
         message = "a float target needs no calibration"
         raise refusal(Code.BAD_OPTION, "--calibration", message, "leave --calibration out")
     _check_dialect(source, writer, dtype)
-    decisions = decide(source, recipe, writer, dtype, calibrated)
+    decisions = decide(source, recipe, writer, dtype, calibrated if calibrated and calibrated.is_for_inputs else None)
     draft = Draft(writer.dialect if writer else Undeclared, dtype, factors=calibrated.factors if calibrated else {})
     for name, decision in decisions.items():
         draft.record(name, source.format_of(source.layers[name]), decision)
-    _Drafter(source, writer, draft, recipe, layout, expert_grid).add_jobs(decisions)
+    _Drafter(source, writer, draft, recipe, layout, expert_grid).add_jobs(decisions, cache.jobs)
+    draft.notes += cache.notes
     return draft
 
 
@@ -97,7 +100,7 @@ class _Drafter:
         grids = {expert_grid} if expert_grid else {layer.expert_grid for layer in source.layers.values()}
         self._halves = 1 if "continuous" in grids else 2
 
-    def add_jobs(self, decisions: dict[str, Decision]) -> None:
+    def add_jobs(self, decisions: dict[str, Decision], cache_scales: list[Job]) -> None:
         source, writer, draft = self._source, self._writer, self._draft
         jobs, unquantized = self._layer_jobs(decisions)
         quantized = [job.target for job in jobs if isinstance(job, LayerJob) and job.target.scheme]
@@ -107,15 +110,16 @@ class _Drafter:
         biased = {f"{layer.name}.bias" for layer in quantized} if writer and writer.bias_dtype else set()
         others = without_stale_input_scales(source.others, quantized)
         jobs += [self._tensor_job(tensor, is_quantized_bias=tensor.name in biased) for tensor in others]
-        draft.jobs = in_source_order(jobs + self._tied_head())
+        draft.jobs = in_source_order(jobs + self._tied_head() + cache_scales)
 
-        settings, sidecars = self._describe(writer, quantized, unquantized) if writer else Description(None, {})
+        output = writer and self._output(writer, quantized, unquantized)._replace(has_cache_scales=bool(cache_scales))
+        settings, sidecars = writer.describe(output) if writer and output else Description(None, {})
         draft.settings = settings or next(iter(sidecars.values()), {})
         draft.documents |= sidecars
         if source.config.exists or settings:
             draft.documents[source.config.file_name] = source.config.rewritten(draft.dtype, settings)
 
-    def _describe(self, writer: Writer, quantized: list[Layer], unquantized: list[str]) -> Description:
+    def _output(self, writer: Writer, quantized: list[Layer], unquantized: list[str]) -> Output:
         config, names = self._source.config, [layer.name for layer in quantized]
         # Engines map the head's usual name to the model's own, so it must not be listed if that one is quantized.
         is_head_quantized = any(name.endswith(HEAD_LEAVES) for name in names)
@@ -123,7 +127,7 @@ class _Drafter:
         skipped = sorted({*unquantized, *heads, *config.family.tied_heads}.difference(names))
         tensors = [tensor for job in self._draft.jobs for tensor in job.outputs]
         aliases = LoaderNames(config, writer.dialect, names, skipped)
-        return writer.describe(Output(self._source.dialect, quantized, skipped, tensors, aliases))
+        return Output(self._source.dialect, quantized, skipped, tensors, aliases)
 
     def _layer_jobs(self, decisions: dict[str, Decision]) -> tuple[list[Job], list[str]]:
         """A job for each layer to write, and the names that a skip list needs."""

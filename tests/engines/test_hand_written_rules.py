@@ -10,7 +10,7 @@ from ckptconv.checkpoint.opening import open_checkpoint
 from ckptconv.engines.cards import card_named
 from ckptconv.engines.catalog import ENGINES
 from ckptconv.engines.deployment import Deployment
-from ckptconv.engines.rules import DERIVED_RULES, RULES
+from ckptconv.engines.rules import CACHE_RULES, DERIVED_RULES, RULES
 from ckptconv.engines.verdicts import check_formats
 from ckptconv.formats.catalog import FORMATS
 from ckptconv.formats.compressed_tensors import CompressedTensors as CT
@@ -198,5 +198,5 @@ def test_a_rule_tells_the_two_apart(source, reason, broken, mended):
 
 def test_every_rule_has_a_row():
     tested = [each.values[0] for each in ROWS]
-    written = [rule.reason for rule in RULES if rule not in DERIVED_RULES]
+    written = [rule.reason for rule in RULES if rule not in (*DERIVED_RULES, *CACHE_RULES)]  # see test_cache_rules.py
     assert [reason for reason in written if not any(words in reason for words in tested)] == []
