@@ -9,13 +9,14 @@ import torch
 from transformers import AutoTokenizer
 
 from benchmarks import calibrated as with_text
+from benchmarks import sizes
 from benchmarks.peers import PRESETS, peer_command
 from benchmarks.real_model import CALIBRATION_TOKENS, FORTUNES, LICENCE, MODEL, Bench, fortunes
 from benchmarks.timing import Timing, ckptconv, heading, python, row, timed
 from ckptconv import evaluate, iter_tensors
 from ckptconv.formats.catalog import FORMATS
 
-SECTIONS = ("weights", "quality", "formats", "speed", "calibrated", "gains")
+SECTIONS = ("weights", "quality", "formats", "speed", "calibrated", "gains", "ranking", "sizes")
 SCORED_TOKENS, SEQUENCE_TOKENS = 1024, 512
 FORWARD = """
 import sys, torch, transformers
@@ -137,6 +138,7 @@ def main():
     parser.add_argument("--folder", help="where to write the checkpoints")
     parser.add_argument("--model", default=MODEL, help="a name on the hub, or a folder")
     parser.add_argument("--autoround", action="store_true", help="run AutoRound too, which takes hours")
+    parser.add_argument("--unfitted", action="store_true", help="leave out the slow rows of `sizes`")
     parser.add_argument("--rows", metavar="REGEX", default="", help="only these rows of `calibrated` and `gains`")
     arguments = parser.parse_args()
     if set(arguments.only) != {"weights"} and not (FORTUNES / "science").exists():
@@ -155,6 +157,10 @@ def main():
             with_text.beside_the_peers(bench, arguments)
         if "gains" in arguments.only:
             with_text.gains(bench, arguments)
+        if "ranking" in arguments.only:
+            sizes.ranking(bench)
+        if "sizes" in arguments.only:
+            sizes.halfway(bench, fitted=not arguments.unfitted)
 
 
 if __name__ == "__main__":

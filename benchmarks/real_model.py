@@ -69,8 +69,11 @@ class Bench:
         scores = [evaluate(output or self.output, self.source, text, max_tokens=tokens) for text in texts]
         return sum(score.kl for score in scores) / len(scores)
 
-    def calibrate(self):
+    def write_text(self):
         self.text.write_text(fortunes("science")[:16000] + topics["specialnames"][:20000])
+
+    def calibrate(self):
+        self.write_text()
         options = "--text", self.text, "--max-tokens", CALIBRATION_TOKENS, "--device", "cpu"
         return self.run(ckptconv("calibrate", self.source, self.calibration, *options))
 

@@ -15,12 +15,16 @@ from ckptconv.checkpoint.workers import thread_count
 from ckptconv.errors import Code, refusal, require_extra
 from ckptconv.execution.destination import check_destination, destination_of
 from ckptconv.execution.run import Done, Progress, Runner, execute, locked, run_locally
-from ckptconv.execution.summary import Conversion, summarize_formats
+from ckptconv.execution.summary import Conversion, summarize_formats, with_errors
+from ckptconv.formats.catalog import FORMATS
 from ckptconv.kernels import devices
+from ckptconv.planning import recipe as recipes
+from ckptconv.planning.budget import Budget
+from ckptconv.planning.plan import Plan
 from ckptconv.planning.planner import Request, make_plan
 from ckptconv.planning.recipe import Recipe, TypedRules, read_recipe
 from ckptconv.planning.static import DEFAULT_MAX_STATIC_ERROR
-from ckptconv.storage.files import Location
+from ckptconv.storage.files import Location, local_path
 from ckptconv.storage.staging import Staging
 from ckptconv.units import parse_size
 
@@ -35,6 +39,8 @@ def convert(
     like: Location | None = None,
     adapter: Location | None = None,
     recipe: Location | None = None,
+    size: int | str | None = None,
+    save_recipe: Location | None = None,
     keep: Iterable[str] = (),
     rules: TypedRules = (),
     dialect: str | None = None,
@@ -69,14 +75,17 @@ def convert(
     Give a format (`to`), a checkpoint to imitate (`like`) or a TOML `recipe`. A LoRA `adapter` is merged first. The
     other arguments are the options of `ckptconv convert`; `rules` maps globs to formats. `progress` is called with
     the bytes written and the total.
-    With a `text`, `layer_progress` is called with "Measuring" or "Fitting", the layers done and the total.
+    With a `text`, `layer_progress` is called with "Ranking", "Measuring" or "Fitting", the layers done and the total.
     Raises `CkptconvError` for bad input. After an interruption, the same call carries on.
     """
     started = time.perf_counter()
     stored = read_recipe(recipe) if recipe else Recipe()
-    wanted = stored.extended(
-        to, keep, rules, dialect, block, experts, engine, gpu, tp, ep, signed_scales, input_scale, rotate, kv_dtype
+    wanted = stored.extended(to, keep, rules, dialect, block, experts, engine, gpu, tp, ep)
+    wanted = wanted.extended(
+        signed_scales=signed_scales, input_scale=input_scale, rotate=rotate, kv_dtype=kv_dtype, size=size
     )
+    if wanted.size and wanted.to is None and like is None:
+        wanted = wanted._replace(to=wanted.serving.formats_like("int4")[0])
     _check_choices(wanted, like, calibration, text, max_static_error)
     if text is None and max_tokens != DEFAULT_TOKENS:
         raise refusal(Code.BAD_OPTION, "--max-tokens", "--max-tokens has no text to limit", "pass --text FILE too")
@@ -101,8 +110,14 @@ def convert(
         checkpoint = rotated(original) if wanted.rotate else original
         samples = Samples(checkpoint, text, max_tokens, Machines(str(device), threads, ray))
         request = request._replace(text=samples.digest)
-    plan = make_plan(checkpoint, request)
+    if save_recipe is not None:
+        _check_saving(wanted, save_recipe, checkpoint, like)
+    budget = Budget(checkpoint, request) if wanted.size else None
 
+    def planned(request: Request) -> tuple[Request, Plan]:
+        return budget.spent(request) if budget else (request, make_plan(checkpoint, request))
+
+    request, plan = planned(request)
     staging = Staging(destination, plan.incoming, overwrite=overwrite)
     free, notes = check_destination(staging, plan, dry_run=dry_run)
     done, resumed = list[Done](), 0
@@ -111,16 +126,26 @@ def convert(
         with locked(staging):
             if samples:
                 samples.check_model(original)
+            if samples and budget:
+                budget.take(samples.costs(budget.schemes, staging, plan.fingerprint(__version__), layer_progress))
+                request, plan = planned(request)
             if samples and request.lacks_calibration(checkpoint):
                 measured = samples.calibration(staging, plan.fingerprint(__version__), layer_progress)
-                plan = make_plan(checkpoint, request._replace(calibration=measured))
-                staging.incoming = plan.incoming
+                request, plan = planned(request._replace(calibration=measured))
+            staging.incoming = plan.incoming
             refine = functools.partial(samples.refine, plan, staging, runner, layer_progress) if samples else None
             done, resumed = execute(plan, staging, runner, progress, refine)
-    elif request.lacks_calibration(checkpoint):
+    elif samples and budget and save_recipe is not None:
+        budget.take(samples.costs(budget.schemes, None, "", layer_progress))
+        request, plan = planned(request)
+    elif samples and budget:
+        notes.append("The text is not measured in a dry run, unless it saves a recipe. The real choice will differ.")
+    if dry_run and request.lacks_calibration(checkpoint):
         notes.append(
             "The text is not measured in a dry run. A layer whose static error turns out high will be dynamic."
         )
+    if save_recipe is not None:
+        recipes.save_recipe(request.recipe, save_recipe)
     return Conversion(
         source=os.fspath(source),
         output=os.fspath(output),
@@ -135,7 +160,7 @@ def convert(
         bytes_resumed=resumed,
         seconds=time.perf_counter() - started,
         formats=summarize_formats(plan, done),
-        layers=list(plan.outcomes),
+        layers=with_errors(plan, done),
         engines=list(plan.engines),
         notes=[*plan.notes, *notes, *(samples.notes if samples else ())],
         rounding=samples.rounding if samples else None,
@@ -151,6 +176,9 @@ def _check_choices(
     if like is None and wanted.to is None:
         hint = "pass --to FORMAT, --like REF, or a recipe that sets `to`"
         raise refusal(Code.BAD_OPTION, "--to", "no target format is given", hint)
+    if wanted.size and not (wanted.to in FORMATS and FORMATS[wanted.to].scheme.packing):
+        message = f"--size chooses between 4 and 8 bits, and {wanted.to} is no 4-bit format"
+        raise refusal(Code.BAD_OPTION, "--size", message, "leave --to out, or give one such as int4")
     if text is not None and not wanted.quantized_formats:
         raise refusal(Code.BAD_OPTION, "--text", "a float target has no codes to fit", "leave --text out")
     if wanted.rotate and (text is None or calibration):
@@ -159,6 +187,15 @@ def _check_choices(
     if not max_error >= 0:
         message = f"{max_error} is no error limit"
         raise refusal(Code.BAD_OPTION, "--max-static-error", message, "give a fraction, like 0.05")
+
+
+def _check_saving(wanted: Recipe, path: Location, source: Checkpoint, like: Location | None) -> None:
+    if like is not None:
+        raise refusal(Code.BAD_OPTION, "--save-recipe", "a recipe cannot hold --like", "leave --save-recipe out")
+    root = source.folder.root
+    if root and not source.folder.only and local_path(path).resolve().is_relative_to(root.resolve()):
+        raise refusal(Code.OUTPUT_OVERLAPS, path, f"{path} lies inside the source", "name a file outside it")
+    recipes.check_can_save(wanted, path)
 
 
 def _runner(source: Checkpoint, ray: str | None, device: str, threads: int | None) -> Runner:

@@ -26,12 +26,9 @@ from ckptconv.engines.verdicts import Verdict, lack_of
 from ckptconv.errors import CkptconvError, Code
 from ckptconv.formats.catalog import FLOAT_FORMATS, FLOAT_NAMES, FORMATS
 from ckptconv.model.parallel import Parallel
-from ckptconv.planning.fitting import best_draft, deployment_of
+from ckptconv.planning.fitting import TO_BE_MEASURED, best_draft, deployment_of
 from ckptconv.planning.recipe import Recipe
-from ckptconv.planning.static import DEFAULT_MAX_STATIC_ERROR, Calibrated
 from ckptconv.schemes import BF16, F16
-
-_TO_BE_MEASURED = Calibrated(None, smooth=False, max_error=DEFAULT_MAX_STATIC_ERROR)
 
 
 class Hardware(NamedTuple):
@@ -152,7 +149,7 @@ class Options:
             deployment = Deployment.of(self._source, card)
             return _Tried(deployment, serving.verdicts(deployment, engine), self._source.shard_bytes)
         recipe = Recipe(option.format).for_serving(serving)
-        draft, verdicts, _ = best_draft(outline, recipe, _TO_BE_MEASURED if option.needs_text else None)
+        draft, verdicts, _ = best_draft(outline, recipe, TO_BE_MEASURED if option.needs_text else None)
         return _Tried(deployment_of(outline, draft, serving), verdicts[engine], draft.sizes(outline).total())
 
     def _size(self, option: Option, tried: _Tried, split: Parallel) -> None:

@@ -13,6 +13,8 @@ from ckptconv.storage.headers import Tensor
 
 def with_one_expert(checkpoint: Checkpoint) -> Checkpoint:
     """The checkpoint itself, unless it has as many experts as its config says, and each is like its layer's first."""
+    if checkpoint.outline.experts > 1:
+        return checkpoint
     count, kept, alike = checkpoint.config.expert_count, {}, Counter[object]()
     for name, layer in checkpoint.layers.items():
         expert = expert_of(name)

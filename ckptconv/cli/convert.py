@@ -51,6 +51,10 @@ def convert(
     like: Annotated[str | None, Option(metavar="REF", help="Quantize as this checkpoint was quantized.")] = None,
     adapter: options.Adapter = None,
     recipe: Annotated[str | None, Option(metavar="FILE", help="Take the target and rules from a TOML file.")] = None,
+    size: Annotated[
+        str | None, Option("--size", metavar="SIZE", help="Mix 4 and 8 bits for the best model of at most this size.")
+    ] = None,
+    save_recipe: Annotated[str | None, Option(metavar="FILE", help="Also write the options and rules as TOML.")] = None,
     keep: Annotated[list[str] | None, Option(metavar="GLOB", help="Leave these layers unquantized.")] = None,
     rules: Annotated[
         list[str] | None,
@@ -109,6 +113,7 @@ def convert(
       ckptconv convert model/ out/ --to fp8-block --engine sglang --tp 8
       ckptconv convert model-fp8/ out/ --to int4
       ckptconv convert model-fp8/ out/ --to int4 --text samples.txt
+      ckptconv convert model-fp8/ out/ --size 400GB --save-recipe mix.toml
       ckptconv convert tuned/ tuned-fp8/ --like model-fp8/
       ckptconv convert model-fp8/ merged/ --adapter lora/ --like model-fp8/
     """
@@ -150,7 +155,7 @@ def _show(result: "Conversion") -> None:
     for found in result.formats:
         line = f"  {found.format}: {count(found.layers, 'layer')}"
         if found.error is not None:
-            line += f", error {found.error:.2%} (worst {found.worst_error:.2%}: {found.worst_layer})"
+            line += f", weight error {found.error:.2%} (at most {found.worst_error:.2%})"
         say(line)
         if found.tuned_layers:
             kept = "the update on average" if found.update_kept is None else f"{found.update_kept:.0%} of the update"

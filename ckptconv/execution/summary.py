@@ -76,6 +76,19 @@ def summarize_formats(plan: Plan, done: list[Done]) -> list[FormatSummary]:
     return [replace(it, error=None, worst_layer=None, worst_error=None) for it in found] if plan.text else found
 
 
+def with_errors(plan: Plan, done: list[Done]) -> list[Outcome]:
+    """Experts that were stacked on the way all have the error of their stack."""
+    if plan.text or not done:
+        return list(plan.outcomes)
+    jobs = (job for shard in plan.shards for job in shard.jobs if isinstance(job, LayerJob))
+    origins, sums = {job.target.name: job.pieces for job in jobs}, dict[str, ErrorSums]()
+    for task in done:
+        for target, more in task.errors.items():
+            for name in {piece.layer.name for piece in origins[target]}:
+                sums[name] = added(sums[name], more) if name in sums else more
+    return [replace(it, error=sums[it.name].relative_error) if it.name in sums else it for it in plan.outcomes]
+
+
 def _summary(name: str, count: int, layers: dict[str, ErrorSums]) -> FormatSummary:
     worst = max(layers, key=lambda layer: layers[layer].relative_error)
     total = functools.reduce(added, layers.values())

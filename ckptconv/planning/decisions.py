@@ -13,8 +13,8 @@ from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.rules import Planned
 from ckptconv.engines.verdicts import Objections
 from ckptconv.errors import CkptconvError, Code, Fault, raise_if_any, refusal
-from ckptconv.formats.catalog import FLOAT_FORMATS, FLOAT_NAMES, FORMATS
-from ckptconv.formats.dialect import Writer
+from ckptconv.formats.catalog import FLOAT_FORMATS, FLOAT_NAMES, FORMATS, WRITERS
+from ckptconv.formats.dialect import Dialect, Writer
 from ckptconv.formats.layer import NO_PARTS, Layer
 from ckptconv.model.groups import decoder_layer, expert_of, fused_name, scheme_group
 from ckptconv.model.roles import Kind, pattern_of
@@ -59,6 +59,12 @@ def decide(
     return _Decider(source, recipe, writer, dtype, calibrated).decisions()
 
 
+def scheme_groups(source: Checkpoint, recipe: Recipe, dialect: type[Dialect]) -> dict[str, list[str]]:
+    """The sets of layers that must each have one format."""
+    fused = _Decider(source, recipe, WRITERS[dialect.name], source.dtype, None).fused_groups()
+    return _joined({name: scheme_group(name) for name in source.layers}, fused)
+
+
 class _Decider:
     def __init__(
         self, source: Checkpoint, recipe: Recipe, writer: Writer | None, dtype: Element, calibrated: Calibrated | None
@@ -95,10 +101,13 @@ class _Decider:
             scheme = scheme._replace(block=format.groups[-1])
         return self._writer.as_stored(scheme) if self._writer else scheme
 
+    def fused_groups(self) -> list[list[str]]:
+        return self._parts.fused_groups() if self._writer else []
+
     def decisions(self) -> dict[str, Decision]:
         layers = self._source.layers
         choices = {name: self._choose(layer) for name, layer in layers.items()}
-        faults, fused = list(self._overrides.faults()), self._parts.fused_groups() if self._writer else []
+        faults, fused = list(self._overrides.faults()), self.fused_groups()
         if self._writer:
             self._keep_what_engines_fail(choices)
             self._keep_beside_unknown(choices)
@@ -125,7 +134,8 @@ class _Decider:
         if self._recipe.rules and (override := self._overrides.of(layer, self._guard(layer))):
             if objection := self._objection(layer, override.format):
                 self._overrides.refuse(override, layer, objection)
-            return _Choice(override.format, Reason.OVERRIDE.told(rule=override), override)
+            why = Reason.SIZE.told() if override.is_for_size else Reason.OVERRIDE.told(rule=override)
+            return _Choice(override.format, why, override)
         if self._recipe.to not in FORMATS:
             return _Choice(None, _TARGET)
         has_bias, is_rest = f"{layer.name}_bias" in self._source.tensors, self._rest and self._rest.includes(layer)

@@ -10,7 +10,6 @@ from typing import NamedTuple
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.formats.calibration_file import Factors
 from ckptconv.formats.dialect import Dialect, InputScale
-from ckptconv.model.groups import scheme_group
 from ckptconv.planning.plan import Job, LayerJob, Outcome
 from ckptconv.schemes import Element, Scheme
 from ckptconv.storage.files import File
@@ -22,6 +21,7 @@ class Reason(Enum):
 
     TARGET = "the target"
     OVERRIDE = "{rule}"
+    SIZE = "chosen for --size"
     AS_REFERENCE = "as in the reference"
 
     EMBEDDING = "an embedding"
@@ -80,12 +80,12 @@ class Draft:
     notes: list[str] = field(default_factory=list)
 
     def sizes(self, source: Checkpoint) -> Counter[str]:
-        """The bytes that are written for each of the source's scheme groups, and under "" for all else."""
+        """The bytes that are written for each of the source's layers, and under "" for all else."""
         layers, sizes = {layer.weight.name: name for name, layer in source.layers.items()}, Counter[str]()
         for job in self.jobs:
             origin = job.pieces[0].layer.name if isinstance(job, LayerJob) else layers.get(job.source.name, "")
             copies = source.outline.copies_of(job.weight.name.rpartition(".")[0])
-            sizes[scheme_group(origin)] += copies * sum(tensor.nbytes for tensor in job.outputs)
+            sizes[origin] += copies * sum(tensor.nbytes for tensor in job.outputs)
         return sizes
 
     def record(self, layer: str, source_format: str, decision: Decision) -> None:

@@ -5,12 +5,15 @@ Each choice is drafted in full and put to the rules that `verify` runs, so the t
 
 from __future__ import annotations
 
+import functools
 import itertools
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
 from ckptconv.checkpoint.opening import Checkpoint
+from ckptconv.checkpoint.outline import with_one_expert
 from ckptconv.engines.architectures import ExpertLayout
 from ckptconv.engines.catalog import Engine
 from ckptconv.engines.deployment import Deployment, built_as_linears, conversion_command, stands_for_its_kind
@@ -20,6 +23,7 @@ from ckptconv.engines.serving import Serving
 from ckptconv.engines.verdicts import Verdict
 from ckptconv.errors import CkptconvError, Code, refusal
 from ckptconv.formats.catalog import FLOAT_FORMATS
+from ckptconv.formats.dialect import Writer
 from ckptconv.formats.layer import FrozenParts, Layer
 from ckptconv.model.groups import expert_of
 from ckptconv.model.parallel import Parallel
@@ -30,6 +34,8 @@ from ckptconv.planning.recipe import Recipe
 from ckptconv.planning.static import Calibrated
 from ckptconv.planning.to_format import draft_to_format
 from ckptconv.planning.writers import able_writers
+
+TO_BE_MEASURED = Calibrated(None, smooth=False, max_error=0)
 
 
 class Judged(NamedTuple):
@@ -98,6 +104,14 @@ def best_draft(
 
 
 def _best_dialect(source: Checkpoint, recipe: Recipe, calibrated: Calibrated | None, expert_grid: str | None) -> Judged:
+    """All choices but the first are tried with one expert in each layer, unless a rule may tell experts apart."""
+    tells_apart = any(re.search(r"experts\.[^*]|[?[]|\*\.\d+\.", rule.glob) for rule in recipe.rules)
+    outline = functools.cache(lambda: source if tells_apart else with_one_expert(source))
+    choices: dict[int, tuple[Writer | None, ExpertLayout | None]] = {}
+
+    def drafted(model: Checkpoint, writer: Writer | None, layout: ExpertLayout | None) -> Judged:
+        return judged(model, draft_to_format(model, recipe, writer, layout, calibrated, expert_grid), recipe.serving)
+
     found: list[Judged] = []
     usual = None
     for writer in able_writers(recipe):
@@ -105,12 +119,12 @@ def _best_dialect(source: Checkpoint, recipe: Recipe, calibrated: Calibrated | N
         layouts: list[ExpertLayout | None] = [None, *other_layouts(source, recipe.experts)]
         for layout in layouts:
             try:
-                draft = draft_to_format(source, recipe, writer, layout, calibrated, expert_grid)
+                own.append(latest := drafted(outline() if usual else source, writer, layout))
             except CkptconvError:
                 if not (found or own):
                     raise
                 continue
-            own.append(latest := judged(source, draft, recipe.serving))
+            choices[id(latest)] = writer, layout
             usual = usual or latest
             is_about_experts = any(expert_of(v.subject) for e in latest.deciding for v in _mendable(latest.fatal(e)))
             if not (is_about_experts or latest.misread_experts):
@@ -122,6 +136,7 @@ def _best_dialect(source: Checkpoint, recipe: Recipe, calibrated: Calibrated | N
     if recipe.engine and any(best.shortfall[1]):  # it will be refused, and the usual dialect's cause is the one to give
         best = found[0]
     if usual and best is not usual:
+        best = best if outline() is source else drafted(source, *choices[id(best)])
         best.draft.notes.append(_why_not(usual, best))
     return best
 

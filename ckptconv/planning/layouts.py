@@ -53,9 +53,10 @@ def proven_split(source: Checkpoint) -> ExpertLayout | None:
 def can_be_rearranged(source: Checkpoint, layer: Layer) -> bool:
     """Sizes cannot tell whether a stack of a family's own has gate before up, after it, or in every other row."""
     fused = source.layers.get(f"{layer.name.rpartition('.')[0]}.{GATE_UP}")
+    if (fused or layer).stored_name == (fused or layer).name:
+        return True
     was_tried = any(each.expert_layouts for each in architectures_of(source.config))
-    is_own = (fused or layer).stored_name != (fused or layer).name
-    return not (is_own and (fused or was_tried)) or proven_split(source) is not None
+    return not (fused or was_tried) or proven_split(source) is not None
 
 
 def split(source: Checkpoint, layer: Layer, layout: ExpertLayout | None = None) -> list[Arranged]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.errors import Code, Fault
 from ckptconv.formats.catalog import FORMATS
 from ckptconv.formats.layer import Layer
-from ckptconv.model.groups import scheme_group
+from ckptconv.model.groups import DecoderLayer, decoder_layer, scheme_group
 from ckptconv.model.roles import pattern_of
 from ckptconv.planning.draft import Why
 from ckptconv.planning.recipe import Override
@@ -30,6 +31,7 @@ class Overrides:
     def __init__(self, source: Checkpoint, overrides: tuple[Override, ...]) -> None:
         self._source, self._overrides = source, overrides
         self._last_first = [(each, re.compile(fnmatch.translate(each.glob)).match) for each in reversed(overrides)]
+        self._in_reach = functools.cache(self._reaching)
         self._matched: set[Override] = set()
         self._held_back: dict[Override, tuple[str, Guard]] = {}
         self._faults: dict[str, Fault] = {}  # one for each pattern of names
@@ -60,9 +62,15 @@ class Overrides:
     def _add(self, fault: Fault) -> None:
         self._faults[pattern_of(fault.subject)] = fault
 
+    def _reaching(self, place: DecoderLayer | None) -> list[tuple[Override, Callable[[str], object]]]:
+        """Without those that spell out another decoder layer, of which `--size` makes hundreds."""
+        spelled = (decoder_layer(re.split(r"[*?[]", override.glob)[0]) for override, _ in self._last_first)
+        return [it for it, own in zip(self._last_first, spelled, strict=True) if None in (place, own) or own == place]
+
     def _winner(self, layer: Layer, linear: str, guard: Guard | None) -> Override | None:
-        winner = None
-        for override, match in self._last_first:
+        winner, place = None, decoder_layer(layer.name)
+        is_alike = decoder_layer(linear) == decoder_layer(layer.stored_name) == place
+        for override, match in self._in_reach(place if is_alike else None):
             if match(layer.name) or match(linear) or match(layer.stored_name):
                 if override.format in FORMATS and guard and guard.word not in re.split("[.*]", override.glob):
                     self._held_back.setdefault(override, (layer.name, guard))

@@ -115,6 +115,7 @@ class Outcome:
     source_format: str
     format: str
     reason: str
+    error: float | None = None  # once it has been rounded: relative RMS, over a sample of its rows
 
 
 @dataclass(frozen=True)

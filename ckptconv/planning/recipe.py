@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shlex
 import tomllib
@@ -16,10 +17,12 @@ from ckptconv.formats.catalog import FORMATS, WRITERS, Format, format_name
 from ckptconv.schemes import Block
 from ckptconv.storage.files import Location, io_failure, local_path
 from ckptconv.storage.jsonfile import check_size
-from ckptconv.units import parse_block
+from ckptconv.storage.staging import write_whole
+from ckptconv.units import parse_block, parse_size
 
 RECIPE_VERSION = 1
 EXPERT_LAYOUTS = ("split", "stacked")
+_SAVED_MARK = b"# Written by `ckptconv convert --save-recipe`.\n"
 _INPUT_SCALES = (1e-12, 1e12)
 _KEYS: dict[str, tuple[type, ...]] = {
     "version": (int,),
@@ -35,6 +38,7 @@ _KEYS: dict[str, tuple[type, ...]] = {
     "input_scale": (int, float),
     "rotate": (bool,),
     "kv_dtype": (str,),
+    "size": (str, int),
     "keep": (list, str),
     "rules": (dict,),
 }
@@ -50,6 +54,7 @@ class Override(NamedTuple):
 
     glob: str
     format: str | None  # None leaves the layer unquantized
+    is_for_size: bool = False  # the planner chose it
 
     def __str__(self) -> str:
         return f"--rule {_quoted(f'{self.glob}={self.format}')}" if self.format else f"--keep {_quoted(self.glob)}"
@@ -69,6 +74,8 @@ class Recipe(NamedTuple):
     input_scale: float | None = None
     rotate: bool = False
     kv_dtype: str | None = None  # if none is given, the source's KV-cache scales are carried over where they can be
+    size: int | None = None  # the most bytes to write
+    spares_rest: bool = True  # the planner's own choice: in a MoE, only routed experts get a 4-bit target
     float_rest: bool = False  # the planner's own choice: beside 4-bit experts, 8-bit linears are decoded
 
     @property
@@ -99,6 +106,7 @@ class Recipe(NamedTuple):
         input_scale: float | None = None,
         rotate: bool = False,
         kv_dtype: str | None = None,
+        size: int | str | None = None,
     ) -> Recipe:
         """This recipe, overridden by options as they were typed."""
         kept = [Override(glob.strip(), None) for glob in ([keep] if isinstance(keep, str) else keep)]
@@ -113,6 +121,7 @@ class Recipe(NamedTuple):
             input_scale=self.input_scale if input_scale is None else _checked_input_scale(input_scale),
             rotate=rotate or self.rotate,
             kv_dtype=self.kv_dtype if kv_dtype is None else kv_dtype_name(kv_dtype),
+            size=self.size if size is None else parse_size(size),
         ).for_serving(Serving.named(engine or self.engine, gpu or self.gpu, *sizes))
 
 
@@ -180,3 +189,41 @@ def parse_recipe(raw: bytes, label: str) -> Recipe:
     table.pop("version", None)
     table |= {"gpu": str(table["gpu"])} if "gpu" in table else {}  # an Ascend 950 may be typed as a number
     return Recipe().extended(**table)
+
+
+def check_can_save(recipe: Recipe, path: Location) -> None:
+    """Only a recipe that was itself saved is replaced."""
+    label, file = os.fspath(path), local_path(path)
+    try:
+        if file.exists():
+            with file.open("rb") as stream:
+                if stream.read(len(_SAVED_MARK)) != _SAVED_MARK:
+                    message = f"{label} exists, and was not written by --save-recipe"
+                    raise refusal(Code.OUTPUT_EXISTS, label, message, "name a new file")
+        file.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise io_failure("write", label, error) from error
+    if any(first.format is None and second.format for first, second in itertools.pairwise(recipe.rules)):
+        message = "a --rule follows the recipe's `keep`, and in a recipe file `keep` always wins"
+        raise refusal(Code.BAD_OPTION, "--save-recipe", message, "move the rule into the recipe, and narrow its `keep`")
+
+
+def save_recipe(recipe: Recipe, path: Location) -> None:
+    import tomli_w
+
+    options = {key: getattr(recipe, key) for key in _KEYS if key in Recipe._fields and key != "rules"}
+    table = {"version": RECIPE_VERSION} | {key: it for key, it in options.items() if it != getattr(Recipe(), key)}
+    rules: dict[str, str] = {}
+    for glob, format, _ in recipe.rules:
+        rules.pop(glob, None)  # a repeated glob takes its later place
+        rules |= {glob: format} if format else {}
+    more = {
+        "block": recipe.block and str(recipe.block),
+        "keep": [rule.glob for rule in recipe.rules if rule.format is None],
+        "rules": rules,
+    }
+    try:
+        content = tomli_w.dumps(table | {key: value for key, value in more.items() if value})
+        write_whole(local_path(path), _SAVED_MARK + content.encode())
+    except OSError as error:
+        raise io_failure("write", path, error) from error

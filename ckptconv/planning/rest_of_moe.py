@@ -37,6 +37,7 @@ class RestOfMoe:
 
 
 def rest_of(source: Checkpoint, recipe: Recipe, writer: Writer) -> RestOfMoe | None:
-    if recipe.to in FORMATS and FORMATS[recipe.to].scheme.packing and any(map(expert_of, source.layers)):
+    is_for_experts = recipe.spares_rest and recipe.to in FORMATS and FORMATS[recipe.to].scheme.packing
+    if recipe.to and is_for_experts and any(map(expert_of, source.layers)):
         return RestOfMoe(source, recipe.to, writer, keeps_8_bits=not recipe.float_rest)
     return None
