@@ -12,6 +12,7 @@ import torch
 from ckptconv.calibration.architecture import in_passes, model_failures, token_batch
 from ckptconv.calibration.caching import EmulatedCache
 from ckptconv.calibration.emulation import Emulation, quantizes_inputs
+from ckptconv.calibration.ranking import GroupCost, ranked_groups
 from ckptconv.calibration.streamed import StreamedModel, counting, plain_linear
 from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint
 from ckptconv.errors import Code, raise_if_any, refusal
@@ -38,6 +39,7 @@ class Evaluation:
     source_perplexity: float
     paths: list[PathScore]
     kv_dtype: str = "bf16"  # "fp8" if the checkpoint has such a KV cache, whose rounding is then part of each score
+    layers: list[GroupCost] | None = None  # if they were asked for: the fused groups, the costliest first
 
 
 def evaluate(
@@ -46,11 +48,15 @@ def evaluate(
     text: Location,
     *,
     max_kl: float | None = None,
+    layers: bool = False,
     max_tokens: int = 2048,
     device: str = "auto",
     progress: Callable[[int, int], None] | None = None,
 ) -> Evaluation:
-    """Score `checkpoint`, with its format's math emulated, against the exact float32 weights of `against`."""
+    """Score `checkpoint`, with its format's math emulated, against the exact float32 weights of `against`.
+
+    `layers` also ranks its fused groups by the KL that each one's quantization costs.
+    """
     if max_kl is not None and not max_kl >= 0:
         raise refusal(Code.BAD_OPTION, "--max-kl", f"{max_kl} is no limit", "give a number like 0.02")
     resolved = devices.resolve(device)
@@ -94,6 +100,7 @@ def evaluate(
         scores[0][1],
         [score for score, _ in scores],
         cache.dtype,
+        ranked_groups(model, source, tokens, worst, progress) if layers else None,
     )
 
 

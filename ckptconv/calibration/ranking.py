@@ -22,7 +22,7 @@ from ckptconv.formats.layer import Piece
 from ckptconv.formats.rounding_record import ROTATION_RECORD, is_smoothed_by_another_tool
 from ckptconv.model.groups import scheme_group
 from ckptconv.planning.static import input_scale
-from ckptconv.schemes import Scheme
+from ckptconv.schemes import WHOLE, Scheme
 from ckptconv.storage.computed import stored_bytes
 from ckptconv.tensors.dequantizing import dequantize
 from ckptconv.tensors.quantizing import quantize
@@ -115,7 +115,7 @@ def costs_in_formats(
 
 
 def _rounded(weight: torch.Tensor, format: str, scheme: Scheme) -> torch.Tensor:
-    block = (scheme.block.rows, scheme.block.cols)
+    block = None if WHOLE in scheme.block else (scheme.block.rows, scheme.block.cols)
     codes, scale, *overall = quantize(weight, format, block=block if FORMATS[format].takes(scheme.block) else None)
     second = overall[0] if overall else None
     return dequantize(codes, scale, block, dtype=torch.float32, format=format, global_scale=second)

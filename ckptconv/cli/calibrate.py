@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from ckptconv.cli import FOUND_FAULT, options
 from ckptconv.cli.boundary import progress_bar, reporting
-from ckptconv.cli.text import count, print_json, say, table
+from ckptconv.cli.text import count, print_json, say
 
 
 def calibrate(
@@ -47,6 +47,8 @@ def evaluate(
     against: Annotated[str, Option(metavar="SRC", help="The model that it was converted from.")],
     text: options.Text,
     max_kl: Annotated[float | None, Option(metavar="X", help="Exit 1 if any path's KL divergence is higher.")] = None,
+    layers: Annotated[bool, Option("--layers", help="Rank the fused groups by the KL that each costs.")] = False,
+    html: Annotated[str | None, Option(metavar="FILE", help="Also write a page that draws that ranking.")] = None,
     max_tokens: options.MaxTokens = 2048,
     device: options.Device = "auto",
     as_json: options.AsJson = False,
@@ -56,22 +58,36 @@ def evaluate(
     Each format's forward math is emulated from the stored tensors, one layer at a time.
 
     \b
-    Example:
+    Examples:
       ckptconv eval out/ --against model/ --text held-out.txt --max-kl 0.02
+      ckptconv eval out/ --against model/ --text held-out.txt --layers --html layers.html
     """
     with reporting(as_json=as_json):
         from ckptconv.calibration.evaluate import evaluate
+        from ckptconv.cli import eval_view
+        from ckptconv.cli.reports import check_report_path, write_report
 
+        if html:
+            check_report_path(html)
         with progress_bar("Scoring", in_bytes=False) as progress:
             result = evaluate(
-                checkpoint, against, text, max_kl=max_kl, max_tokens=max_tokens, device=device, progress=progress
+                checkpoint,
+                against,
+                text,
+                max_kl=max_kl,
+                layers=layers or bool(html),
+                max_tokens=max_tokens,
+                device=device,
+                progress=progress,
             )
+        if html:
+            write_report(html, eval_view.page(checkpoint, result))
     if as_json:
         print_json(result)
     else:
-        rows = [(path.name, f"{path.perplexity:.3f}", f"{path.kl:.4f}", f"{path.top1:.1%}") for path in result.paths]
-        headings = (count(result.tokens, "token"), "perplexity", "KL", "top-1 agrees")
-        table(headings, [("source", f"{result.source_perplexity:.3f}", "", ""), *rows], right=headings[1:])
+        eval_view.show(result)
+        if html:
+            say(html, "Wrote", "bold green")
         if not result.ok:
             say(f"KL {result.kl:.4f} is over the limit of {max_kl}.", "Failed:", "bold red")
     if not result.ok:

@@ -101,8 +101,8 @@ def _choose(ladders: Mapping[str, Ladder], costs: Costs, room: int) -> dict[str,
         rungs, start = ladders[group].rungs, chosen[group]
         for format, rung in rungs.items():
             more, gain = rung.bytes - rungs[start].bytes, costs[group, start] - costs[group, format]
-            if more > 0 and gain > 0:
-                yield -gain / more, natural(group), group, start, format, more
+            if gain > 0:
+                yield -gain / max(more, 1), natural(group), group, start, format, more
 
     waiting = sorted(step for group in ladders for step in steps(group))
     while waiting:
