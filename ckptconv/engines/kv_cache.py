@@ -1,36 +1,40 @@
-"""The KV cache that an engine keeps for a config: whether it can, and its bytes per token."""
+"""The KV cache that an engine keeps for a config: whether it can, and how much a sequence needs."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ckptconv.engines.cards import FIRST_BLACKWELL, Card
-from ckptconv.engines.catalog import TOKENSPEED, TRANSFORMERS, VLLM_ASCEND, Engine
+from ckptconv.engines.cache_layers import KV_BYTES, compressed_pages, is_sparse, keeps_latents, kv_heads, layer_caches
+from ckptconv.engines.cache_pool import Held, Share, equal_pages, packed_pages, tokens_in_flight
+from ckptconv.engines.cards import FIRST_BLACKWELL, FIRST_FP8_NPU, Card
+from ckptconv.engines.catalog import SGLANG, TOKENSPEED, TRANSFORMERS, VLLM, VLLM_ASCEND, Engine
 from ckptconv.errors import Code, Fault, unknown_name
 from ckptconv.model.config import ModelConfig, word
+from ckptconv.model.layer_kinds import Kind, NotModelled, language_model, layer_kinds
+from ckptconv.units import show_size
 
-KV_BYTES = {"bf16": 2, "fp8": 1}
-_OWN_LAYOUTS = {TRANSFORMERS: ("DSA", "MLA"), VLLM_ASCEND: ("DSA",)}
-_SCALE_GROUP = 128  # FP8 values to one float32 scale
-_HYBRID_KEYS = (
-    "hybrid_layer_pattern hybrid_override_pattern full_attention_interval linear_attn_config compress_ratios "
-    "num_kv_shared_layers attention_chunk_size mamba_d_state state_size block_configs"
-)
+_PAGE_TOKENS, _WIDE_PAGE_TOKENS = 64, 128
+_SGLANG_STATE_RATIO = 0.9  # of the memory for states to that for tokens
+_SGLANG_STATE_SLOTS = 5  # for each running sequence
 
 
 @dataclass
 class KvCache:
-    attention: str | None  # MHA, GQA, MLA or DSA
+    attention: str | None  # MHA, GQA, MLA, DSA, compressed, or none for a model that has only states
     engine: str
     dtype: str
-    bytes_per_token: int | None  # all layers, one rank; no MTP layers or page padding
+    bytes_per_token: int | None  # one more, once all windows are full; one rank; no MTP layers or page padding
     not_modelled: str | None = None  # why there is no figure
     tokens: int | None = None  # that fit in the memory given
+    shares: tuple[Share, ...] = ()  # what a sequence takes, where that is more than its tokens' bytes
 
     def bytes_for(self, context: int) -> int | None:
-        """What one sequence of that many tokens holds on one rank."""
-        return None if self.bytes_per_token is None else self.bytes_per_token * context
+        """What the engine needs on one rank for one sequence of that many tokens."""
+        if self.bytes_per_token is None:
+            return None
+        return sum(share.bytes_for(context) for share in self.shares) or self.bytes_per_token * context
 
     def tokens_in(self, room: int, context: int) -> int | None:
         """How many tokens fit in `room` bytes, as sequences of `context` tokens."""
@@ -40,7 +44,15 @@ class KvCache:
     def summary(self) -> str:
         if self.bytes_per_token is None:
             return f"not modelled: {self.not_modelled}"
-        return f"{self.bytes_per_token:,} bytes a token on each rank"
+        bounded = [share for share in self.shares if share.most_tokens is not None]
+        fixed = show_size(sum(share.bytes_for(share.most_tokens or 0) for share in bounded))
+        if any(share.most_tokens for share in bounded):
+            fixed = f"up to {fixed}"
+        if not self.bytes_per_token:
+            return f"{fixed} a sequence on each rank, however long"
+        return f"{self.bytes_per_token:,} bytes a token on each rank" + (
+            f", plus {fixed} a sequence" if bounded else ""
+        )
 
 
 def kv_dtype_name(typed: str) -> str:
@@ -50,73 +62,79 @@ def kv_dtype_name(typed: str) -> str:
     return name
 
 
-def _is_sparse(config: ModelConfig) -> bool:
-    return bool(config.number("kv_lora_rank")) and "index_head_dim" in config.text
-
-
 def check_cache(config: ModelConfig, engine: Engine, dtype: str, card: Card | None) -> Iterator[Fault]:
-    if engine is TOKENSPEED and dtype == "fp8" and _is_sparse(config):
+    if engine is TOKENSPEED and dtype == "fp8" and is_sparse(config):
         message = f"{engine} keeps an FP8 KV cache for sparse attention only on Blackwell or CDNA4"
         if card is None:
             yield Fault(Code.ENGINE_CAVEAT, "kv_cache", message, "pass --gpu to check yours")
         elif card.level < FIRST_BLACKWELL:
             yield Fault(Code.KV_DTYPE, "kv_cache", f"{message}, which {card.name} is not", "use --kv-dtype bf16")
+    if engine is VLLM_ASCEND and dtype == "fp8" and card and card.npu and card.npu < FIRST_FP8_NPU:
+        message = f"{engine} keeps an FP8 KV cache only from the Ascend {FIRST_FP8_NPU} on, not on the {card.name}"
+        yield Fault(Code.KV_DTYPE, "kv_cache", message, "use --kv-dtype bf16")
 
 
-def kv_cache(config: ModelConfig, engine: Engine, dtype: str, tp: int) -> KvCache:
-    layers, latent, size = config.layer_count, config.number("kv_lora_rank"), KV_BYTES[dtype]
-    attention = (
-        "DSA" if _is_sparse(config) else "MLA" if latent else "MHA" if config.kv_heads == config.heads else "GQA"
-    )
-    if why := _why_not_modelled(config, attention, engine, dtype):
-        return KvCache(None, engine.name, dtype, None, why)
-    assert layers and config.kv_heads and config.head_dim
-    if not latent:
-        width = config.head_dim + (config.number("v_head_dim") or config.head_dim)
-        return KvCache(attention, engine.name, dtype, layers * max(config.kv_heads // tp, 1) * width * size)
-    rope = config.number("qk_rope_head_dim") or 0
-    row, index = (latent + rope) * size, 0
-    if attention == "DSA":
-        if (
-            dtype == "fp8" and engine is not TOKENSPEED
-        ):  # FlashMLA keeps scales with the codes, and the rope part in BF16
-            row = latent + latent // _SCALE_GROUP * 4 + rope * 2
-        width = config.number("index_head_dim") or 0
-        index = (width + width // _SCALE_GROUP * 4) * (layers if engine is TOKENSPEED else _indexers(config, layers))
-    return KvCache(attention, engine.name, dtype, layers * row + index)
+def kv_cache(config: ModelConfig, engine: Engine, dtype: str, tp: int, card: Card | None = None) -> KvCache:
+    """The card sets how many tokens are in flight, which windows must hold too. With none, the most is assumed."""
+    try:
+        if config.family.unmodelled_cache:
+            raise NotModelled(config.family.unmodelled_cache)
+        if config.text.get("is_encoder_decoder"):
+            raise NotModelled("it is an encoder-decoder")
+        return _modelled(language_model(config), engine, dtype, tp, tokens_in_flight(card))
+    except NotModelled as why:
+        return KvCache(None, engine.name, dtype, None, str(why))
 
 
-def _indexers(config: ModelConfig, layers: int) -> int:
-    types, pattern = config.text.get("indexer_types"), config.text.get("index_topk_pattern")
-    if isinstance(types, list):
-        return types[:layers].count("full")
-    if isinstance(pattern, list | str):
-        return layers - pattern[:layers].count("S")
-    stated = config.text.get("index_skip_topk_offset")
-    offset, frequency = stated if type(stated) is int else 2, config.number("index_topk_freq") or 1
-    first = min(max(offset, 0), layers)  # these all own one
-    return first + (layers - offset) // frequency - (first - offset) // frequency
+def _modelled(config: ModelConfig, engine: Engine, dtype: str, tp: int, in_flight: int) -> KvCache:
+    kinds = layer_kinds(config)
+    if config.model_type == "deepseek_v4" or Kind.COMPRESSED in kinds or Kind.COMPRESSED_SPARSE in kinds:
+        if engine is not VLLM:
+            raise NotModelled(f"{engine.name}'s compressed cache has a layout of its own")
+        pages, per_token = compressed_pages(config, kinds)
+        return KvCache("compressed", engine.name, "fp8", per_token, shares=tuple(packed_pages(pages, in_flight)))
+    caches = layer_caches(config, kinds, engine, dtype, tp)
+    attention = _attention(config, engine, caches)
+    if _has_own_layout(engine, attention, dtype):
+        raise NotModelled(f"{engine.name}'s {dtype} {attention} cache has a layout of its own")
+    per_token = _total(caches, Kind.FULL)
+    if all(held.kind is Kind.FULL for held in caches):
+        shares = []
+    elif engine is SGLANG:
+        per_token += _total(caches, Kind.WINDOW) + _total(caches, Kind.CHUNK)
+        shares = _sglang_pools(per_token, _total(caches, Kind.STATE))
+    elif engine in (VLLM, VLLM_ASCEND):
+        is_wide = engine is VLLM_ASCEND or attention == "MLA"
+        shares = equal_pages(caches, _WIDE_PAGE_TOKENS if is_wide else _PAGE_TOKENS, in_flight)
+    else:
+        raise NotModelled(f"how {engine.name} keeps windows and recurrent states is not known")
+    return KvCache(attention, engine.name, dtype, per_token, shares=tuple(shares))
 
 
-def _why_not_modelled(config: ModelConfig, attention: str, engine: Engine, dtype: str) -> str | None:
-    text, types = config.text, config.text.get("layer_types")
-    window = config.number("sliding_window")
-    slides = (
-        window
-        and text.get("use_sliding_window") is not False
-        and window < (config.number("max_position_embeddings") or window + 1)
-    )
-    if config.family.unmodelled_cache:
-        return config.family.unmodelled_cache
-    if text.get("is_encoder_decoder"):
-        return "it is an encoder-decoder"
-    mixed = isinstance(types, list) and any(kind != "full_attention" and "sparse" not in str(kind) for kind in types)
-    if mixed or (slides and not isinstance(types, list)) or any(text.get(key) for key in _HYBRID_KEYS.split()):
-        return "it has sliding-window, linear or compressed attention, with no one size per token"
-    if not (config.layer_count and config.kv_heads and config.head_dim):
-        return "the config does not give its layers and heads"
-    if attention == "DSA" and (config.number("index_head_dim") or 1) % _SCALE_GROUP:
-        return f"index_head_dim is not a positive multiple of {_SCALE_GROUP}"
-    if attention in _OWN_LAYOUTS.get(engine, ()) or (engine in _OWN_LAYOUTS and dtype == "fp8"):
-        return f"{engine.name}'s {dtype} {attention} cache has a layout of its own"
-    return None
+def _total(caches: Counter[Held], kind: Kind) -> int:
+    return sum(held.size * count for held, count in caches.items() if held.kind is kind)
+
+
+def _attention(config: ModelConfig, engine: Engine, caches: Counter[Held]) -> str:
+    if all(held.kind is Kind.STATE for held in caches):
+        return "none"
+    if keeps_latents(config, engine):
+        return "DSA" if is_sparse(config) else "MLA"
+    return "MHA" if kv_heads(config) == config.heads else "GQA"
+
+
+def _has_own_layout(engine: Engine, attention: str, dtype: str) -> bool:
+    if engine is TRANSFORMERS:
+        return dtype == "fp8" or attention in ("DSA", "MLA")
+    return engine is VLLM_ASCEND and dtype == "fp8" and attention != "DSA"
+
+
+def _sglang_pools(per_token: int, state: int) -> list[Share]:
+    """An upper bound. SGLang cuts its memory into pools by fixed ratios, so even a window's grows with the context."""
+    if not state:
+        return []
+    slots = _SGLANG_STATE_SLOTS + 1  # one is spare
+    return [
+        Share(Kind.FULL.value, round(per_token * (1 + _SGLANG_STATE_RATIO))),
+        Share(Kind.STATE.value, round(state * (1 + 1 / _SGLANG_STATE_RATIO)), most_tokens=0, extra_steps=slots),
+    ]

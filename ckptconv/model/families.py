@@ -26,7 +26,7 @@ class Family(NamedTuple):
     blocks_by_head: bool = False  # its FP8 releases quantized the K and V of each head as one matrix
     is_encoder: bool = False
     declares_expert_dtype: bool = False
-    unmodelled_cache: str | None = None  # why its KV cache has no one size per token
+    unmodelled_cache: str | None = None  # why its KV cache cannot be sized
 
     @property
     def name(self) -> str | None:
@@ -59,7 +59,6 @@ _ROWS = (
         ("deepseek_v4",),
         renamed=Renaming(".attn.", ".self_attn."),
         declares_expert_dtype=True,
-        unmodelled_cache="it is compressed",
     ),
     _encoder("deit"),
     _encoder("dinov2"),
@@ -73,7 +72,6 @@ _ROWS = (
         transposed_experts=True,
         batched_experts=True,
         reorders_qk=True,
-        unmodelled_cache="it uses chunked attention",
     ),
     Family(("mimo_v2_flash",), varied_layers=True, blocks_by_head=True),
     Family(("modernbert-decoder",), tied_heads=("decoder",)),

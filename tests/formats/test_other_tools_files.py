@@ -141,8 +141,8 @@ def test_eval_is_sensible_on_msmodelslims_files(fixtures, name):
             "DeepSeek-V3": 70_272,
             "DeepSeek-V3.2": 78_324,
             "GLM-5.2-FP8": 92_628,
-            "gpt-oss-20b": None,
-            "DeepSeek-V4-Flash": None,
+            "gpt-oss-20b": 24_576,
+            "DeepSeek-V4-Flash": 3_850,
         }.items(),
     ],
 )
