@@ -30,6 +30,7 @@ from ckptconv.storage.headers import Tensor
 # Later positions turn a key's channels into each other, and other texts reach higher peaks. In a floating-point code,
 # room for that costs only the precision of values some 10,000 times smaller than the peak.
 HEADROOM = 2.0
+_CANNOT = "the output cannot have FP8 KV-cache scales: "
 _LEAVE_OUT = "use --kv-dtype bf16"
 
 
@@ -70,7 +71,7 @@ def _latent_scale(name: str, peak: float) -> float:
 
 
 def _cannot(cause: str, hint: str = _LEAVE_OUT, code: Code = Code.UNSUPPORTED) -> CkptconvError:
-    return refusal(code, "--kv-dtype", f"the output cannot have FP8 KV-cache scales: {cause}", hint)
+    return refusal(code, "--kv-dtype", _CANNOT + cause, hint)
 
 
 def plan_cache_scales(
@@ -85,8 +86,9 @@ def plan_cache_scales(
     except CkptconvError as error:
         if is_asked:
             raise
-        message = error.faults[0].message
-        return CachePlan([], [f"{message[0].upper()}{message[1:]}."])
+        return CachePlan(
+            [], [f"The KV-cache scales are dropped because {error.faults[0].message.removeprefix(_CANNOT)}."]
+        )
 
 
 def _able(writer: Writer | None, recipe: Recipe) -> Writer:
@@ -136,7 +138,7 @@ class _CachePlanner:
             for engine in (it for it in self._engines if it in rule.engines):
                 counts = rule.code is Code.ENGINE_FORMAT or engine is named
                 if counts and rule.applies(Case(deployment, next(iter(self._layers.values())), engine)):
-                    raise _cannot(f"for {engine.title}, {rule.reason}")
+                    raise _cannot(f"with them, for {engine.title}, {rule.reason}")
 
     def _measured(self, calibrated: Calibrated) -> _Scales:
         source, calibration = self._source, calibrated.calibration
