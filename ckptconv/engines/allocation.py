@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from ckptconv.engines.cards import FIRST_BLACKWELL, FIRST_FP8_GPU
 from ckptconv.engines.catalog import SGLANG, VLLM, VLLM_ASCEND, Engine
 from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.shares import rounded_up
+from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.layer import Layer
 from ckptconv.formats.modelopt import ModelOpt
 from ckptconv.schemes import DEFAULT_BLOCK, E4M3, FP4, INT4, INT8, MX_BLOCK, PER_ROW, PER_TENSOR, Block, Scheme
@@ -15,6 +17,7 @@ from ckptconv.storage.computed import stored_bytes
 
 HALF, SINGLE = 2, 4  # servers run a float32 model in 16 bits too
 _SHAPE_BYTES = 2 * 8
+_FINEST_BLOCK = 32
 _MARLIN_TILES = Block(64, 128), Block(128, 64)
 _EXPERT_STEP, _MXFP4_EXPERT_STEP, _MXFP4_HIDDEN_STEP = 64, 128, 256
 
@@ -73,7 +76,7 @@ class Fused(NamedTuple):
     def _scale_bytes(self, scheme: Scheme) -> int:
         count = len(self.heights)
         if scheme.block != PER_TENSOR:
-            rows, cols = scheme.block.grid(self.rows, self.cols)
+            rows, cols = self._refined(scheme.block).grid(self.rows, self.cols)
             count = rows * cols
         is_grouped = scheme.block.rows == 1 and scheme.block != PER_ROW
         if is_grouped and (scheme.power_of_two or scheme.second_scale):
@@ -84,6 +87,13 @@ class Fused(NamedTuple):
             return count * self.float_size
         zero_points = count * scheme.element.bits // 8 if scheme.zero_point else 0
         return count * (HALF if is_grouped else SINGLE) + zero_points
+
+    def _refined(self, block: Block) -> Block:
+        """Where ranks cut an expert's blocks, each gets a copy of the scale for its smaller ones."""
+        if not (self.experts and block == DEFAULT_BLOCK and self.deployment.dialect is Fp8):
+            return block
+        side = math.gcd(block.rows, self.cols, *self.heights)
+        return Block(side, side) if side >= _FINEST_BLOCK and self.engine in (VLLM, SGLANG) else block
 
     def _bytes_beside(self, scheme: Scheme) -> int:
         """Input scales, second scales and the like."""
@@ -134,6 +144,8 @@ class Fused(NamedTuple):
             return False
         if scheme.element == E4M3:
             return self._level < (FIRST_BLACKWELL if scheme.block == MX_BLOCK else FIRST_FP8_GPU)
+        if scheme.element == INT4 and self.experts:  # another kernel takes the widths that it cannot
+            return (self.rows if self.is_down else self.cols) % _MARLIN_TILES[0].cols == 0
         return scheme.element in (FP4, INT4)
 
     def _padded(self, width_step: int, hidden_step: int) -> Fused:
@@ -155,4 +167,7 @@ class Fused(NamedTuple):
         """MLA decodes with kv_b_proj's two halves in 16 bits. vLLM needs no copy of one that is not quantized."""
         if not (self.engine.is_server and self.first.name.endswith(("kv_b_proj", "wkv_b"))):
             return 0
-        return 0 if self.engine is VLLM and self.first.scheme is None else self.rows * self.cols * HALF
+        scheme = self.first.scheme
+        if self.engine is SGLANG and scheme and scheme.element == E4M3 and scheme.block == PER_ROW:
+            return self.rows * self.cols  # its copy stays in FP8
+        return 0 if self.engine is VLLM and scheme is None else self.rows * self.cols * HALF
