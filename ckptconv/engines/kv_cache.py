@@ -95,6 +95,8 @@ def _modelled(config: ModelConfig, engine: Engine, dtype: str, tp: int, in_fligh
         return KvCache("compressed", engine.name, "fp8", per_token, shares=tuple(packed_pages(pages, in_flight)))
     caches = layer_caches(config, kinds, engine, dtype, tp)
     attention = _attention(config, engine, caches)
+    if attention == "none" and "mamba" not in config.model_type:  # vLLM would still keep a hybrid's copies
+        raise NotModelled("it is a hybrid with no attention layer")
     if _has_own_layout(engine, attention, dtype):
         raise NotModelled(f"{engine.name}'s {dtype} {attention} cache has a layout of its own")
     per_token = _total(caches, Kind.FULL)
