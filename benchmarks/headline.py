@@ -116,6 +116,8 @@ def start_up(bench):
         "inspect": ["inspect", large],
         "fp8-to-bf16 --dry-run": ["fp8-to-bf16", large, output, "--dry-run"],
         "convert --to w8a8 --dry-run": ["convert", large, output, "--to", "w8a8", "--dry-run"],
+        "plan --gpu h100 --cards 8": ["plan", large, "--gpu", "h100", "--cards", 8],
+        "convert --size 400GB --dry-run": ["convert", large, output, "--size", "400GB", "--dry-run"],
         "verify --headers-only": ["verify", large, "--headers-only"],
     }
     for name, arguments in commands.items():

@@ -42,7 +42,7 @@ def halfway(bench, *, fitted):
         show("all attention, and one such layer less", **ends(count // 2 - 1, "*.self_attn.*=fp8-channel"))
     show("--size", size=size)
     options = {"size": size, "block": "1x32", **on_text}
-    convert(bench.source, bench.output, **options, overwrite=True, dry_run=True, save_recipe=recipe)
+    convert(bench.source, bench.output, "int4", **options, overwrite=True, dry_run=True, save_recipe=recipe)
     show("--size, ranked on the text", recipe=recipe)
     if fitted:
         show("the first and last layers, fitted", **ends(count // 2), **on_text)

@@ -19,7 +19,7 @@ from ckptconv.execution.summary import Conversion, summarize_formats, with_error
 from ckptconv.formats.catalog import FORMATS
 from ckptconv.kernels import devices
 from ckptconv.planning import recipe as recipes
-from ckptconv.planning.budget import Budget
+from ckptconv.planning.budget import budget_for
 from ckptconv.planning.plan import Plan
 from ckptconv.planning.planner import Request, make_plan
 from ckptconv.planning.recipe import Recipe, TypedRules, read_recipe
@@ -84,8 +84,6 @@ def convert(
     wanted = wanted.extended(
         signed_scales=signed_scales, input_scale=input_scale, rotate=rotate, kv_dtype=kv_dtype, size=size
     )
-    if wanted.size and wanted.to is None and like is None:
-        wanted = wanted._replace(to=wanted.serving.formats_like("int4")[0])
     _check_choices(wanted, like, calibration, text, max_static_error)
     if text is None and max_tokens != DEFAULT_TOKENS:
         raise refusal(Code.BAD_OPTION, "--max-tokens", "--max-tokens has no text to limit", "pass --text FILE too")
@@ -112,12 +110,12 @@ def convert(
         request = request._replace(text=samples.digest)
     if save_recipe is not None:
         _check_saving(wanted, save_recipe, checkpoint, like)
-    budget = Budget(checkpoint, request) if wanted.size else None
+    budget = budget_for(checkpoint, request) if wanted.size else None
 
     def planned(request: Request) -> tuple[Request, Plan]:
         return budget.spent(request) if budget else (request, make_plan(checkpoint, request))
 
-    request, plan = planned(request)
+    request, plan = budget.first if budget else planned(request)
     staging = Staging(destination, plan.incoming, overwrite=overwrite)
     free, notes = check_destination(staging, plan, dry_run=dry_run)
     done, resumed = list[Done](), 0
@@ -173,13 +171,13 @@ def _check_choices(
     if like is not None and (wanted != Recipe().for_serving(wanted.serving) or calibration or text is not None):
         message = "--like takes every choice from its reference, so it cannot go with a format, rules or calibration"
         raise refusal(Code.BAD_OPTION, "--like", message, "give only one of them")
-    if like is None and wanted.to is None:
+    if like is None and wanted.to is None and not wanted.size:
         hint = "pass --to FORMAT, --like REF, or a recipe that sets `to`"
         raise refusal(Code.BAD_OPTION, "--to", "no target format is given", hint)
-    if wanted.size and not (wanted.to in FORMATS and FORMATS[wanted.to].scheme.packing):
+    if wanted.size and wanted.to and not (wanted.to in FORMATS and FORMATS[wanted.to].scheme.packing):
         message = f"--size chooses between 4 and 8 bits, and {wanted.to} is no 4-bit format"
         raise refusal(Code.BAD_OPTION, "--size", message, "leave --to out, or give one such as int4")
-    if text is not None and not wanted.quantized_formats:
+    if text is not None and not (wanted.quantized_formats or wanted.size):
         raise refusal(Code.BAD_OPTION, "--text", "a float target has no codes to fit", "leave --text out")
     if wanted.rotate and (text is None or calibration):
         message = "--rotate needs --text, on which the rotated model is checked and measured"

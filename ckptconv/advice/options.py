@@ -162,7 +162,7 @@ class Options:
         option.caveats = list({verdict.code: verdict.message for verdict in reversed(list(doubts))}.values())
         option.rank_bytes = resident_bytes(rank_of(deployment, engine, split))
         room = memory - reserve_of(memory) - option.rank_bytes
-        option.kv_tokens = kv_cache(config, engine, kv_dtype, split.tp).tokens_in(max(room, 0), context)
+        option.kv_tokens = kv_cache(config, engine, kv_dtype, split.tp, card).tokens_in(max(room, 0), context)
         option.fits = room > 0 and (option.kv_tokens is None or option.kv_tokens >= context)
         for fault in check_cache(config, engine, kv_dtype, card):
             option.fits, option.loads, option.reason = False, False, fault.message

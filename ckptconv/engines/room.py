@@ -42,7 +42,7 @@ def reserve_of(memory: int) -> int:
 
 
 def resident_bytes(rank: Rank) -> int:
-    return rank.weight_bytes + getattr(rank, "extra_bytes", 0)
+    return rank.weight_bytes + rank.extra_bytes
 
 
 def check_room(deployment: Deployment, engine: Engine, parallel: Parallel | None, memory: int) -> Iterator[Fault]:

@@ -102,7 +102,7 @@ def inspect(
     """
     serving = Serving.named(engine, gpu, tp, ep)
     server, room = serving.engine or engine_named(None, serving.card), memory_of(serving.card, memory)
-    setting = server, kv_dtype_name(kv_dtype), serving.parallel.tp
+    setting = server, kv_dtype_name(kv_dtype), serving.parallel.tp, serving.card
     folder = open_folder(source)
     has_weights = any(name.endswith((SUFFIX, INDEX_SUFFIX, DCP_SUFFIX, *PICKLES)) for name in folder.files)
     if (folder.only or "").lower().endswith(".json") or (

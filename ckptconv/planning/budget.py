@@ -5,10 +5,12 @@ from __future__ import annotations
 import heapq
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.checkpoint.outline import with_one_expert
-from ckptconv.errors import Code, refusal
+from ckptconv.errors import CkptconvError, Code, refusal
+from ckptconv.formats.catalog import FORMATS
 from ckptconv.model.folding import natural
 from ckptconv.model.groups import decoder_layer, expert_of
 from ckptconv.model.projections import Cut, projection_of
@@ -22,6 +24,17 @@ from ckptconv.units import show_size
 
 Costs = dict[tuple[str, str], float]  # by group and format
 _BYTES_PER_RECORDED_NAME = 100  # beside the name, in the index's list of copies and in the record of a fit
+
+
+def budget_for(source: Checkpoint, request: Request) -> Budget:
+    """With no target, the 4-bit format is the source's own, or else the best that loads and reaches the size."""
+    recipe, usual = request.recipe, request.recipe.serving.formats_like("int4")[0]
+    own = (source.format_of(layer) for layer in source.layers.values() if layer.scheme and layer.scheme.packing)
+    best = next((name for name in own if name in FORMATS), "nvfp4a16" if usual == "int4" else usual)
+    if recipe.to is None and best != usual:
+        with suppress(CkptconvError):
+            return Budget(source, request._replace(recipe=recipe._replace(to=best)))
+    return Budget(source, request._replace(recipe=recipe._replace(to=recipe.to or usual)))
 
 
 class Budget:
@@ -38,6 +51,7 @@ class Budget:
         }
         self._chosen: dict[str, str] = {}
         self._is_measured = False
+        self.first = self.spent(request)  # by the estimate
 
     def _groups(self) -> Iterator[tuple[str, str]]:
         """Each of the source's layers that is on a ladder, and its group. A ladder lists only the first expert."""

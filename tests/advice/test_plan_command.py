@@ -80,11 +80,10 @@ def test_less_memory_gets_fewer_bits_and_then_more_cards(source):
         tight = plan(source, "h100", context=64, memory=memory + 100)
         assert (tight.recommended, option(tight, format).kv_tokens) == (format, 64)
     least = min(it.rank_bytes for it in roomy.options if it.loads)
-    shown = json.loads(
-        cli("plan", source, "--gpu", "h100", "--context", 64, "--memory", least, "--json", code=1).stdout
-    )
+    command = "plan", source, "--gpu", "h100", "--context", 64, "--memory", least
+    shown = json.loads(cli(*command, "--json", code=1).stdout)
     assert (shown["ok"], shown["cards_needed"], any(it["fits"] for it in shown["options"])) == (False, 2, False)
-    assert "2 cards would do" in cli("plan", source, "--gpu", "h100", "--context", 64, "--memory", least, code=1).stdout
+    assert "2 cards would do" in cli(*command, code=1).stdout
 
 
 def test_deepseek_on_real_machines(deepseek, monkeypatch):

@@ -33,7 +33,7 @@ def formats(result):
 def test_the_files_fill_the_size_and_never_pass_it(source, out, tmp_path, experts, share):
     write(source, *build.model(experts=experts, layers=4, size=256))
     size = between(source, tmp_path, share)
-    result = convert(source, out, size=size, max_shard_size="1MB")
+    result = convert(source, out, "int4", size=size, max_shard_size="1MB")
     largest_step = 3 * 256 * 256 * max(experts, 1) // 2
     assert size - largest_step < size_of(out) <= size
     assert {"int4", "fp8-channel"} <= set(formats(result).values())
@@ -44,7 +44,7 @@ def test_an_fp8_release_keeps_its_codes_wherever_it_keeps_8_bits(source, out, tm
     tensors, config = build.model(experts=4, layers=4, size=256)
     release = build.as_fp8(tensors)
     write(source, release, config, quantization=FP8 | ROUTERS)
-    chosen = formats(convert(source, out, size=between(source, tmp_path, 0.6, fine="fp8-block"), gpu="h100"))
+    chosen = formats(convert(source, out, "int4", size=between(source, tmp_path, 0.6, fine="fp8-block"), gpu="h100"))
     by_layer = [chosen[f"model.layers.{number}.mlp.experts.3.up_proj"] for number in range(4)]
     assert by_layer == ["fp8-block", "int4", "int4", "fp8-block"]
     kept = [f"{name}.weight" for name, format in chosen.items() if format == "fp8-block"]
@@ -53,7 +53,7 @@ def test_an_fp8_release_keeps_its_codes_wherever_it_keeps_8_bits(source, out, tm
 
 @pytest.mark.parametrize(
     ("serving", "coarse", "fine"),
-    [({"gpu": "910b"}, "ascend-w4a8", "ascend-w8a8-dynamic"), ({"engine": "sglang"}, "int4", "fp8-channel")],
+    [({"gpu": "910b"}, "ascend-w4a8", "ascend-w8a8-dynamic"), ({"engine": "sglang"}, "nvfp4a16", "fp8-channel")],
 )
 def test_the_formats_are_those_that_the_engine_loads(source, out, tmp_path, serving, coarse, fine):
     write(source, *build.model(layers=4))
@@ -65,7 +65,7 @@ def test_the_formats_are_those_that_the_engine_loads(source, out, tmp_path, serv
 def test_the_users_rules_stand(source, out, tmp_path):
     write(source, *build.model(layers=4))
     rules = {"keep": f"{L}.mlp.down_proj", "rules": {"*.[qkv]_proj": "int4"}}
-    chosen = formats(convert(source, out, size="1GB", **rules))
+    chosen = formats(convert(source, out, "int4", size="1GB", **rules))
     assert [chosen[f"{L}.{name}_proj"] for name in ("mlp.down", "self_attn.q", "mlp.up")] == [
         *("bf16", "int4", "fp8-channel")
     ]
@@ -101,7 +101,7 @@ def test_a_saved_recipe_gives_the_same_files(source, out, tmp_path):
 def test_a_recipe_may_hold_the_size(source, out, tmp_path):
     write(source, *build.model(layers=4))
     (recipe := tmp_path / "size.toml").write_text(f'size = "{between(source, tmp_path) / 1e6} MB"')
-    assert {"int4", "fp8-channel"} < set(formats(convert(source, out, recipe=recipe)).values())
+    assert {"nvfp4a16", "fp8-channel"} < set(formats(convert(source, out, recipe=recipe)).values())
 
 
 def test_what_cannot_be_done_is_refused(source, out, tmp_path):
