@@ -10,6 +10,7 @@ from ckptconv.engines.catalog import SGLANG, VLLM, VLLM_ASCEND, Engine
 from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.shares import rounded_up
 from ckptconv.formats.fp8 import Fp8
+from ckptconv.formats.gpt_oss import GptOss
 from ckptconv.formats.layer import Layer
 from ckptconv.formats.modelopt import ModelOpt
 from ckptconv.schemes import DEFAULT_BLOCK, E4M3, FP4, INT4, INT8, MX_BLOCK, PER_ROW, PER_TENSOR, Block, Scheme
@@ -18,6 +19,7 @@ from ckptconv.storage.computed import stored_bytes
 HALF, SINGLE = 2, 4  # servers run a float32 model in 16 bits too
 _SHAPE_BYTES = 2 * 8
 _FINEST_BLOCK = 32
+_HOPPER = 90
 _MARLIN_TILES = Block(64, 128), Block(128, 64)
 _EXPERT_STEP, _MXFP4_EXPERT_STEP, _MXFP4_HIDDEN_STEP = 64, 128, 256
 
@@ -54,7 +56,8 @@ class Fused(NamedTuple):
         """MXFP4 experts are padded to their kernel's tiles before they are loaded."""
         scheme = self.first.scheme
         if self.engine is VLLM and self.experts and scheme and scheme.element == FP4 and scheme.block == MX_BLOCK:
-            return self._padded(_MXFP4_EXPERT_STEP, _MXFP4_HIDDEN_STEP)
+            is_in_triton = self.deployment.dialect is GptOss and _HOPPER <= self._level < FIRST_BLACKWELL
+            return self._padded(*((_EXPERT_STEP, 1) if is_in_triton else (_MXFP4_EXPERT_STEP, _MXFP4_HIDDEN_STEP)))
         return self
 
     @property
@@ -122,7 +125,9 @@ class Fused(NamedTuple):
             has_kernel = self.deployment.dialect.has_fp8_linears and self._level >= FIRST_FP8_GPU
             return 0 if has_kernel else count * self.rows * self.cols * self.float_size
         if self.engine is SGLANG and self.experts and scheme.element == FP4 and scheme.block == MX_BLOCK:
-            return count * self.rows * self.cols * HALF if self._level < FIRST_BLACKWELL else 0
+            # Its default runner decodes them. For gpt-oss it picks another.
+            is_decoded = self._level < FIRST_BLACKWELL and self.deployment.dialect is not GptOss
+            return count * self.rows * self.cols * HALF if is_decoded else 0
         if self.engine is VLLM_ASCEND and scheme.block == DEFAULT_BLOCK:  # it requantizes them to MXFP8
             return count * self.rows * (self.cols + self.cols // MX_BLOCK.cols)
         if not self._runs_in_marlin(scheme):
@@ -136,7 +141,7 @@ class Fused(NamedTuple):
     @property
     def _level(self) -> int:
         card = self.deployment.card
-        return card.level if card else FIRST_FP8_GPU
+        return card.level if card else _HOPPER
 
     def _runs_in_marlin(self, scheme: Scheme) -> bool:
         card = self.deployment.card
