@@ -78,8 +78,9 @@ def rank_of(deployment: Deployment, engine: Engine, parallel: Parallel) -> Rank:
         rank.tensors += [
             RankTensor(prefix + it.name[start:], it.format, it.shape, it.scale_shape, it.bytes) for it in sized.tensors
         ]
-        rank.weight_bytes += sized.weight_bytes
-        rank.extra_bytes += sized.extra_bytes
+        copies = deployment.origin.outline.layers_like(f"{prefix}.")
+        rank.weight_bytes += copies * sized.weight_bytes
+        rank.extra_bytes += copies * sized.extra_bytes
     return rank
 
 
