@@ -56,6 +56,7 @@ test-peers: $(VENV)/dev .venv-modelopt/ready .venv-msmodelslim/ready .venv-write
 
 engine-data: $(VENV)/dev $(ENGINES)/ready
 	$(LOADERS).derive
+	$(LOADERS).derive_cache_scales
 
 lint: $(VENV)/dev
 	$(BIN)/ruff check .

@@ -138,7 +138,8 @@ def convert(
         request, plan = planned(request)
     elif samples and budget:
         notes.append("The text is not measured in a dry run, unless it saves a recipe. The real choice will differ.")
-    if dry_run and request.lacks_calibration(checkpoint):
+    is_static = any(it.scheme.is_static for it in request.recipe.quantized_formats.values())
+    if dry_run and is_static and request.lacks_calibration(checkpoint):
         notes.append(
             "The text is not measured in a dry run. A layer whose static error turns out high will be dynamic."
         )

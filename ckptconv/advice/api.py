@@ -70,7 +70,7 @@ def plan(
             raise refusal(Code.BAD_CONFIG, CONFIG_NAME, message, "name the model's whole folder")
         hardware = Hardware(server, card, cards, size, _context(checkpoint.config, asked), kv_dtype)
         judge = Options(checkpoint, hardware)
-        options = best_first(map(judge.of, judge.formats))
+        options = best_first(map(judge.of, judge.formats), server)
         best = next((option for option in options if option.fits), None)
         needed, there = (None, None) if best else _more_cards(checkpoint, hardware, options)
     for option in options:

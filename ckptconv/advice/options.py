@@ -106,13 +106,14 @@ class Options:
         return option if option.reason else self._best_split(option)
 
     def _lack_of(self, format: str) -> str | None:
-        """Where the engine has the format in no dialect on this card, nothing need be drafted."""
+        """Where the engine is not known to have the format on this card, in any dialect, nothing need be drafted."""
         engine, card = self._hardware[:2]
         dialects = FORMATS[format].dialects if format in FORMATS else ()
         lacks = [lack_of(engine, card, FORMATS[format].scheme, it, self._outline.config) for it in dialects]
-        if lacks and all(lack and lack.code is Code.ENGINE_FORMAT for lack in lacks):
-            return f"for {engine}, {next(filter(None, lacks)).reason}"
-        return None
+        if not (lacks and all(lacks) and lacks[0]):
+            return None
+        reason = lacks[0].reason
+        return f"{engine} {reason.removeprefix('it ')}" if reason.startswith("it ") else f"in {engine}, {reason}"
 
     def _splits(self) -> Iterator[Parallel]:
         """The most ranks first. Experts are shared out whole only if cutting each of them fails."""
@@ -173,13 +174,15 @@ def _is_weight_only(deployment: Deployment, verdicts: list[Verdict]) -> bool:
     return has_float_inputs or any(verdict.code is Code.ENGINE_FALLBACK for verdict in verdicts)
 
 
-def best_first(options: Iterable[Option]) -> list[Option]:
+def best_first(options: Iterable[Option], engine: Engine) -> list[Option]:
     """By the loss. Eight-bit formats lose about as little as each other, so among those, speed comes first."""
 
     def place(it: Option) -> tuple[object, ...]:
-        is_slow = it.loss is Loss.SLIGHT and it.runs != "native"
         loss = list(Loss).index(it.loss or Loss.CLEAR)
-        kl = 0 if it.loss is Loss.NONE else it.reference_kl or math.inf
-        return not it.loads, loss, it.needs_text, len(it.caveats), is_slow, kl, not it.is_source, it.rank_bytes or 0
+        if it.loss is Loss.NONE or it.format not in FORMATS:
+            return not it.loads, loss, not it.is_source, it.rank_bytes or 0
+        is_slow = it.loss is Loss.SLIGHT and it.runs != "native"
+        is_foreign = FORMATS[it.format].dialects[0] not in engine.usual_dialects
+        return not it.loads, loss, it.needs_text, len(it.caveats), is_slow, is_foreign, it.reference_kl or math.inf
 
     return sorted(options, key=place)

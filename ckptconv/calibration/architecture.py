@@ -110,6 +110,10 @@ def _compute_buffers(module: Any, owner: Any, device: torch.device) -> None:
         fill(module)
 
 
+def empty_cache(model: Any) -> Any:
+    return _transformers().DynamicCache(config=model.config)
+
+
 def tied_weights(model: Any) -> dict[str, str]:
     """The name of the parameter that each tied one repeats."""
     with _internals():

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ckptconv.calibration.architecture import empty_cache
 from ckptconv.calibration.emulation import rounded_inputs
 from ckptconv.calibration.streamed import StreamedModel, wrapped
 from ckptconv.checkpoint.cache_scales import attention_layers, fp8_scales, read_scale
@@ -44,17 +45,11 @@ def _linears_of(module: nn.Module) -> Iterator[Any]:
     return (child for child in module.children() if getattr(getattr(child, "weight", None), "ndim", 0) == 2)
 
 
-def _empty_cache(model: StreamedModel) -> Any:
-    from transformers import DynamicCache
-
-    return DynamicCache(config=model.model.config)
-
-
 def _call_with_cache(
     model: StreamedModel, store: Store, module: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     name = model.stored_name(next(_linears_of(module)).weight).rpartition(".")[0]
-    cache, argument = _empty_cache(model), _cache_argument(module)
+    cache, argument = empty_cache(model.model), _cache_argument(module)
     assert argument
     update = cache.update
     cache.update = lambda keys, values, *more, **named: update(*store(name, (keys, values)), *more, **named)

@@ -103,7 +103,7 @@ def _show_refused(refused: "list[advice.Option]") -> None:
 
 def _show_choices(fitting: "list[advice.Option]") -> None:
     best = fitting[0]
-    state = "as it is, with nothing to convert" if best.is_source else "which loses the least of those that fit"
+    state = "as it is, with nothing to convert" if best.is_source else "the best of those that fit"
     _show_commands(best, "Recommended:", state)
     smaller = (it for it in fitting if (it.rank_bytes or 0) < _MUCH_SMALLER * (best.rank_bytes or 0))
     if best.is_source and (other := next(smaller, None)):
