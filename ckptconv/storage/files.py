@@ -17,6 +17,7 @@ from ckptconv.errors import CkptconvError, Code, refusal
 from ckptconv.storage.file_kinds import ADAPTER_CONFIG, ADAPTER_WEIGHTS, DCP_FOLDERS, DCP_METADATA, DCP_SUFFIX
 
 HUB_PREFIX = "hf://"
+STORE_PREFIXES = ("s3://", "gs://", "az://")
 _HUB_LOCATION = re.compile(r"(?P<repository>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>\S+?))?/?")
 _REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)")
 _URL = re.compile(r"([A-Za-z][\w+.-]+):/")  # `Path` drops the second slash
@@ -73,7 +74,7 @@ class Folder(NamedTuple):
     location: str
     files: dict[str, File]  # by relative path, with forward slashes
     only: str | None = None  # the one file that the user named, if not the folder
-    root: Path | None = None  # None on the hub
+    root: Path | None = None  # None on the hub, or in an object store
     gaps: Mapping[str, Gap] = MappingProxyType({})  # a folder's name ends in a slash
 
     @property
@@ -203,7 +204,8 @@ def local_path(location: Location) -> Path:
     """A path as the user typed it. A URL would otherwise pass for a folder named like `s3:`."""
     text = os.fspath(location)
     if url := _URL.match(text):
-        hint = f"give a local path; only a checkpoint that is read may be remote, as the string {HUB_PREFIX}org/name"
+        stores = ", ".join(STORE_PREFIXES)
+        hint = f"give a local path; only a checkpoint may be remote, as a string: {stores}, or to read, {HUB_PREFIX}"
         if repository := _REPOSITORY.fullmatch(text):
             hint = f"for that model on the hub, write {HUB_PREFIX}{repository[1]}"
         raise refusal(Code.BAD_OPTION, text, f"{text} is a URL, and {url[1]}:// is not supported here", hint)
@@ -219,17 +221,26 @@ def repository_of(location: str) -> tuple[str, str | None]:
     return match[1], match[2]
 
 
+def with_companions(name: str) -> set[str]:
+    """What counts of the folder, when one file in it is named."""
+    return {name, *_BESIDE_A_FILE, *(ADAPTER_WEIGHTS if name == ADAPTER_CONFIG else ())}
+
+
 def open_folder(location: Location) -> Folder:
-    """List a folder, a file's folder, or `hf://org/name[@revision]`."""
+    """List a folder, a file's folder, `hf://org/name[@revision]`, or a prefix in an object store."""
     text = os.fspath(location)
     if text.startswith(HUB_PREFIX):
         from ckptconv.storage.hub import open_repository
 
         return open_repository(text)
+    if text.startswith(STORE_PREFIXES):
+        from ckptconv.storage.buckets import open_prefix
+
+        return open_prefix(text)
     path = local_path(text)
     try:
         if text and path.is_file():
-            names = {path.name, *_BESIDE_A_FILE, *(ADAPTER_WEIGHTS if path.name == ADAPTER_CONFIG else ())}
+            names = with_companions(path.name)
             found = {name: path.with_name(name) for name in names if path.with_name(name).is_file()}
             return Folder(text, {name: LocalFile.at(file) for name, file in found.items()}, path.name, path.parent)
         if text and path.is_dir():
