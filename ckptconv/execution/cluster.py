@@ -82,7 +82,9 @@ class _Cluster(NamedTuple):
 
 
 @contextmanager
-def _cluster(works: list[Work], address: str, device: str, threads: int | None) -> Iterator[_Cluster]:
+def _cluster(
+    works: list[Work], address: str, device: str, threads: int | None, shares_output: bool = True
+) -> Iterator[_Cluster]:
     """Connected, and known to reach the files."""
     resource = "GPU" if device.startswith("cuda") else "CPU"
     device = "cuda" if resource == "GPU" else device  # Ray picks each task's GPU
@@ -91,7 +93,7 @@ def _cluster(works: list[Work], address: str, device: str, threads: int | None) 
         if not nodes:
             raise refusal(Code.CLUSTER, address, f"no node of the cluster has a {resource}", "add workers to it")
         try:
-            _check_nodes(ray, nodes, works)
+            _check_nodes(ray, nodes, works, shares_output)
             cores = min(thread_count(threads), *(int(node["Resources"].get("CPU", 0)) for node in nodes))
             each = 1 if resource == "GPU" else cores
             most = sum(int(node["Resources"][resource]) // each for node in nodes)
@@ -131,10 +133,13 @@ def run_on_ray(works: list[Work], *, address: str, device: str, threads: int | N
 
 @contextmanager
 def shared_among_workers(
-    worker: Worker, works: list[Work], *, address: str, device: str, threads: int | None
+    worker: Worker, works: list[Work], *, address: str, device: str, threads: int | None, shares_output: bool = True
 ) -> Iterator[Callable[[list[Any]], Iterator[Any]]]:
-    """A function that gives each item to `worker` on some machine. Each process keeps one copy of it for all."""
-    with _cluster(works, address, device, threads) as cluster, ExitStack() as stack:
+    """A function that gives each item to `worker` on some machine. Each process keeps one copy of it for all.
+
+    Without `shares_output`, the nodes need to reach only the sources of `works`.
+    """
+    with _cluster(works, address, device, threads, shares_output) as cluster, ExitStack() as stack:
         # With no limit on its calls, a process outlives a task that used a GPU.
         task = cluster.ray.remote(**cluster.resources, max_retries=_RETRIES, max_calls=0)(_work_on)
         stored = (cluster.ray.put(worker),)  # in a tuple, so that Ray does not unpack it for each task
@@ -164,16 +169,16 @@ def _inputs(job: Job) -> list[Tensor | None]:
     return [job.source, job.factors] if isinstance(job, TensorJob) else [piece.layer.weight for piece in job.pieces]
 
 
-def _check_nodes(ray: Any, nodes: list[Any], works: list[Work]) -> None:
+def _check_nodes(ray: Any, nodes: list[Any], works: list[Work], shares_output: bool) -> None:
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
     tensors = (tensor for work in works for job in work.shard.jobs for tensor in _inputs(job))
     files = list({tensor.file for tensor in tensors if tensor and tensor.file})
     # This run's own staged shard, with its size and time, tells a shared folder from one of the same name.
-    files.append(LocalFile.at(works[0].path))
+    output = LocalFile.at(works[0].path) if shares_output else None
     probe = ray.remote(num_cpus=0)(_probe)
     places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
-    probes = [probe.options(scheduling_strategy=place).remote(files, __version__) for place in places]
+    probes = [probe.options(scheduling_strategy=place).remote(files, output, __version__) for place in places]
     faults = []
     for node, found in zip(nodes, ray.get(probes, timeout=_PROBE_SECONDS), strict=True):
         if found:
@@ -182,16 +187,16 @@ def _check_nodes(ray: Any, nodes: list[Any], works: list[Work]) -> None:
     raise_if_any(faults)
 
 
-def _probe(files: list[File], version: str) -> tuple[str, str] | None:
+def _probe(files: list[File], output: LocalFile | None, version: str) -> tuple[str, str] | None:
     if version != __version__:
         return f"has ckptconv {__version__}, not {version}", "install the same version on every node"
     remote = [file for file in files if not isinstance(file, LocalFile)]
-    for file in [file for file in files if isinstance(file, LocalFile)] + remote[:1]:
+    for file in [file for file in (*files, output) if isinstance(file, LocalFile)] + remote[:1]:
         try:
             read_range(file, 0, 1)
         except CkptconvError as error:
             return f"cannot see {file.label}", _SHARE_PATHS if isinstance(file, LocalFile) else error.faults[0].hint
-    return None if os.access(files[-1].label, os.W_OK) else (f"cannot write {files[-1].label}", _SHARE_PATHS)
+    return (f"cannot write {output.label}", _SHARE_PATHS) if output and not os.access(output.label, os.W_OK) else None
 
 
 def _write_shard(work: Work, device: str, threads: int) -> list[Done] | CkptconvError:
