@@ -9,17 +9,23 @@ from ckptconv.engines.cards import FIRST_BLACKWELL, FIRST_FP8_GPU
 from ckptconv.engines.catalog import SGLANG, VLLM, VLLM_ASCEND, Engine
 from ckptconv.engines.deployment import Deployment
 from ckptconv.engines.shares import rounded_up
+from ckptconv.formats.awq import Awq
+from ckptconv.formats.bitsandbytes import BitsAndBytes
 from ckptconv.formats.fp8 import Fp8
 from ckptconv.formats.gpt_oss import GptOss
+from ckptconv.formats.gptq import Gptq
 from ckptconv.formats.layer import Layer
 from ckptconv.formats.modelopt import ModelOpt
 from ckptconv.schemes import DEFAULT_BLOCK, E4M3, FP4, INT4, INT8, MX_BLOCK, PER_ROW, PER_TENSOR, Block, Scheme
 from ckptconv.storage.computed import stored_bytes
+from ckptconv.storage.headers import Tensor
 
 HALF, SINGLE = 2, 4  # servers run a float32 model in 16 bits too
 _SHAPE_BYTES = 2 * 8
 _FINEST_BLOCK = 32
 _HOPPER = 90
+_BY_WEIGHT = Block(1, 1)  # how GPTQ's groups are shown if its columns are in another order
+_PACKED_IN_TRANSFORMERS = (Awq, BitsAndBytes, Gptq, GptOss)  # given the libraries that have their kernels
 _MARLIN_TILES = Block(64, 128), Block(128, 64)
 _EXPERT_STEP, _MXFP4_EXPERT_STEP, _MXFP4_HIDDEN_STEP = 64, 128, 256
 
@@ -68,17 +74,23 @@ class Fused(NamedTuple):
         elif scheme.element.is_code:
             size = weights * scheme.element.bits // 8 + self._scale_bytes(scheme) + self._bytes_beside(scheme)
         else:  # codes that pick from a table
-            size = weights * stored_bytes(self.first.weight) // max(self.first.rows * self.first.cols, 1)
-            size += self._scale_bytes(scheme)
+            size = self._share_of(self.first.weight) + self._share_of(self.first.parts["scale"])
         return size * (self.experts or 1)
 
     @property
     def extra_bytes(self) -> int:
         return max(self._ready_bytes() - self.allocated_bytes, 0) + self._absorbed_bytes()
 
+    def _share_of(self, part: Tensor) -> int:
+        """The bytes of a part that is kept as it is stored."""
+        return self.rows * self.cols * stored_bytes(part) // max(self.first.rows * self.first.cols, 1)
+
     def _scale_bytes(self, scheme: Scheme) -> int:
         count = len(self.heights)
-        if scheme.block != PER_TENSOR:
+        if scheme.block == _BY_WEIGHT:
+            scales = self.first.parts["scale"]
+            count = self._share_of(scales) // scales.itemsize
+        elif scheme.block != PER_TENSOR:
             rows, cols = self._refined(scheme.block).grid(self.rows, self.cols)
             count = rows * cols
         is_grouped = scheme.block.rows == 1 and scheme.block != PER_ROW
@@ -121,8 +133,11 @@ class Fused(NamedTuple):
         scheme, count = self.first.scheme, self.experts or 1
         if scheme is None:
             return 0
-        if not self.engine.is_server:  # transformers decodes all but what its own FP8 kernels run
-            has_kernel = self.deployment.dialect.has_fp8_linears and self._level >= FIRST_FP8_GPU
+        if not self.engine.is_server:  # transformers decodes what it has no kernel for
+            dialect = self.deployment.dialect
+            has_kernel = dialect in _PACKED_IN_TRANSFORMERS or (
+                dialect.has_fp8_linears and self._level >= FIRST_FP8_GPU
+            )
             return 0 if has_kernel else count * self.rows * self.cols * self.float_size
         if self.engine is SGLANG and self.experts and scheme.element == FP4 and scheme.block == MX_BLOCK:
             # Its default runner decodes them. For gpt-oss it picks another.

@@ -4,7 +4,9 @@ import shutil
 from dataclasses import replace
 
 import build
+import foreign
 import pytest
+import torch
 from loaders import audit, tiny_models
 from loaders.comparing import CACHE_SCALE
 from loaders.judge import Judge
@@ -130,3 +132,38 @@ def test_the_vocabulary_is_padded_and_a_tied_head_counts_once(source, is_tied, t
     build.edit_json(written(source), "config.json", lambda config: config.update(tie_word_embeddings=is_tied))
     rank = rank_of(Deployment.of(open_checkpoint(source)), ENGINES["vllm"], SPLIT)
     assert [it.shape for it in rank.tensors if "layers" not in it.name] == [[64, 256]] * tables
+
+
+@pytest.mark.parametrize("experts", [0, 4])
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_gptq_with_its_columns_in_another_order_has_no_more_scales(source, out, experts, symmetric):
+    for folder in (source, out):
+        foreign.release(folder, "gptq", *build.model(experts=experts), symmetric=symmetric, reordered=folder is out)
+    plain, reordered = (rank_of(Deployment.of(open_checkpoint(it)), ENGINES["vllm"], SPLIT) for it in (source, out))
+    assert (reordered.weight_bytes, reordered.extra_bytes) == (plain.weight_bytes, plain.extra_bytes)
+
+
+@pytest.mark.parametrize("layout", ["awq", "gptq"])
+def test_transformers_keeps_awq_and_gptq_packed(source, layout):
+    foreign.release(source, layout, *build.model())
+    assert not rank_of(Deployment.of(open_checkpoint(source)), ENGINES["transformers"], WHOLE).extra_bytes
+
+
+@pytest.mark.parametrize("engine", ["vllm", "transformers"])
+def test_bitsandbytes_takes_what_it_stores(source, engine):
+    state = foreign.as_bytes({"shape": [64, 128], "blocksize": 64})
+    parts = {"": torch.zeros(64 * 64, 1, dtype=torch.uint8), ".absmax": torch.ones(128), ".quant_map": torch.ones(16)}
+    parts[".quant_state.bitsandbytes__nf4"] = state
+    tensors = {f"{build.P}.weight{end}": it for end, it in parts.items()}
+    build.write(source, tensors, quantization={"quant_method": "bitsandbytes"})
+    rank = rank_of(Deployment.of(open_checkpoint(source)), ENGINES[engine], WHOLE)
+    assert (rank.weight_bytes, rank.extra_bytes) == (64 * 64 + 128 * 4, 0)
+
+
+def test_transformers_keeps_gpt_osss_experts_packed(source):
+    experts = f"{build.L}.mlp.experts.down_proj"
+    shapes = {f"{experts}_blocks": (2, 64, 2, 16), f"{experts}_scales": (2, 64, 2)}
+    tensors = {name: torch.ones(shape, dtype=torch.uint8) for name, shape in shapes.items()}
+    build.write(source, tensors, quantization={"quant_method": "mxfp4"})
+    rank = rank_of(Deployment.of(open_checkpoint(source)), ENGINES["transformers"], WHOLE)
+    assert (rank.weight_bytes, rank.extra_bytes) == (2 * 64 * (32 + 2), 0)
