@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.errors import Code, refusal
-from ckptconv.formats.cache_forms import KEY_LEAVES, SIDES, Declared, place_of
+from ckptconv.formats.cache_forms import KEY_LEAVES, SCHEME_KEY, SIDES, Declared, place_of
 from ckptconv.formats.layer import Layer
 from ckptconv.kernels.interface import HostArray
 from ckptconv.kernels.scales import widen
@@ -42,12 +42,18 @@ def _keeps_a_cache(checkpoint: Checkpoint, module: str) -> bool:
 
 
 def fp8_scales(checkpoint: Checkpoint) -> StoredScales:
-    """Empty if its scales are for a cache of another type."""
+    """Empty if its scales are for a cache of another type. Tools also give some to towers, which keep no cache."""
     dialect, found = checkpoint.dialect, StoredScales()
-    if dialect.has_fp8_cache_scales and dialect.declared_cache(dialect.settings) is not Declared.OTHER:
-        for tensor in checkpoint.cache_scales:
-            if tensor.dtype in FLOATS and (place := place_of(tensor.name)):
-                found.setdefault(place.attention, {}).update(dict.fromkeys(place.sides, tensor))
+    declared = dialect.declared_cache(dialect.settings)
+    if not dialect.has_fp8_cache_scales or declared is Declared.OTHER:
+        return found
+    names_a_cache = declared is Declared.FP8 or dialect.settings.get(SCHEME_KEY)
+    for tensor in checkpoint.cache_scales:
+        if tensor.name.endswith(".output_scale") and not names_a_cache:  # a linear's own, perhaps for INT8
+            continue
+        place = place_of(tensor.name)
+        if place and tensor.dtype in FLOATS and _keeps_a_cache(checkpoint, place.attention):
+            found.setdefault(place.attention, {}).update(dict.fromkeys(place.sides, tensor))
     return found
 
 

@@ -224,6 +224,32 @@ class TestCarrying:
         (note,) = (it for it in convert(release, out, "bf16").notes if "output_scale" in it)
         assert "KV" not in note
 
+    @pytest.mark.parametrize("is_declared", [False, True])
+    def test_output_scales_are_a_caches_only_if_the_config_has_one(self, release, out, is_declared):
+        wanted = scales_of(release) if is_declared else {}
+        renamed = {name: name.replace("k_scale", "k_proj.output_scale") for name in read(release)}
+        renamed = {name: new.replace("v_scale", "v_proj.output_scale") for name, new in renamed.items()}
+        build.rewrite(release, lambda it: it.update({new: it.pop(name) for name, new in renamed.items()}))
+        if not is_declared:
+            edit_json(release, "config.json", lambda it: it["quantization_config"].update(kv_cache_scheme=None))
+        convert(release, out, "w8a8")
+        assert scales_of(out) == wanted
+        assert bool(read_json(out)["quantization_config"]["kv_cache_scheme"]) == is_declared
+
+    def test_those_under_vllms_own_names_are_read(self, release, out):
+        wanted, names = scales_of(release), read(release).keys() - without_scales(release).keys()
+        build.rewrite(release, lambda it: it.update({n.replace("attn.", "attn.attn."): it.pop(n) for n in names}))
+        assert verify(release).ok
+        convert(release, out, "w8a8")
+        assert scales_of(out) == wanted and f"{A}.k_scale" in read(out)
+
+    def test_a_towers_are_left_behind(self, release, out):
+        unused = {f"vision_tower.layers.0.self_attn.{side}_scale": torch.zeros(1) for side in "kv"}
+        wanted = scales_of(release)
+        build.rewrite(release, lambda it: it.update(unused))
+        convert(release, out, "w8a8")
+        assert scales_of(out) == wanted and not unused.keys() & read(out).keys()
+
     def test_like_and_diff(self, release, out, tmp_path):
         convert(release, tmp_path / "tuned", "bf16")
         convert(tmp_path / "tuned", out, like=release)
