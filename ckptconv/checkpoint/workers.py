@@ -12,6 +12,9 @@ from typing import Self
 from ckptconv.checkpoint.bands import BandReader
 from ckptconv.errors import Code, refusal
 from ckptconv.kernels import devices
+from ckptconv.storage.headers import Tensor
+from ckptconv.storage.read_ahead import ReadAhead, sharing
+from ckptconv.storage.stopping import stopped_by
 
 # A second thread computes while the first waits for the disk; more than eight add memory and no speed.
 _FEWEST_THREADS, _MOST_THREADS = 2, 8
@@ -37,10 +40,13 @@ class Workers:
         *,
         sequential: bool = True,
         reader: type[BandReader] = BandReader,
+        wanted: Iterable[Tensor] | None = None,
     ) -> None:
+        """`wanted` are the tensors that will be read, if that is known, so that no others are fetched with them."""
         self.count = thread_count(threads, mostly_waits=not sequential)
         self.stopping = threading.Event()
         self._device, self._sequential, self._reader_type = device, sequential, reader
+        self._ahead = ReadAhead(self.count, wanted) if sequential else None
         self._pool = ThreadPoolExecutor(self.count, "ckptconv")
         self._local = threading.local()
         self._readers: list[BandReader] = []
@@ -50,7 +56,8 @@ class Workers:
             self._local.reader = self._reader_type(devices.for_this_thread(self._device), sequential=self._sequential)
             self._readers.append(self._local.reader)
         try:
-            return work(self._local.reader, item)
+            with stopped_by(self.stopping), sharing(self._ahead):
+                return work(self._local.reader, item)
         finally:  # a changed file also explains any other error
             self._local.reader.files.confirm()
 
@@ -75,6 +82,8 @@ class Workers:
     def __exit__(self, *_: object) -> None:
         self.stopping.set()
         self._pool.shutdown(cancel_futures=True)
+        if self._ahead:
+            self._ahead.close()
         while self._readers:  # dropping them frees their buffers now, and not at some later collection
             self._readers.pop().close()
 

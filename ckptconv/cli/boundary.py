@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import functools
+import logging
 import math
 import os
 import signal
@@ -12,7 +13,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import typer
 
@@ -24,10 +25,23 @@ _SHOWN_ALIKE = 2
 _SECONDS_BETWEEN_LINES = 60
 
 
+class _Warnings(logging.Handler):
+    """Shows what the library logs, such as why it waits for a server."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(OSError):
+            say(record.getMessage(), "warning:", "bold yellow", stderr=True)
+
+
+_WARNINGS = _Warnings(logging.WARNING)
+
+
 @contextmanager
 def reporting(*, as_json: bool = False, resumes: bool = False) -> Iterator[None]:
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)  # a pre-empted machine gets a last flush
+    log = logging.getLogger("ckptconv")
+    log.addHandler(_WARNINGS)
     try:
         yield
     except CkptconvError as error:
@@ -44,6 +58,8 @@ def reporting(*, as_json: bool = False, resumes: bool = False) -> Iterator[None]
     except KeyboardInterrupt:
         say("Interrupted. The same command carries on from here." if resumes else "Interrupted.", stderr=True)
         raise typer.Exit(INTERRUPTED) from None
+    finally:
+        log.removeHandler(_WARNINGS)
 
 
 def guarded(command: Callable[..., None]) -> Callable[..., None]:

@@ -11,6 +11,8 @@ from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, grid_span
 from ckptconv.formats.layer import Piece
 from ckptconv.kernels.interface import DeviceArray, HostArray
 from ckptconv.schemes import F32, PER_TENSOR, Block, Element
+from ckptconv.storage.read_ahead import to_be_read_again
+from ckptconv.storage.stopping import check_not_stopping
 
 # From zero to a block's peak, by a code's bits. With fewer, rounding is so coarse that `verify --against` objects.
 _FEWEST_STEPS = {8: 32, 4: 4}
@@ -31,9 +33,12 @@ def strip_peaks(
     peaks = np.zeros((2 if signed else 1, *block.grid(1, matrices[0].cols)), np.float32)
     gridded = matrices[0]._replace(block=block)  # so that bands start on these blocks' columns too
     for band, cols in tiles(rows, gridded.cols, band_shape([gridded, *matrices], None, reader.device.band_elements)):
+        check_not_stopping()
+        with to_be_read_again():  # once the scales are known
+            values, element = reader.values(segments, band, cols)
         span = grid_span(cols, block.cols)
         own = peaks[..., span.start : span.stop]
-        np.maximum(own, band_peaks(reader, *reader.values(segments, band, cols), block, signed=signed), out=own)
+        np.maximum(own, band_peaks(reader, values, element, block, signed=signed), out=own)
         if not reader.device.stayed_finite():
             raise reader.non_finite(segments, band, cols, F32)
     return peaks

@@ -10,6 +10,7 @@ from ckptconv.checkpoint.workers import batches
 from ckptconv.formats.layer import Matrix
 from ckptconv.planning.plan import Job, LayerJob, TensorJob
 from ckptconv.schemes import WHOLE
+from ckptconv.storage.headers import Tensor
 
 TASK_BYTES = 32 << 20  # written; with what it reads, a task moves about 64 MB
 _STEP_COST = 64 << 10  # a step takes as long as writing this much, however small it is
@@ -52,6 +53,23 @@ def steps_of(job: Job) -> Iterator[Step]:
         side, row_bytes = side if side < WHOLE else 1, cols * layer.element.bits // 8
         for span in spans(range(rows), max(TASK_BYTES // row_bytes // side, 1) * side):
             yield Step(job, index, span, len(span) * row_bytes)
+
+
+def sources_of(jobs: Iterable[Job]) -> Iterator[Tensor]:
+    """The stored tensors that these are made from, some more than once. A reference's weights are seldom read."""
+    for job in jobs:
+        if isinstance(job, TensorJob):
+            yield from filter(None, (job.source, job.factors))
+            continue
+        for piece in job.pieces:
+            yield from piece.layer.parts.values()
+            yield from (transform.factors for transform in piece.transforms)
+            for update in piece.layer.updates:
+                yield from (update.left.tensor, update.right.tensor)
+        if job.bias:
+            yield from sources_of([job.bias])
+        if job.scales and job.scales.reference:
+            yield from (tensor for part, tensor in job.scales.reference.parts.items() if part != "weight")
 
 
 def tasks_of(jobs: Iterable[Job]) -> Iterator[list[Step]]:

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple, Protocol
 from ckptconv import limits
 from ckptconv.errors import CkptconvError, Code, refusal
 from ckptconv.storage.file_kinds import ADAPTER_CONFIG, ADAPTER_WEIGHTS, DCP_FOLDERS, DCP_METADATA, DCP_SUFFIX
+from ckptconv.storage.samples import samples
 
 HUB_PREFIX = "hf://"
 STORE_PREFIXES = ("s3://", "gs://", "az://")
-_HUB_LOCATION = re.compile(r"(?P<repository>[\w.-]+(?:/[\w.-]+)?)(?:@(?P<revision>\S+?))?/?")
 _REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)")
 _URL = re.compile(r"([A-Za-z][\w+.-]+):/")  # `Path` drops the second slash
 _WEIGHTS = (".safetensors", ".index.json", "pytorch_model.bin")
@@ -34,7 +34,10 @@ Buffer = Any  # a contiguous array, bytearray or memoryview
 class Handle(Protocol):
     @property
     def read_ahead(self) -> int:
-        """How many bytes make a read worth its delay; 0 where the operating system reads ahead."""
+        """How many bytes make a read worth its delay; 0 where the operating system reads ahead.
+
+        Above 0, its file is opened and read from several threads, and equal files must have the same contents.
+        """
 
     def read_into(self, offset: int, buffer: Buffer) -> None:
         """Fill the whole buffer."""
@@ -160,7 +163,7 @@ def write_at(descriptor: int, offset: int, buffer: Buffer) -> None:
 def read_range(file: File, offset: int, size: int) -> bytearray:
     data = bytearray(size)
     with closing(file.open()) as handle:
-        handle.read_into(offset, data)
+        samples.read_into(file, handle, offset, data)
         handle.confirm()
     return data
 
@@ -173,7 +176,7 @@ def read_chunks(file: File) -> Iterable[bytearray]:
             size = handle.read_ahead or _CHUNK_BYTES
             for start in range(0, file.size, size):
                 data = bytearray(min(size, file.size - start))
-                handle.read_into(start, data)
+                samples.read_into(file, handle, start, data, keep=file.size <= size)
                 yield data
             handle.confirm()
 
@@ -212,13 +215,31 @@ def local_path(location: Location) -> Path:
     return Path(os.path.expanduser(text))
 
 
+class HubLocation(NamedTuple):
+    repository: str
+    revision: str | None
+    path: str  # of a folder or a file in it; empty for the whole
+
+
+def hub_location(location: str) -> HubLocation:
+    from huggingface_hub import parse_hf_uri
+
+    hint = f"write {HUB_PREFIX}[models/]org/name[@revision][/path]"
+    try:
+        uri = parse_hf_uri(location)
+    except ValueError:
+        raise refusal(Code.NOT_FOUND, location, f"{location} is not a repository", hint) from None
+    if uri.type != "model":
+        message = f"{location} is in a {uri.type}, and only models are read from the hub"
+        raise refusal(Code.NOT_FOUND, location, message, f"download it first, or {hint}")
+    if any(part in (".", "..") for part in f"{uri.revision}/{uri.path_in_repo}".split("/")):
+        raise refusal(Code.NOT_FOUND, location, f"{location} has . or .. in it", hint)
+    return HubLocation(uri.id, uri.revision, uri.path_in_repo)
+
+
 def repository_of(location: str) -> tuple[str, str | None]:
     """The name and any revision of a model on the hub."""
-    match = _HUB_LOCATION.fullmatch(location.removeprefix(HUB_PREFIX))
-    if not match:
-        message = f"{location} is not a repository"
-        raise refusal(Code.NOT_FOUND, location, message, f"write {HUB_PREFIX}org/name[@revision]")
-    return match[1], match[2]
+    return hub_location(location)[:2]
 
 
 def with_companions(name: str) -> set[str]:
@@ -227,7 +248,7 @@ def with_companions(name: str) -> set[str]:
 
 
 def open_folder(location: Location) -> Folder:
-    """List a folder, a file's folder, `hf://org/name[@revision]`, or a prefix in an object store."""
+    """List a folder, a file's folder, either of those on the hub, or a prefix in an object store."""
     text = os.fspath(location)
     if text.startswith(HUB_PREFIX):
         from ckptconv.storage.hub import open_repository

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from ckptconv.storage.files import File, Folder
 from ckptconv.storage.headers import Header, Tensor, read_header
 from ckptconv.storage.jsonfile import Json, read_json
 from ckptconv.storage.no_weights import no_weights, only_an_adapter
+from ckptconv.storage.stopping import stopped_by
 
 # Releases ship these beside the model: the same weights under other names, or an adapter.
 _COMPANIONS = ("consolidated", "adapter_model")
@@ -242,14 +244,15 @@ def _missing(name: str, cause: str) -> Fault:
 
 
 def _read_headers(folder: Folder, names: list[str]) -> dict[str, Header | CkptconvError]:
-    count = 0
+    count, stopping = 0, threading.Event()
 
     def read(name: str) -> Header | CkptconvError:
         nonlocal count
         if count > limits.TENSORS:
             return Header([], {})
         try:
-            header = Header(read_tensors(folder.files[name]), {})
+            with stopped_by(stopping):
+                header = Header(read_tensors(folder.files[name]), {})
         except CkptconvError as error:
             if error.faults[0].code in (Code.IO_ERROR, Code.HUB_ERROR):
                 raise
@@ -258,7 +261,10 @@ def _read_headers(folder: Folder, names: list[str]) -> dict[str, Header | Ckptco
         return header
 
     with ThreadPoolExecutor(_HEADER_REQUESTS) as pool:
-        headers = dict(zip(names, (pool.map if folder.is_remote else map)(read, names), strict=True))
+        try:
+            headers = dict(zip(names, (pool.map if folder.is_remote else map)(read, names), strict=True))
+        finally:
+            stopping.set()
     if count > limits.TENSORS:
         message = f"{folder.location} holds over {limits.TENSORS:,} tensors"
         raise refusal(Code.PAST_LIMIT, folder.location, message, "give a folder that holds one checkpoint")

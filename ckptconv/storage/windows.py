@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from ckptconv.storage.files import Buffer, File, Handle
 from ckptconv.storage.headers import Tensor
-from ckptconv.storage.read_ahead import ReadAhead
+from ckptconv.storage.read_ahead import ReadAhead, shared_read_ahead
+from ckptconv.storage.samples import samples
 
 _OPEN_FILES = 16
 _STRIP_BYTES = 512 << 10
@@ -44,29 +45,41 @@ def _has_cheap_gaps(window: Window, row_bytes: int) -> bool:
 
 
 class Reader:
-    """One thread's open files. If `sequential`, it reads ahead where a read is slow to start, as on the hub."""
+    """One thread's open files.
+
+    Where a read is slow to start, as on the hub, it reads ahead with the other threads of its pass. With no pass, it
+    does so to each tensor's end if `sequential`, and else fetches just what is asked for.
+    """
 
     def __init__(self, *, sequential: bool = True) -> None:
         self._handles: dict[File, Handle] = {}
-        self._ahead = ReadAhead() if sequential else None
+        self._sequential = sequential
+        self._own_ahead: ReadAhead | None = None
 
     def _handle(self, file: File) -> Handle:
         handle = self._handles.get(file)
         if handle is None:
             if len(self._handles) >= _OPEN_FILES:
                 self.confirm()
-                self.close()
+                self._close_files()
             handle = self._handles[file] = file.open()
         return handle
 
-    def _read(self, tensor: Tensor, start: int, out: Buffer) -> None:
+    def _read(self, tensor: Tensor, start: int, out: Buffer, columns: tuple[int, int] = (1, 1)) -> None:
         file, offset = tensor.file, tensor.offset + start
         assert file is not None
         handle = self._handle(file)
-        if self._ahead and handle.read_ahead:
-            self._ahead.read(handle, tensor, offset, out)
-        else:
+        if not handle.read_ahead:
             handle.read_into(offset, out)
+        elif ahead := shared_read_ahead() or self._lone_read_ahead():
+            ahead.read(tensor, offset, out, handle.read_ahead, columns)
+        else:
+            samples.read_into(file, handle, offset, out)
+
+    def _lone_read_ahead(self) -> ReadAhead | None:
+        if self._sequential and not self._own_ahead:
+            self._own_ahead = ReadAhead(wanted=())
+        return self._own_ahead
 
     def read(self, window: Window, top: int, left: int, out: NDArray[Any]) -> None:
         if _has_cheap_gaps(window, out.shape[1] * out.itemsize):
@@ -90,7 +103,8 @@ class Reader:
                 self.read(window, top + first, left, strip)
             else:
                 start = window.start + (top + first) * pitch + left * dtype.itemsize
-                self._read(window.tensor, start, strip.reshape(-1)[: strip.size - strip.shape[1] + shape[1]])
+                with_gaps = strip.reshape(-1)[: strip.size - strip.shape[1] + shape[1]]
+                self._read(window.tensor, start, with_gaps, (row_bytes, pitch))
             yield first, strip
 
     def read_flat(self, tensor: Tensor, start: int, out: NDArray[Any]) -> None:
@@ -120,9 +134,15 @@ class Reader:
         for handle in self._handles.values():
             handle.confirm()
 
-    def close(self) -> None:
+    def _close_files(self) -> None:
         while self._handles:
             self._handles.popitem()[1].close()
+
+    def close(self) -> None:
+        self._close_files()
+        if self._own_ahead:
+            self._own_ahead.close()
+            self._own_ahead = None
 
     def __enter__(self) -> Self:
         return self

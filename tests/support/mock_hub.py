@@ -17,14 +17,16 @@ _REFUSALS = {"gated": (403, "GatedRepo"), "absent": (404, "RepoNotFound"), "old"
 
 
 def git_hash(data):
-    return hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
+    digest = hashlib.sha1(b"blob %d\0" % len(data))
+    digest.update(data)
+    return digest.hexdigest()
 
 
 class Hub:
     """Every repository holds `files`, but one named `gated` or `absent`, and the revision `old`.
 
-    `mishap(kind)` is asked about each request, whose kind is "api", "resolve" or "cdn". It returns None, an HTTP status,
-    a status with headers, "cut", "hang", "stall" (half a body, then nothing) or "ignore range".
+    `mishap(kind)` is asked about each request, whose kind is "api", "resolve" or "cdn". It returns None, an HTTP
+    status, a status with headers, "cut", "hang", "stall" (half a body, then nothing) or "ignore range".
     """
 
     def __init__(self, files, mishap):
