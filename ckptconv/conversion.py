@@ -6,6 +6,7 @@ import functools
 import os
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from ckptconv import __version__
 from ckptconv.checkpoint.completeness import open_whole
@@ -13,8 +14,8 @@ from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint
 from ckptconv.checkpoint.rotation import rotated
 from ckptconv.checkpoint.workers import thread_count
 from ckptconv.errors import Code, refusal, require_extra
-from ckptconv.execution.destination import check_destination, destination_of
-from ckptconv.execution.run import Done, Progress, Runner, execute, locked, run_locally
+from ckptconv.execution.destination import Destination
+from ckptconv.execution.run import Done, Machines, Progress, Runner, locked, run_locally
 from ckptconv.execution.summary import Conversion, summarize_formats, with_errors
 from ckptconv.formats.catalog import FORMATS
 from ckptconv.kernels import devices
@@ -25,7 +26,6 @@ from ckptconv.planning.planner import Request, make_plan
 from ckptconv.planning.recipe import Recipe, TypedRules, read_recipe
 from ckptconv.planning.static import DEFAULT_MAX_STATIC_ERROR
 from ckptconv.storage.files import Location, local_path
-from ckptconv.storage.staging import Staging
 from ckptconv.units import parse_size
 
 DEFAULT_TOKENS = 32768
@@ -66,11 +66,12 @@ def convert(
     partial: bool = False,
     dry_run: bool = False,
     overwrite: bool = False,
+    work_dir: Location | None = None,
     ray: str | None = None,
     progress: Progress | None = None,
     layer_progress: Callable[[str, int, int], None] | None = None,
 ) -> Conversion:
-    """Convert the checkpoint at `source` into the folder `output`, which appears whole or not at all.
+    """Convert the checkpoint at `source` into `output`, a folder or an s3:// prefix, which loads whole or not at all.
 
     Give a format (`to`), a checkpoint to imitate (`like`) or a TOML `recipe`. A LoRA `adapter` is merged first. The
     other arguments are the options of `ckptconv convert`; `rules` maps globs to formats. `progress` is called with
@@ -99,25 +100,25 @@ def convert(
         from ckptconv.tuning.merging import merged
 
         checkpoint = merged(checkpoint, adapter)
-    destination = destination_of(output, checkpoints, inputs, checkpoint.merged.folder if checkpoint.merged else None)
+    place = Destination(output, work_dir, checkpoints, inputs, checkpoint.merged, overwrite=overwrite)
+    machines = Machines(str(device), threads, ray)
     request = Request(wanted, reference, calibration, smooth, max_static_error, expert_grid, shard_size, partial)
     samples, original = None, checkpoint
     if text is not None:
-        from ckptconv.compensation.samples import Machines, Samples  # torch is slow to import
+        from ckptconv.compensation.samples import Samples  # torch is slow to import
 
         checkpoint = rotated(original) if wanted.rotate else original
-        samples = Samples(checkpoint, text, max_tokens, Machines(str(device), threads, ray))
+        samples = Samples(checkpoint, text, max_tokens, machines)
         request = request._replace(text=samples.digest)
     if save_recipe is not None:
-        _check_saving(wanted, save_recipe, checkpoint, like)
+        _check_saving(wanted, save_recipe, checkpoint, output, like)
     budget = budget_for(checkpoint, request) if wanted.size else None
 
     def planned(request: Request) -> tuple[Request, Plan]:
         return budget.spent(request) if budget else (request, make_plan(checkpoint, request))
 
     request, plan = budget.first if budget else planned(request)
-    staging = Staging(destination, plan.incoming, overwrite=overwrite)
-    free, notes = check_destination(staging, plan, dry_run=dry_run)
+    staging, free, notes = place.prepared(plan, dry_run=dry_run)
     done, resumed = list[Done](), 0
     if not dry_run:
         runner = _runner(checkpoint, ray, resolved, threads)
@@ -132,7 +133,7 @@ def convert(
                 request, plan = planned(request._replace(calibration=measured))
             staging.incoming = plan.incoming
             refine = functools.partial(samples.refine, plan, staging, runner, layer_progress) if samples else None
-            done, resumed = execute(plan, staging, runner, progress, refine)
+            done, resumed = place.execute(plan, staging, runner, machines, progress, refine)
     elif samples and budget and save_recipe is not None:
         budget.take(samples.costs(budget.schemes, None, "", layer_progress))
         request, plan = planned(request)
@@ -188,12 +189,13 @@ def _check_choices(
         raise refusal(Code.BAD_OPTION, "--max-static-error", message, "give a fraction, like 0.05")
 
 
-def _check_saving(wanted: Recipe, path: Location, source: Checkpoint, like: Location | None) -> None:
+def _check_saving(wanted: Recipe, path: Location, source: Checkpoint, output: Location, like: Location | None) -> None:
     if like is not None:
         raise refusal(Code.BAD_OPTION, "--save-recipe", "a recipe cannot hold --like", "leave --save-recipe out")
-    root = source.folder.root
-    if root and not source.folder.only and local_path(path).resolve().is_relative_to(root.resolve()):
-        raise refusal(Code.OUTPUT_OVERLAPS, path, f"{path} lies inside the source", "name a file outside it")
+    homes = {"source": None if source.folder.only else source.folder.root, "output": Path(output).expanduser()}
+    for role, home in homes.items():
+        if home and local_path(path).resolve().is_relative_to(home.resolve()):
+            raise refusal(Code.OUTPUT_OVERLAPS, path, f"{path} lies inside the {role}", "name a file outside it")
     recipes.check_can_save(wanted, path)
 
 

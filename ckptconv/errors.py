@@ -107,6 +107,7 @@ class Code(StrEnum):
     CLUSTER = "cluster"
     FILE_CHANGED = "file-changed"
     HUB_ERROR = "hub-error"
+    STORE_ERROR = "store-error"
     IO_ERROR = "io-error"
     LIKE_MISMATCH = "like-mismatch"
     MISSING_EXTRA = "missing-extra"
@@ -159,11 +160,11 @@ def raise_if_any(faults: Iterable[Fault]) -> None:
         raise CkptconvError(*found)
 
 
-def require_extra(feature: str, extra: str) -> None:
-    """Each extra is one package of the same name."""
-    if importlib.util.find_spec(extra) is None:
-        hint = f"run `pip install {extra}`, or install ckptconv with its `[{extra}]` extra"
-        raise refusal(Code.MISSING_EXTRA, extra, f"{feature} needs {extra}, which is not installed", hint)
+def require_extra(feature: str, extra: str, *packages: str) -> None:
+    """Unless they are named, an extra's packages are the one of its own name."""
+    if missing := [name for name in packages or [extra] if importlib.util.find_spec(name) is None]:
+        hint = f"run `pip install {' '.join(missing)}`, or install ckptconv with its `[{extra}]` extra"
+        raise refusal(Code.MISSING_EXTRA, extra, f"{feature} needs {missing[0]}, which is not installed", hint)
 
 
 def unknown_name(kind: str, name: str, known: Iterable[str]) -> CkptconvError:

@@ -6,17 +6,19 @@ from dataclasses import dataclass
 
 from ckptconv.advice.commands import commands_for
 from ckptconv.advice.options import Hardware, Option, Options, best_first
-from ckptconv.checkpoint.completeness import open_whole
-from ckptconv.checkpoint.opening import Checkpoint, without_collection
+from ckptconv.checkpoint.completeness import Inventory, unmerged_adapter
+from ckptconv.checkpoint.layer_gaps import has_uniform_layers
+from ckptconv.checkpoint.opening import Checkpoint, examine, without_collection
 from ckptconv.checkpoint.outline import with_one_expert
 from ckptconv.engines.cards import card_named
 from ckptconv.engines.catalog import engine_named
 from ckptconv.engines.kv_cache import kv_cache, kv_dtype_name
 from ckptconv.engines.room import CARDS_IN_A_MACHINE, longest_context, memory_of, reserve_of, usual_context
-from ckptconv.errors import Code, refusal
+from ckptconv.errors import Code, raise_if_any, refusal
 from ckptconv.model.config import CONFIG_NAME, ModelConfig
 from ckptconv.storage.files import Location
 from ckptconv.units import parse_tokens
+from ckptconv.verification.shapes import check_shapes
 
 MOST_CARDS = 1024
 
@@ -64,10 +66,7 @@ def plan(
         raise refusal(Code.BAD_OPTION, "--cards", f"cannot plan for {cards:,} cards", f"give 1 to {MOST_CARDS:,}")
     asked = None if context is None else parse_tokens(context)
     with without_collection():
-        checkpoint = with_one_expert(open_whole(source, expert_grid))
-        if not checkpoint.config.describes_a_model:
-            message = f"{checkpoint.folder.location} has no {CONFIG_NAME} that an engine could serve it by"
-            raise refusal(Code.BAD_CONFIG, CONFIG_NAME, message, "name the model's whole folder")
+        checkpoint = _opened(source, expert_grid)
         hardware = Hardware(server, card, cards, size, _context(checkpoint.config, asked), kv_dtype)
         judge = Options(checkpoint, hardware)
         options = best_first(map(judge.of, judge.formats), server)
@@ -91,6 +90,20 @@ def plan(
         format_there=there,
         notes=_notes(checkpoint.config, hardware, best),
     )
+
+
+def _opened(source: Location, expert_grid: str | None) -> Checkpoint:
+    """With one expert in each layer. A checkpoint that cannot be converted may still be served as it is."""
+    whole = examine(source, expert_grid)
+    raise_if_any(whole.faults)
+    if not whole.config.describes_a_model or whole.folder.only:
+        message = f"{whole.folder.location} is not a folder with a {CONFIG_NAME} that an engine could serve it by"
+        raise refusal(Code.BAD_CONFIG, CONFIG_NAME, message, "name the model's whole folder")
+    inventory, outline = Inventory(whole), with_one_expert(whole)
+    raise_if_any([*inventory.absences(), *unmerged_adapter(whole)])
+    if inventory.main_stack and has_uniform_layers(whole.config):
+        raise_if_any(check_shapes(outline, inventory.main_stack))
+    return outline
 
 
 def _context(config: ModelConfig, asked: int | None) -> int:
@@ -119,7 +132,9 @@ def _notes(config: ModelConfig, hardware: Hardware, best: Option | None) -> list
     notes, ranks = [], best.tp if best and best.tp else 1
     if why := kv_cache(config, hardware.engine, hardware.kv_dtype, 1).not_modelled:
         notes.append(f"The KV cache is not modelled, because {why}. So only the weights are known to fit.")
-    if best and ranks < hardware.cards:
+    if not hardware.engine.is_server:
+        notes.append(f"{hardware.engine.title} is planned for one card, and takes no options for its cache.")
+    elif best and ranks < hardware.cards:
         copies = hardware.cards // ranks
         use = f" You can run {copies} copies of it." if copies > 1 else ""
         notes.append(f"{best.format} splits among no more than {ranks} of the {hardware.cards} cards.{use}")

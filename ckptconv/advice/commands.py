@@ -6,10 +6,10 @@ import shlex
 from pathlib import Path
 
 from ckptconv.advice.options import Hardware, Option
-from ckptconv.engines.launch import serving_command
+from ckptconv.engines.launch import FROM_A_STORE, serving_command
 from ckptconv.engines.serving import Serving
 from ckptconv.model.parallel import Parallel
-from ckptconv.storage.files import Folder, repository_of
+from ckptconv.storage.files import STORE_PREFIXES, Folder, repository_of
 
 
 def commands_for(option: Option, source: Folder, hardware: Hardware, expert_grid: str | None) -> dict[str, str]:
@@ -22,7 +22,9 @@ def commands_for(option: Option, source: Folder, hardware: Hardware, expert_grid
     commands, model, more = {}, origin, option.flags
     if option.is_source:
         commands["verify"] = ["ckptconv", "verify", origin, *checks, *(["--headers-only"] if source.is_remote else [])]
-        if source.is_remote:
+        if source.location.startswith(STORE_PREFIXES):
+            more = [*more, *FROM_A_STORE]
+        elif source.is_remote:
             model, revision = repository_of(source.location)
             more = [*more, "--revision", revision] if revision else more
     else:
@@ -36,6 +38,8 @@ def commands_for(option: Option, source: Folder, hardware: Hardware, expert_grid
 
 def _output_for(source: Folder, format: str) -> str:
     """In the current folder, unless that is inside the source."""
+    if source.location.startswith(STORE_PREFIXES):
+        return _as_argument(f"{source.location.rstrip('/').rpartition('/')[2]}-{format}")
     if source.root is None:
         return _as_argument(f"{repository_of(source.location)[0].rpartition('/')[2]}-{format}")
     root = source.root.resolve()

@@ -5,8 +5,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -29,6 +29,8 @@ from ckptconv.model.parallel import Parallel
 from ckptconv.planning.fitting import TO_BE_MEASURED, best_draft, deployment_of
 from ckptconv.planning.recipe import Recipe
 from ckptconv.schemes import BF16, F16
+
+_MUCH_MORE = 1.25  # over all ranks than on the disk; thin slices of experts are padded
 
 
 class Hardware(NamedTuple):
@@ -89,15 +91,16 @@ class Options:
 
     def of(self, format: str) -> Option:
         """The source as it is, if that is its format and it loads; or else its conversion."""
-        source = self._source
-        is_servable = not (source.shards.is_pickled or source.folder.only)
+        source, lack = self._source, self._lack_of(format)
+        is_servable = not source.shards.is_pickled
+        is_ours = format in FORMATS and type(source.dialect) in FORMATS[format].dialects
+        option = Option(format, reason=lack or (source.obstacles[0].message if source.obstacles else None))
         if format == self._own_format and is_servable and (source.dialect.settings or not source.is_quantized):
-            found = self._best_split(Option(format, is_source=True, loss=Loss.NONE))
-            if found.loads or format not in {*FORMATS, *FLOAT_FORMATS}:
+            found = option if lack and is_ours else self._best_split(Option(format, is_source=True, loss=Loss.NONE))
+            if found.loads or option.reason or format not in {*FORMATS, *FLOAT_FORMATS}:
                 return found
         if format not in {*FORMATS, *FLOAT_FORMATS}:
             return Option(format, reason="it is read, but not written")
-        option = Option(format, reason=self._lack_of(format))
         if format == self._own_format:
             option.loss = Loss.NONE
         else:
@@ -115,32 +118,32 @@ class Options:
         reason = lacks[0].reason
         return f"{engine} {reason.removeprefix('it ')}" if reason.startswith("it ") else f"in {engine}, {reason}"
 
-    def _splits(self) -> Iterator[Parallel]:
-        """The most ranks first. Experts are shared out whole only if cutting each of them fails."""
+    def _splits(self, ranks: int) -> list[Parallel]:
         engine, config = self._hardware.engine, self._outline.config
-        for ranks in range(self._hardware.cards if engine.is_server else 1, 0, -1):
-            for split in dict.fromkeys((Parallel(ranks), Parallel(ranks, ranks if config.expert_count else 1))):
-                if not any(uneven_counts(config, engine, split)):
-                    yield split
+        splits = dict.fromkeys((Parallel(ranks), Parallel(ranks, ranks if config.expert_count else 1)))
+        return [split for split in splits if not any(uneven_counts(config, engine, split))]
 
     def _best_split(self, option: Option) -> Option:
-        for split in self._splits():
-            try:
-                tried = self._try(option, split)
-            except CkptconvError as error:
-                option.reason = error.faults[0].message
-                return option
-            fatal = [verdict for verdict in tried.verdicts if verdict.is_fatal]
-            is_slow = any(verdict.code is Code.SPLIT_REFINES_BLOCK for verdict in tried.verdicts)
-            if not fatal:
-                self._size(option, tried, split)
-            if not fatal and not (is_slow and split.ep == 1):
-                return option
-            if option.loads:
-                return option
-            option.reason = option.reason or fatal[0].message
-            if any(verdict.code is Code.ENGINE_FORMAT for verdict in fatal):
-                break
+        """The most ranks that it loads on. Experts are shared out whole only where cutting each of them does worse."""
+        for ranks in range(self._hardware.cards if self._hardware.engine.is_server else 1, 0, -1):
+            loading = []
+            for split in self._splits(ranks):
+                try:
+                    tried = self._try(option, split)
+                except CkptconvError as error:
+                    return replace(option, reason=error.faults[0].message)
+                if fatal := [verdict for verdict in tried.verdicts if verdict.is_fatal]:
+                    option.reason = option.reason or fatal[0].message
+                    if not loading and any(verdict.code is Code.ENGINE_FORMAT for verdict in fatal):
+                        return option
+                    continue
+                loading.append(sized := self._sized(option, tried, split))
+                is_slow = any(verdict.code is Code.SPLIT_REFINES_BLOCK for verdict in tried.verdicts)
+                is_padded = (sized.rank_bytes or 0) * ranks > _MUCH_MORE * tried.bytes
+                if not (is_slow or is_padded):
+                    break
+            if loading:
+                return min(loading, key=lambda it: (not it.fits, len(it.caveats), it.rank_bytes or 0))
         return option
 
     def _try(self, option: Option, split: Parallel) -> _Tried:
@@ -153,7 +156,8 @@ class Options:
         draft, verdicts, _ = best_draft(outline, recipe, TO_BE_MEASURED if option.needs_text else None)
         return _Tried(deployment_of(outline, draft, serving), verdicts[engine], draft.sizes(outline).total())
 
-    def _size(self, option: Option, tried: _Tried, split: Parallel) -> None:
+    def _sized(self, option: Option, tried: _Tried, split: Parallel) -> Option:
+        option = replace(option)
         engine, card, _, memory, context, kv_dtype = self._hardware
         config, deployment = self._outline.config, tried.deployment
         option.loads, option.reason, option.bytes, (option.tp, option.ep) = True, None, tried.bytes, split
@@ -167,6 +171,9 @@ class Options:
         option.fits = room > 0 and (option.kv_tokens is None or option.kv_tokens >= context)
         for fault in check_cache(config, engine, kv_dtype, card):
             option.fits, option.loads, option.reason = False, False, fault.message
+        if deployment.dtype == BF16 and card.level < FIRST_BF16_GPU:
+            option.caveats.append(f"{card.name} has no BF16, so the engine will run it in FP16, which may overflow")
+        return option
 
 
 def _is_weight_only(deployment: Deployment, verdicts: list[Verdict]) -> bool:
@@ -180,7 +187,7 @@ def best_first(options: Iterable[Option], engine: Engine) -> list[Option]:
     def place(it: Option) -> tuple[object, ...]:
         loss = list(Loss).index(it.loss or Loss.CLEAR)
         if it.loss is Loss.NONE or it.format not in FORMATS:
-            return not it.loads, loss, not it.is_source, it.rank_bytes or 0
+            return not it.loads, loss, len(it.caveats), not it.is_source, it.rank_bytes or 0
         is_slow = it.loss is Loss.SLIGHT and it.runs != "native"
         is_foreign = FORMATS[it.format].dialects[0] not in engine.usual_dialects
         return not it.loads, loss, it.needs_text, len(it.caveats), is_slow, is_foreign, it.reference_kl or math.inf

@@ -74,7 +74,7 @@ def ranked_groups(
     for (name, _), cost in costs.items():
         kl[groups[name]] = kl.get(groups[name], 0) + cost
     if sum(kl.values()) > _MOST_OVERSHOOT * whole_kl + 0.01:
-        raise _not_a_rounding(checkpoint, "its layers' changes cancel each other, as those of smoothing do")
+        raise _not_a_rounding(checkpoint, "their costs add up to far more than the whole model's, as after smoothing")
     for name, layer in checkpoint.layers.items():
         if layer.scheme:
             sizes[scheme_group(name)] += sum(map(stored_bytes, layer.parts.values()))

@@ -137,7 +137,7 @@ class StreamedModel:
             else:
                 arranged.append(as_it_is)
         for parent, members in per_expert.items():
-            arranged += [] if checkpoint.is_mtp(parent) else layouts.stacked(checkpoint, parent, members)
+            arranged += [] if checkpoint.is_mtp(parent) else layouts.stacked(checkpoint, parent, members, to_run=True)
         for found in arranged:
             if (name := rename(found.float_name)) in self._blank:
                 self._jobs[name] = float_job(found._replace(pieces=smoothed(found.pieces, self._factors)), F32)

@@ -33,7 +33,7 @@ def open_whole(
     if not partial:
         with without_collection():
             absences += Inventory(checkpoint).absences()
-            require_whole([*absences, *(() if takes_an_adapter else _adapter(checkpoint))])
+            require_whole([*absences, *(() if takes_an_adapter else unmerged_adapter(checkpoint))])
     return checkpoint
 
 
@@ -41,14 +41,16 @@ def require_whole(absences: Iterable[Fault]) -> None:
     raise_if_any(fault._replace(hint=f"{fault.hint}; or pass --partial to go on without it") for fault in absences)
 
 
-def _adapter(checkpoint: Checkpoint) -> Iterator[Fault]:
+def unmerged_adapter(checkpoint: Checkpoint) -> Iterator[Fault]:
     """Loaders apply an adapter that they find beside a model, so the shards alone are another model."""
     folder = checkpoint.folder
     if ADAPTER_CONFIG in folder.files and not checkpoint.config.runs_its_adapter:
         for name in folder.files:
             if kind_of_file(name) is FileKind.ADAPTER and not name.endswith(".json"):
                 message = f"{folder.location} holds an adapter ({name}), which would not be merged into the output"
-                yield Fault(Code.ADAPTER, name, message, f"to merge it, add --adapter {shlex.quote(folder.location)}")
+                yield Fault(
+                    Code.ADAPTER, name, message, f"to merge it, convert with --adapter {shlex.quote(folder.location)}"
+                )
 
 
 class Inventory:

@@ -27,6 +27,7 @@ def fp8_to_bf16(
     partial: options.Partial = False,
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,
+    work_dir: options.WorkDir = None,
     ray: options.Ray = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -100,6 +101,7 @@ def convert(
     partial: options.Partial = False,
     dry_run: options.DryRun = False,
     overwrite: options.Overwrite = False,
+    work_dir: options.WorkDir = None,
     ray: options.Ray = None,
     as_json: options.AsJson = False,
 ) -> None:
@@ -146,7 +148,8 @@ def _show(result: "Conversion") -> None:
         rows = ((name, len(found), found[0].source_format, found[0].format, found[0].reason) for name, found in groups)
         table(("layer", "count", "from", "to", "why"), rows, right=("count",))
         say()
-        say(f"{result.output}: {size}; {show_size(result.bytes_free)} is free.", "Would write")
+        room = "" if result.bytes_free is None else f"; {show_size(result.bytes_free)} is free"
+        say(f"{result.output}: {size}{room}.", "Would write")
     else:
         rate = show_size((result.bytes_written - result.bytes_resumed) / result.seconds)
         resumed = f", after {show_size(result.bytes_resumed)} from an earlier run" if result.bytes_resumed else ""

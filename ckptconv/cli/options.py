@@ -24,9 +24,13 @@ def card_names() -> list[str]:
     return list(CARDS)
 
 
-Source = Annotated[str, Argument(metavar="SRC", help="A folder, a .safetensors file, or hf://org/name[@revision].")]
-Destination = Annotated[str, Argument(metavar="DST", help="The folder to write.")]
-Checked = Annotated[str, Argument(metavar="CKPT", help="A folder, a .safetensors file, or hf://org/name[@revision].")]
+Source = Annotated[
+    str, Argument(metavar="SRC", help="A folder, a .safetensors file, hf://org/name, or s3://bucket/folder.")
+]
+Destination = Annotated[str, Argument(metavar="DST", help="The folder to write, or s3://bucket/folder.")]
+Checked = Annotated[
+    str, Argument(metavar="CKPT", help="A folder, a .safetensors file, hf://org/name, or s3://bucket/folder.")
+]
 Adapter = Annotated[str | None, Option(metavar="DIR", help="A LoRA adapter to merge into the source first.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda[:N]", help="Where the math runs.")]
@@ -35,6 +39,7 @@ MaxShardSize = Annotated[str, Option(metavar="SIZE", help="The largest shard to 
 DryRun = Annotated[bool, Option("--dry-run", help="Show the plan and the disk space that it needs; write nothing.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the checkpoint in DST, and leave its other files.")]
 Partial = Annotated[bool, Option("--partial", help="Convert SRC even if shards, layers or files of it are missing.")]
+WorkDir = Annotated[str | None, Option(metavar="DIR", help="Where shards wait to be uploaded.  [default: in ~/.cache]")]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on a Ray cluster; `local` starts one here.")]
 ExpertGrid = Annotated[
     str | None,

@@ -76,7 +76,7 @@ def _show(result: "Advice") -> None:
     elif result.cards_needed:
         say(f"{count(result.cards_needed, 'card')} would do, with {result.format_there}.", "Nothing fits.", "bold red")
     else:
-        way_out = "No split among more of these cards fits either. Try larger cards, or a shorter --context."
+        way_out = "More of these cards would not help. Try larger cards, or a shorter --context."
         say(way_out if loading else "Try another --engine or card.", "Nothing fits.", "bold red")
     for note in result.notes:
         say(note, "note:", "bold yellow")
@@ -119,4 +119,4 @@ def _show_commands(option: "advice.Option", label: str, why: str) -> None:
     if option.needs_text:
         say("samples.txt stands for some thousands of words like those that the model will see.")
     elif option.loss == "clear":
-        say("Adding --text FILE to `convert` wins back much of the loss, and --size spends spare room on it.")
+        say("Adding --text FILE to `convert` wins back much of the loss.")

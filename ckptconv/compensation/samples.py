@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -28,7 +27,7 @@ from ckptconv.compensation.run import Fit
 from ckptconv.compensation.stage import Settled
 from ckptconv.compensation.targets import Targets
 from ckptconv.errors import Code, refusal
-from ckptconv.execution.run import Runner, Work
+from ckptconv.execution.run import Machines, Runner, Work
 from ckptconv.execution.summary import Rounding
 from ckptconv.formats.calibration_file import Factors
 from ckptconv.formats.rounding_record import ROUNDING_RECORD, encode_record
@@ -47,12 +46,6 @@ _ENOUGH_TOKENS = 8000
 _REPEAT_TOKENS = 16
 _PROBE_TOKENS, _ROTATION_TOLERANCE = 64, 2e-4
 Steps = Callable[[str, int, int], None]  # what is being done, and how many of how many layers are
-
-
-class Machines(NamedTuple):
-    device: str  # as it was asked for
-    threads: int | None
-    ray: str | None
 
 
 class Samples:

@@ -173,7 +173,7 @@ def engine_named(typed: str | None, card: Card | None = None) -> Engine:
         raise unknown_name("engine", str(typed), ENGINES)
     if card and (engine is VLLM_ASCEND) != (usual is VLLM_ASCEND):
         message = f"{engine.title} is not known to run on {card.name}"
-        raise refusal(Code.BAD_OPTION, "--gpu", message, f"leave --gpu out, or pass --engine {usual.name}")
+        raise refusal(Code.BAD_OPTION, "--gpu", message, f"name another card, or pass --engine {usual.name}")
     return engine
 
 

@@ -9,6 +9,7 @@ from ckptconv.engines.verdicts import Verdict
 from ckptconv.formats.dialect import Dialect
 from ckptconv.model.parallel import Parallel
 
+FROM_A_STORE = ("--load-format", "runai_streamer")
 _PASS_IT = "pass it "  # how the hint of a rule starts if a flag is the whole way out
 
 

@@ -16,18 +16,18 @@ from ckptconv.errors import CkptconvError, Code
 from ckptconv.execution.encoding import ErrorSums
 from ckptconv.execution.pipeline import Errors, ShardWriter
 from ckptconv.execution.scale_choice import SharedPeaks
-from ckptconv.execution.tasks import Step, tasks_of
+from ckptconv.execution.tasks import Step, sources_of, tasks_of
 from ckptconv.formats.catalog import WRITERS
 from ckptconv.planning.plan import Plan, Shard
 from ckptconv.storage.files import File, LocalFile, io_failure, read_chunks, sha256
 from ckptconv.storage.journal import Journal
 from ckptconv.storage.jsonfile import encode_json
 from ckptconv.storage.occupants import record_of_copies
-from ckptconv.storage.staging import Staging
+from ckptconv.storage.staging import Staging, create_shard
 
 Progress = Callable[[int, int], None]  # bytes written so far, and in all
 # After these, no later run could use the work, so it is dropped.
-_BAD_DATA = (
+BAD_DATA = (
     Code.NON_FINITE,
     Code.OVERFLOW,
     Code.NOT_POWER_OF_TWO,
@@ -61,11 +61,18 @@ class Work(NamedTuple):
     finished: set[int]  # the tasks of an earlier run
 
 
+class Machines(NamedTuple):
+    device: str  # as it was asked for
+    threads: int | None
+    ray: str | None
+
+
 Runner = Callable[[list[Work]], Generator[Done, None, None]]  # reports each task as it ends
 
 
 def run_locally(works: list[Work], *, device: str, threads: int | None) -> Generator[Done, None, None]:
-    with Workers(device, threads) as workers:
+    wanted = sources_of(job for work in works for job in work.shard.jobs)
+    with Workers(device, threads, wanted=wanted) as workers:
         peaks = SharedPeaks()
 
         def pending(work: Work) -> Iterator[_Task]:
@@ -108,7 +115,7 @@ def locked(staging: Staging) -> Iterator[None]:
         staging.acquire()
         yield
     except CkptconvError as error:
-        if error.faults[0].code in _BAD_DATA:
+        if error.faults[0].code in BAD_DATA:
             staging.discard()
         raise
     except OSError as error:
@@ -123,10 +130,11 @@ def execute(
     runner: Runner,
     progress: Progress | None,
     refine: Callable[[list[Work]], None] | None = None,
+    publish: Callable[[], None] | None = None,
 ) -> tuple[list[Done], int]:
     """Every task's result, and how many bytes an earlier run had already written. Call it within `locked`.
 
-    `refine` may change the staged shards, once all is written.
+    `refine` may change the staged shards, once all is written. `publish` then sends them on, in place of a move.
     """
     layouts = {shard.name: shard.lay_out() for shard in plan.shards}
     sizes = {name: layout.size for name, layout in layouts.items()}
@@ -137,22 +145,26 @@ def execute(
         works = {}
         for shard in plan.shards:
             header, offsets, size = layouts.pop(shard.name)
-            staging.create(shard.name, header, size)
+            create_shard(staging.folder / shard.name, header, size)
             works[shard.name] = Work(shard, staging.folder / shard.name, offsets, plan.dialect, set())
         for task in done:
             works[task.shard].finished.add(task.task)
         if resumed < plan.weight_bytes:
             staging.forget_refinement()
         done += _journalled(runner(list(works.values())), staging, progress, resumed, plan.weight_bytes)
-        digests = {name: _copy_file(file, staging.folder / name) for name, file in plan.copies}
-        index = {"metadata": {"total_size": plan.data_bytes} | record_of_copies(digests), "weight_map": plan.weight_map}
-        for name, content in ((plan.index_name, encode_json(index)), *plan.documents):
-            (staging.folder / name).write_bytes(content)
+        write_side_files(plan, staging.folder)
         if refine:
             refine(list(works.values()))
-        staging.publish()
+        (publish or staging.publish)()
     staging.discard()
     return sorted(done), resumed
+
+
+def write_side_files(plan: Plan, folder: Path) -> None:
+    digests = {name: _copy_file(file, folder / name) for name, file in plan.copies}
+    index = {"metadata": {"total_size": plan.data_bytes} | record_of_copies(digests), "weight_map": plan.weight_map}
+    for name, content in ((plan.index_name, encode_json(index)), *plan.documents):
+        (folder / name).write_bytes(content)
 
 
 def _journalled(

@@ -51,7 +51,7 @@ class Conversion:
     shards: int
     bytes_read: int
     bytes_written: int  # and so the disk space needed
-    bytes_free: int  # on the output's disk, before the run
+    bytes_free: int | None  # on the output's disk, before the run; None if that is not known
     bytes_resumed: int  # already written by an earlier run
     seconds: float
     formats: list[FormatSummary]

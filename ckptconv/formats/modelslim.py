@@ -25,6 +25,7 @@ from ckptconv.kernels.interface import HostArray
 from ckptconv.model.config import ModelConfig, section
 from ckptconv.model.groups import expert_of
 from ckptconv.model.projections import Cut, projection_of
+from ckptconv.model.roles import is_in_tower
 from ckptconv.schemes import (
     BF16,
     COLUMN_PAIRS,
@@ -168,7 +169,8 @@ class ModelSlim(Dialect):
             subject = run_time[0] if run_time else "metadata.quarot"
             message = f"{subject} is applied at run time, and the weights are wrong without it"
             faults.append(Fault(Code.UNSUPPORTED, subject, message, _FROM_THE_ORIGINAL))
-        if "rms_norm_eps" in self.config.text and (biases := [name for name in tensors if _NORM_BIAS.search(name)]):
+        has_rms_norms = "rms_norm_eps" in self.config.text and not self.config.family.has_layer_norms
+        if has_rms_norms and (biases := [it for it in tensors if _NORM_BIAS.search(it) and not is_in_tower(it)]):
             message = (
                 f"{biases[0]} and {len(biases) - 1} more norm biases come from shifted "
                 "smoothing; RMSNorm has no bias, and they do not fold away exactly"

@@ -24,6 +24,7 @@ class Family(NamedTuple):
     counted_per_layer: int = 1  # 2 if its config counts a stored layer's attention and MLP as a layer each
     varied_layers: bool = False  # their sizes differ, and its config need not say so
     blocks_by_head: bool = False  # its FP8 releases quantized the K and V of each head as one matrix
+    has_layer_norms: bool = False  # with biases, though its config speaks of RMS norms
     is_encoder: bool = False
     declares_expert_dtype: bool = False
     unmodelled_cache: str | None = None  # why its KV cache cannot be sized
@@ -75,6 +76,7 @@ _ROWS = (
     ),
     Family(("mimo_v2_flash",), varied_layers=True, blocks_by_head=True),
     Family(("modernbert-decoder",), tied_heads=("decoder",)),
+    Family(("phimoe",), has_layer_norms=True),
     Family(("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")),
     Family(("qwen3_vl_moe", "qwen3_vl_moe_text"), transposed_experts=True, stacked_fp8=True),
     _encoder("roberta", "xlm-roberta"),

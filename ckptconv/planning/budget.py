@@ -30,11 +30,11 @@ def budget_for(source: Checkpoint, request: Request) -> Budget:
     """With no target, the 4-bit format is the source's own, or else the best that loads and reaches the size."""
     recipe, usual = request.recipe, request.recipe.serving.formats_like("int4")[0]
     own = (source.format_of(layer) for layer in source.layers.values() if layer.scheme and layer.scheme.packing)
-    best = next((name for name in own if name in FORMATS), "nvfp4a16" if usual == "int4" else usual)
-    if recipe.to is None and best != usual:
+    target = recipe.to or next((name for name in own if name in FORMATS), None)
+    if target is None and usual == "int4":
         with suppress(CkptconvError):
-            return Budget(source, request._replace(recipe=recipe._replace(to=best)))
-    return Budget(source, request._replace(recipe=recipe._replace(to=recipe.to or usual)))
+            return Budget(source, request._replace(recipe=recipe._replace(to="nvfp4a16")))
+    return Budget(source, request._replace(recipe=recipe._replace(to=target or usual)))
 
 
 class Budget:
@@ -89,7 +89,7 @@ class Budget:
                 return wanted, plan._replace(notes=(self._note(), *plan.notes))
             if all(self._chosen[group] == next(iter(it.rungs)) for group, it in self._ladders.of.items()):
                 least = show_size((self._size + excess) * 1.005).replace(" ", "")
-                message = f"{show_size(self._size)} is too little for this model, even with 4 bits wherever they load"
+                message = f"{show_size(self._size)} is too little, even with 4 bits for every group that may have them"
                 raise refusal(Code.BAD_OPTION, "--size", message, f"give --size {least} or more")
             room = sum(self._ladders.of[group].rungs[it].bytes for group, it in self._chosen.items()) - excess
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ckptconv.checkpoint.opening import Checkpoint
 from ckptconv.errors import CkptconvError, Code, refusal
 from ckptconv.formats.catalog import FORMATS, WRITERS, holds
+from ckptconv.formats.w4afp8 import W4afp8
 from ckptconv.model.folding import natural
 from ckptconv.model.groups import decoder_layer, expert_of
 from ckptconv.planning.decisions import scheme_groups
@@ -58,6 +59,9 @@ def ladders_of(source: Checkpoint, recipe: Recipe, calibrated: Calibrated | None
             raise refusal(obstacle.code, obstacle.subject, obstacle.message, "")
         return found.draft
 
+    if FORMATS[recipe.to or ""].dialects[0] is W4afp8:
+        message = f"{recipe.to} has one format for all experts and one for the rest, so --size has nothing to choose"
+        raise refusal(Code.BAD_MIX, "--size", message, "leave --size out, or leave --to out")
     require_loading(source, found := best_draft(source, recipe, calibrated, expert_grid), recipe)
     usual, cause = found.draft, f"the {found.draft.dialect.name} dialect has no 8-bit format for these layers"
     causes = []
@@ -78,7 +82,7 @@ def ladders_of(source: Checkpoint, recipe: Recipe, calibrated: Calibrated | None
             except CkptconvError as error:
                 causes.append(error.faults[0].message)
     message = f"--size cannot mix {recipe.to} with 8 bits here: {next(iter(causes), cause)}"
-    raise refusal(Code.BAD_MIX, "--size", message, "leave --size out, or choose another 4-bit format or engine")
+    raise refusal(Code.BAD_MIX, "--size", message, "leave --size out, or try another --engine")
 
 
 def _finer_formats(source: Checkpoint, recipe: Recipe, usual: Draft) -> list[str]:

@@ -13,6 +13,7 @@ from ckptconv.model.groups import expert_leaves, expert_of
 from ckptconv.model.projections import DOWN, GATE_UP, ExpertPart, projection_of
 
 _STACKS: dict[str, tuple[ExpertPart, ...]] = {GATE_UP: ("gate", "up"), DOWN: ("down",)}
+_UNGATED_STACKS: dict[str, tuple[ExpertPart, ...]] = {"up_proj": ("up",), DOWN: ("down",)}
 
 
 class Arranged(NamedTuple):
@@ -76,21 +77,27 @@ def split(source: Checkpoint, layer: Layer, layout: ExpertLayout | None = None) 
 
 
 def stacked(
-    source: Checkpoint, parent: str, members: list[Layer], layout: ExpertLayout | None = None
+    source: Checkpoint, parent: str, members: list[Layer], layout: ExpertLayout | None = None, *, to_run: bool = False
 ) -> Iterator[Arranged]:
-    """One layer's per-expert linears as its two stacks."""
+    """One layer's per-expert linears as its two stacks. Experts with no gate are stacked only `to_run` them."""
     found = {(expert.number, expert.part): layer for layer in members if (expert := expert_of(layer.name))}
-    count = source.config.expert_count or len(members) // 3
+    stacks = _UNGATED_STACKS if to_run and (0, "gate") not in found else _STACKS
+    each = sum(map(len, stacks.values()))
+    count = source.config.expert_count or len(members) // each
     step = source.outline.experts
-    for leaf, parts in _STACKS.items():
+    for leaf, parts in stacks.items():
         layers = [found.get((number // step, part)) for number in range(count) for part in parts]
         whole = [layer for layer in layers if layer and f"{layer.name}.bias" not in source.tensors]
-        if len(members) * step != 3 * count or len(whole) < len(layers) or len({layer.shape for layer in whole}) != 1:
+        if (
+            len(members) * step != each * count
+            or len(whole) < len(layers)
+            or len({layer.shape for layer in whole}) != 1
+        ):
             message = (
                 f"{parent} cannot be stacked: that takes a gate, up and "
                 "down of one size, with no bias, for every expert"
             )
-            raise refusal(Code.BAD_LAYOUT, parent, message, "leave --experts out")
+            raise refusal(Code.BAD_LAYOUT, parent, message, "use no sample text" if to_run else "leave --experts out")
         rows, cols = whole[0].shape
         name = f"{parent}.{leaf}"
         transposed = layout is ExpertLayout.TRANSPOSED if layout else source.config.family.transposed_experts

@@ -14,7 +14,7 @@ holds:
 
 from __future__ import annotations
 
-import fcntl
+import errno
 import json
 import os
 import shutil
@@ -26,16 +26,21 @@ from typing import Any
 
 from ckptconv.errors import Code, refusal
 from ckptconv.storage.files import write_at
+from ckptconv.storage.locks import release_lock, take_lock
 from ckptconv.storage.occupants import Incoming, Occupants, check_writable, holds_checkpoint, is_vacant, occupants_of
 
 WORK_SUFFIX = ".ckptconv-partial"
-_CONFIGS = ("config.json", "params.json")
+CONFIGS = ("config.json", "params.json")
+_NOT_OFFERED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOLCK, errno.EBADF, errno.EPERM, errno.EACCES)
 
 
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if not (error.errno in _NOT_OFFERED and path.is_dir()):
+            raise
     finally:
         os.close(descriptor)
 
@@ -44,12 +49,23 @@ def write_whole(path: Path, data: bytes, mode: int = 0o666) -> None:
     """Replace a small file in one step."""
     partial = path.with_name(f".{path.name}.{os.getpid()}{WORK_SUFFIX}")
     try:
-        partial.touch(mode)
-        partial.write_bytes(data)
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            file.write(data)
         sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def create_shard(path: Path, header: bytes, size: int) -> None:
+    """At its full size, keeping what an earlier try wrote."""
+    path.parent.mkdir(exist_ok=True)
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    try:
+        write_at(descriptor, 0, header)
+        os.ftruncate(descriptor, size)
+    finally:
+        os.close(descriptor)
 
 
 class Staging:
@@ -85,37 +101,28 @@ class Staging:
                 raise refusal(Code.OUTPUT_EXISTS, self.output, f"{self.output} is not empty", hint)
         return occupants_of(self.output, self.incoming)
 
-    def free_bytes(self) -> int:
-        """The room on the output's disk, counting what an earlier try already holds."""
+    def free_bytes(self) -> int | None:
+        """The room on the output's disk, counting what an earlier try already holds. Some file systems do not say."""
         existing = next(path for path in (self._work, *self._work.parents) if path.exists())
         held = sum(path.stat().st_blocks * 512 for folder in (self.folder, self.scratch) for path in folder.rglob("*"))
-        return shutil.disk_usage(existing).free + held
+        free = shutil.disk_usage(existing).free
+        return free + held if free else None  # a disk that is really full refuses the first write
 
     def acquire(self) -> None:
         self._work.mkdir(parents=True, exist_ok=True)
-        lock = os.open(self._work / "lock", os.O_RDWR | os.O_CREAT, 0o666)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # The run that held it may have finished and removed this very file.
-            ours = os.path.samestat(os.fstat(lock), os.stat(self._work / "lock"))
-        except (BlockingIOError, FileNotFoundError):
-            ours = False
-        if not ours:
-            os.close(lock)
-            message = f"another ckptconv is writing {self.output}"
-            raise refusal(Code.OUTPUT_BUSY, self.output, message, "wait for it to end, or name another output")
-        self._lock = lock
+        self._lock = take_lock(self._work / "lock", self.output)
         self._rehearse_publishing()
 
     def _rehearse_publishing(self) -> None:
         """Some file systems take every write, and then refuse the rename that would end hours of work."""
-        probe, landing = self._work / "probe", self._work / "landing"
-        probe.mkdir(exist_ok=True)
-        if self.output.is_dir():
-            (probe / "file").touch()
-            (probe / "file").rename(self.output / f".probe{WORK_SUFFIX}").unlink()
-        else:
-            probe.rename(landing).rmdir()
+        probe = self._work / "probe"
+        probe.write_bytes(b"")
+        try:
+            probe.rename((self.output if self.output.is_dir() else self._work) / f".probe{WORK_SUFFIX}").unlink()
+        except OSError as error:
+            message = f"cannot move files into {self.output}: {error.strerror}"
+            hint = "name a folder on another file system, or the object store behind this one, as s3://bucket/folder"
+            raise refusal(Code.IO_ERROR, self.output, message, hint) from error
         sync(self._work)
 
     def release(self) -> None:
@@ -123,7 +130,7 @@ class Staging:
             # A journal of one line has no finished task, so nothing is worth keeping.
             if not (self.is_publishing or (self._journal.exists() and self._journal.read_bytes().count(b"\n") > 1)):
                 self.discard()
-            os.close(self._lock)
+            release_lock(self._lock)
             self._lock = None
 
     def resume(self, fingerprint: str, sizes: dict[str, int]) -> tuple[list[Any], bool]:
@@ -148,6 +155,10 @@ class Staging:
         write_whole(self._journal, fingerprint.encode() + b"\n" + _lines(entries))
         return entries, False
 
+    def start_afresh(self) -> None:
+        self._empty()
+        self.folder.mkdir()
+
     def forget_refinement(self) -> None:
         """Before a task is run again, since that writes plain codes over any fitted ones."""
         if self.refinement.exists():
@@ -156,17 +167,6 @@ class Staging:
             self.refinement.rename(forgotten)  # all at once, or a kill could leave a part to carry on from
             sync(self.scratch)
             shutil.rmtree(forgotten)
-
-    def create(self, name: str, header: bytes, size: int) -> None:
-        """Make a shard at its full size, keeping what an earlier try wrote."""
-        path = self.folder / name
-        path.parent.mkdir(exist_ok=True)
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-        try:
-            write_at(descriptor, 0, header)
-            os.ftruncate(descriptor, size)
-        finally:
-            os.close(descriptor)
 
     def record(self, entries: list[Any], written: Iterable[str]) -> None:
         """Journal finished tasks, once the files that they wrote are on disk."""
@@ -189,11 +189,13 @@ class Staging:
         if not self._cleared.exists():
             self._clear()
         if self.folder.exists() and not self.output.exists():
-            self.folder.rename(self.output)
-            sync(self.output.parent)
-            return
+            with suppress(OSError):  # some file systems rename only files
+                self.folder.rename(self.output)
+            if not self.folder.exists():
+                sync(self.output.parent)
+                return
         # config.json comes last: without it nothing loads the folder.
-        names = sorted(_files_under(self.folder), key=lambda name: name in _CONFIGS)
+        names = sorted(_files_under(self.folder), key=lambda name: name in CONFIGS)
         if taken := [self.output / name for name in names if os.path.lexists(self.output / name)]:
             message = f"{taken[0]} appeared while a stopped run was moving its output into place"
             raise refusal(Code.OUTPUT_EXISTS, taken[0], message, f"move it away, or delete {self._work} to give up")
@@ -204,7 +206,7 @@ class Staging:
         try:
             _move(found.replaced, self.output, self._old)
         except OSError:  # the old checkpoint goes back, and the new one waits for the next run
-            _move(sorted(_files_under(self._old), key=lambda name: name in _CONFIGS), self._old, self.output)
+            _move(sorted(_files_under(self._old), key=lambda name: name in CONFIGS), self._old, self.output)
             shutil.rmtree(self._old)
             raise
         for parent in {(self.output / name).parent for name in _files_under(self._old)} - {self.output}:
@@ -212,7 +214,7 @@ class Staging:
                 parent.rmdir()
         for name in found.kept:
             (self.folder / name).unlink(missing_ok=True)
-        self._cleared.touch()
+        self._cleared.write_bytes(b"")
         sync(self._work)
 
     def _empty(self) -> None:

@@ -100,6 +100,27 @@ def test_deepseek_on_real_machines(deepseek, monkeypatch):
     assert (too_few.ok, too_few.cards_needed) == (False, 32)
 
 
+def test_experts_are_shared_out_whole_where_thin_slices_would_be_padded(deepseek):
+    advice = plan(deepseek, "t4", 64)
+    assert advice.ok and option(advice, advice.recommended).ep == 64
+
+
+def test_a_source_is_offered_as_it_is_only_where_it_is_known_to_load(source, out):
+    convert(small_moe(source), out, "nvfp4a16")
+    assert plan(out, "h100").options[0].is_source
+    on_npu = plan(out, "910b")
+    assert on_npu.recommended == "bf16" and not option(on_npu, "nvfp4a16").loads
+    build.edit_json(source, "config.json", lambda it: it.update(moe_intermediate_size=1024, intermediate_size=1024))
+    assert "the config makes it" in cli("plan", source, "--gpu", "h100", code=2).stderr
+
+
+@pytest.mark.parametrize("name", ["PhimoeForCausalLM", "Llama4ForConditionalGeneration"])
+def test_a_models_own_norm_biases_are_not_taken_for_smoothing(tiny, tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    commands = option(plan(tiny(name), "910b"), "ascend-w8a8-dynamic").commands
+    assert run(commands["convert"]) and "Passed" in run(commands["verify"]).stdout
+
+
 def test_verify_and_inspect_know_a_cards_memory(deepseek, source):
     def codes(checkpoint, **options):
         result = ckptconv.verify(checkpoint, headers_only=True, **options)

@@ -1,6 +1,7 @@
 """`eval --layers`, against transformers run once for each group."""
 
 import json
+import shutil
 
 import build
 import numpy as np
@@ -40,6 +41,14 @@ def test_routed_experts_are_one_group_and_damage_ranks_first(source, out):
     after = ranked(out, source, text)
     assert next(iter(after)) == experts and after.pop(experts) > 100 * before.pop(experts)
     assert after == pytest.approx(before)
+
+
+def test_experts_with_no_gate_are_run_and_ranked(tiny, source, out):
+    shutil.copytree(tiny("NemotronHForCausalLM"), source)
+    build.rewrite(source, lambda it: [it[key].add_(1) for key in it if "norm" in key])
+    convert(source, out, "int4", engine="vllm")
+    found = ranked(out, source, build.with_tokenizer(source, 64))
+    assert any(name.endswith(".experts") and kl for name, kl in found.items())
 
 
 @pytest.mark.parametrize(

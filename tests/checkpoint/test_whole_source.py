@@ -266,7 +266,7 @@ def test_an_adapter_is_not_dropped_unasked(source, out):
     assert len(list(out.glob("adapter*"))) == 2
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/out", Path("gs://bucket/out"), "hf://org/name", "file:///out"])
+@pytest.mark.parametrize("url", ["oss://bucket/out", Path("gs://bucket/out"), "hf://org/name", "file:///out"])
 def test_a_url_never_becomes_a_folder(source, tmp_path, monkeypatch, url):
     write(source, *build.model(layers=1))
     (tmp_path / "here").mkdir()

@@ -111,9 +111,16 @@ def test_what_cannot_be_done_is_refused(source, out, tmp_path):
     refused(source, out, "cannot mix nvfp4a16", to="nvfp4a16", dialect="modelopt", size="1GB")
     refused(source, out, "--like", to=None, like=source, size="1GB")
     refused(source, out, "inside the source", to="int4", save_recipe=source / "mix.toml")
+    refused(source, out, "inside the output", to="int4", save_recipe=out / "config.json")
+    refused(source, out, "nothing to choose", to="w4afp8", size="1GB")
     (mine := tmp_path / "mine.toml").write_text('to = "w8a8"')
     refused(source, out, "was not written by", to="int4", save_recipe=mine)
     assert convert(source, out, size=least[1]).formats[0].format == "int4"
+
+
+def test_a_four_bit_source_is_not_rounded_again_to_save_a_little(source, out, tmp_path):
+    convert(write(tmp_path / "float", *build.model()), source, "nvfp4a16")
+    refused(source, out, "too little", to=None, size=size_of(source) - 20_000)
 
 
 def test_json_gives_each_layers_error(source, out):
