@@ -11,7 +11,7 @@ GPU_PYTHON ?= python3
 # Options for the benchmarks, such as BENCH="--folder /mnt/nvme".
 BENCH ?=
 
-.PHONY: demo test test-engines test-peers engine-data lint format bench bench-all bench-quality bench-four-bit bench-fine-tune test-gpu bench-gpu soak fuzz audit
+.PHONY: demo test test-engines test-peers engine-data lint format bench bench-all bench-quality bench-four-bit bench-fine-tune bench-remote test-gpu bench-gpu soak fuzz audit
 
 $(VENV)/demo: pyproject.toml .python-version
 	$(PYTHON) -m venv --clear $(VENV)
@@ -40,6 +40,10 @@ $(ENGINES)/ready: tests/support/loaders/libraries.txt tests/support/loaders/engi
 	$(ENGINES)/bin/pip install --quiet --no-compile -c constraints.txt -r tests/support/loaders/libraries.txt
 	$(ENGINES)/bin/pip install --quiet --no-compile --no-deps -r tests/support/loaders/engines.txt
 	touch $@
+
+# A real S3 server for the tests, which use moto without it.
+.seaweedfs:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge seaweedfs
 
 demo: $(VENV)/demo
 	$(BIN)/python examples/demo.py
@@ -84,6 +88,10 @@ bench-four-bit: $(VENV)/dev .venv-llmcompressor/ready .venv-msmodelslim/ready
 bench-fine-tune: $(VENV)/dev
 	$(BIN)/python -m benchmarks.fine_tune $(BENCH)
 
+bench-remote: $(VENV)/dev .seaweedfs
+	PYTHONPATH=tests/support $(BIN)/python -m benchmarks.hub
+	PYTHONPATH=tests/support $(BIN)/python -m benchmarks.stores $(BENCH)
+
 test-gpu:
 	CKPTCONV_REQUIRE_GPU=1 $(GPU_PYTHON) -m pytest -m gpu tests/kernels tests/execution tests/formats tests/tuning
 
@@ -92,6 +100,7 @@ bench-gpu:
 
 soak: $(VENV)/dev
 	CKPTCONV_KILLS=200 $(BIN)/pytest tests/execution/test_resume.py -k killed
+	CKPTCONV_KILLS=50 $(BIN)/pytest tests/storage/test_object_stores.py -k kills
 
 fuzz: $(VENV)/dev
 	$(BIN)/pip install --quiet atheris

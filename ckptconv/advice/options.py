@@ -126,7 +126,7 @@ class Options:
     def _best_split(self, option: Option) -> Option:
         """The most ranks that it loads on. Experts are shared out whole only where cutting each of them does worse."""
         for ranks in range(self._hardware.cards if self._hardware.engine.is_server else 1, 0, -1):
-            loading = []
+            loading: list[Option] = []
             for split in self._splits(ranks):
                 try:
                     tried = self._try(option, split)

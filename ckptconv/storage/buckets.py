@@ -18,10 +18,13 @@ __all__ = ["Prefix", "StoredObject", "open_prefix", "settings_for_workers"]
 
 RANGE_BYTES = 16 << 20
 _PART_BYTES, _MOST_PARTS, _PARTS_AT_ONCE = 8 << 20, 9000, 8
-_DENIALS = 4  # in a row. One may come from a proxy, or from keys that ended a moment ago.
+_FIRST_DENIALS, _LATER_DENIALS = 3, 10  # one may come from a proxy, or from keys that ended a moment ago
 _STATUS = re.compile(r"(?:status code:?|\(Status:?) ?(\d{3})", re.IGNORECASE)
 _CAUSE = re.compile(r"<Code>(\w{1,60})</Code>|(Connection refused|timed out|dns error|certificate|redirect)")
+_BAD_SETTINGS = ("InvalidPathError", "NotSupportedError", "UnauthenticatedError", "NoCredentialsError")
 _KEYS = {"s3": "AWS_PROFILE or the AWS_ keys", "gs": "GOOGLE_APPLICATION_CREDENTIALS", "az": "the AZURE_STORAGE_ keys"}
+
+_have_worked: set[tuple[str, str, str]] = set()
 
 
 class Prefix(NamedTuple):
@@ -48,31 +51,38 @@ class Prefix(NamedTuple):
     def holds(self, other: Prefix) -> bool:
         return f"{other}/".startswith(f"{self}/")
 
-    def call[T](self, action: str, name: str, request: Callable[[Clients], T], *, is_first: bool = False) -> T:
-        """A store that does not answer the very first request is most likely misnamed, which should be said at once."""
-        denials = itertools.count(1)
+    def call[T](self, action: str, name: str, request: Callable[[Clients], T]) -> T:
+        """Where something has never worked, the settings are most likely wrong, which should be said soon."""
+        denials, kind = itertools.count(1), (self.scheme, self.bucket, action)
+        is_first = kind not in _have_worked
 
         def may_pass(error: Exception) -> bool:
             status = _status(error)
-            if not _is_the_stores(error) or (is_first and not status and _CAUSE.search(str(error))):
+            if not _is_the_stores(error):
                 return False
             is_lost_upload = status == 404 and action == "write" and "NoSuchBucket" not in str(error)
-            if status in (400, 401, 403) or is_lost_upload:
-                return next(denials) < (2 if is_first else _DENIALS)
-            return status is None or status in (408, 429) or status >= 500
+            if status in (400, 401, 403) or is_lost_upload or (is_first and not status and _CAUSE.search(str(error))):
+                return next(denials) < (_FIRST_DENIALS if is_first else _LATER_DENIALS)
+            if type(error).__name__ in _BAD_SETTINGS:
+                return False
+            if status is None:  # a cut connection, or else a setting that will never work
+                return not is_first or next(denials) < _LATER_DENIALS // 2
+            return status in (408, 429) or status >= 500
 
         def failure(error: Exception) -> CkptconvError:
             return _failure(action, f"{self}/{name}".rstrip("/"), self.scheme, error)
 
         try:
             clients = clients_for(self.scheme, self.bucket)
-            return retrying.patiently(
+            found = retrying.patiently(
                 lambda: request(clients), may_pass, cause=lambda it: failure(it).faults[0].message
             )
         except Exception as error:
             if not _is_the_stores(error):
                 raise
             raise failure(error) from None
+        _have_worked.add(kind)
+        return found
 
     def objects(self) -> dict[str, StoredObject]:
         """Everything under it, by relative name."""
@@ -81,7 +91,7 @@ class Prefix(NamedTuple):
             found = itertools.chain.from_iterable(clients.store.list(self.path or None, chunk_size=1000))
             return list(itertools.islice(found, limits.FOLDER_FILES + 1))
 
-        entries = self.call("list", "", listed, is_first=True)
+        entries = self.call("list", "", listed)
         if len(entries) > limits.FOLDER_FILES:
             message = f"{self} holds over {limits.FOLDER_FILES:,} objects"
             raise refusal(Code.PAST_LIMIT, str(self), message, "give a prefix that holds one checkpoint")
@@ -134,7 +144,7 @@ class Prefix(NamedTuple):
                 clients.s3.abort_multipart_upload(Bucket=self.bucket, Key=upload["Key"], UploadId=upload["UploadId"])
 
         if self.scheme == "s3":
-            self.call("write", "", abort)
+            self.call("tidy", "", abort)
 
 
 class StoredObject(NamedTuple):

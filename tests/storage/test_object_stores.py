@@ -42,6 +42,7 @@ def s3(server, monkeypatch):
     for name, value in s3_server.settings(server.endpoint).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(retrying, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(buckets, "_have_worked", set())
     monkeypatch.setattr(buckets, "_PART_BYTES", SMALL_PARTS)
     return server
 
@@ -213,6 +214,7 @@ def test_errors_give_the_cause_and_no_secret(s3, monkeypatch):
     with proxy(s3, lambda *_: 403) as endpoint:
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
         assert "HTTP 403" in failure(f"s3://{BUCKET}/model")
+    buckets._have_worked.clear()
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "so that no connection is kept")
     assert "Connection refused" in failure(f"s3://{BUCKET}/model")
 
@@ -257,4 +259,4 @@ def test_from_the_hub_to_a_store_through_kills_and_outages(s3, source, out, tmp_
             assert s3.files(prefix) == expected and not s3.unfinished(prefix)
             if kills >= KILLS:
                 break
-    assert len(met) == 10, met
+    assert {"cut", 403, 429, 503} < {found for _, found in met}
