@@ -65,7 +65,7 @@ def mapped(path):
         return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
 
 
-def measure(folder, layers, delay, repeats):
+def measure(folder, layers, delay, rate, repeats):
     source, out, converted = small_experts(folder / "source", layers), folder / "out", folder / "converted"
     timed(ckptconv("convert", source, converted, "--to", "w8a8"))
     files = {path.name: mapped(path) for path in source.iterdir()}
@@ -80,7 +80,7 @@ def measure(folder, layers, delay, repeats):
     commands["`verify --against`"] = ckptconv("verify", converted, "--against", MODEL)
     timings, traffic = {name: [] for name in commands}, {}
     with serving(files) as hub:
-        hub.delay = delay
+        hub.delay, hub.rate = delay, rate and rate * 1e6
         list(map(hub.hash_of, files))
         environment = {"HF_ENDPOINT": hub.endpoint, "HF_HOME": str(folder / "home"), "HF_HUB_OFFLINE": "0"}
         for name, command in list(commands.items()) * repeats:  # in turn, so that all meet the same noise
@@ -89,11 +89,20 @@ def measure(folder, layers, delay, repeats):
             traffic[name] = max(hub.resolves.values()), hub.sent / len(hub.ranges) / 1e6, hub.sent_twice
     seconds = {name: statistics.median(it.seconds for it in own) for name, own in timings.items()}
     best = min(seconds[name] for name in downloads)
-    columns = "MB/s", "of the best download", "peak MB", "`/resolve/` for a shard", "mean range, MB", "bytes sent twice"
+    columns = (
+        "MB/s",
+        "of the best download",
+        "CPU s",
+        "peak MB",
+        "`/resolve/` for a shard",
+        "mean range, MB",
+        "bytes sent twice",
+    )
     heading(f"{size / 1e9:.1f} GB with {delay * 1000:.0f} ms of delay; medians of {repeats}", "command", *columns)
     for name, own in timings.items():
         peak = round(max(it.megabytes for it in own))
-        row(name, round(size / seconds[name] / 1e6), f"{best / seconds[name]:.0%}", peak, *traffic[name])
+        cpu = statistics.median(it.cpu_seconds for it in own)
+        row(name, round(size / seconds[name] / 1e6), f"{best / seconds[name]:.0%}", cpu, peak, *traffic[name])
 
 
 def main():
@@ -101,10 +110,11 @@ def main():
     parser.add_argument("--folder", help="where to put the checkpoints, which take 2.5 times the source's size")
     parser.add_argument("--layers", type=int, default=10)
     parser.add_argument("--delay", type=float, default=0.05, help="seconds before each answer")
+    parser.add_argument("--rate", type=float, help="MB/s on each connection; by default there is no limit")
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        measure(Path(folder), options.layers, options.delay, options.repeats)
+        measure(Path(folder), options.layers, options.delay, options.rate, options.repeats)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from ckptconv.storage.computed import Computed
 from ckptconv.storage.files import Buffer, File
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.intervals import Intervals
-from ckptconv.storage.runs import Bytes, Run, RunStore
+from ckptconv.storage.runs import Bytes, Run, RunStore, new_bytes
 from ckptconv.storage.samples import samples
 from ckptconv.storage.stopping import check_not_stopping, in_background, stopped_by, wait_for
 
@@ -155,7 +155,7 @@ class ReadAhead:
         def fetch() -> None:
             fetched: Bytes | None = None
             try:
-                data = np.empty(len(run.span), np.uint8)
+                data = new_bytes(len(run.span))
                 with stopped_by(self._closed), closing(file.open()) as handle:
                     samples.read_into(file, handle, run.span.start, data, keep=False)
                     handle.confirm()

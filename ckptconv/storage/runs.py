@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import mmap
 from concurrent.futures import Future
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,14 @@ from ckptconv.storage.scratch import Scratch, Slot
 Bytes = NDArray[np.uint8]
 _READS_FOR_A_REREAD = 16  # with fewer, it is weights that are being read twice, and not just a few scales
 _MOST_SPENT_ON_DISK = 4 << 30
+
+
+def new_bytes(size: int) -> Bytes:
+    """Straight from the system, because each thread's own heap would hold on to what it frees."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # fewer page faults, where the system has huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
 
 
 class Run:

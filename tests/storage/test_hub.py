@@ -133,29 +133,37 @@ def with_split_experts(source):
     return write(source, *build.model(experts=12, hidden=256, size=128), shards=2)
 
 
+def in_awq(source):
+    """Its codes are stored `[in, out]`, and are computed from columns as they are read."""
+    tensors, config = build.model(hidden=512, size=1024)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        (rows, cols), module = tensors[name].shape, name.removesuffix(".weight")
+        words = tensors.pop(name).view(torch.int32).reshape(-1, rows // 8)
+        tensors[f"{module}.qweight"], tensors[f"{module}.qzeros"] = words[:cols], words[: cols // 128]
+        tensors[f"{module}.scales"] = torch.full((cols // 128, rows), 0.01, dtype=torch.float16)
+    return write(source, tensors, config, quantization={"quant_method": "awq", "bits": 4, "group_size": 128})
+
+
 def dense(source):
     return write(source, *build.model(hidden=512, size=1024), shards=2)
 
 
-@pytest.mark.parametrize("threads", [1, 4])
 @pytest.mark.parametrize(
     ("make", "to", "options"),
     [
         (dense, "w8a8", {"max_shard_size": 1 << 20}),
         (dense, "fp8-tensor", {}),
         (dense, "nvfp4a16", {}),
-        (dense, "int4", {}),
+        (in_awq, "bf16", {}),
         (with_transposed_experts, "fp8-block", {"experts": "split"}),
         (with_split_experts, "bf16", {"experts": "stacked", "engine": "transformers"}),
     ],
 )
-def test_no_conversion_fetches_a_byte_twice(
-    hub, short_ranges, source, tmp_path, monkeypatch, make, to, options, threads
-):
+def test_no_conversion_fetches_a_byte_twice(hub, short_ranges, source, tmp_path, monkeypatch, make, to, options):
     monkeypatch.setattr(tasks, "TASK_BYTES", 150_000)
     hub.files = files(make(source))
     convert(source, tmp_path / "local", to, **options)
-    convert(MODEL, tmp_path / "streamed", to, threads=threads, **options)
+    convert(MODEL, tmp_path / "streamed", to, threads=3, **options)
     assert files(tmp_path / "streamed") == files(tmp_path / "local")
     assert hub.sent_twice == 0
 

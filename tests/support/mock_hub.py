@@ -33,6 +33,7 @@ class Hub:
         self.files, self.mishap = files, mishap
         self.endpoint = self.cdn = ""
         self.delay = 0.0  # before each answer
+        self.rate = None  # bytes a second, on each connection
         self.lifetime = 3600  # of a signed address
         self.redirects = lambda name: True  # the real hub sends small files itself
         self.swap = lambda name, size: None  # other contents and an ETag, for a range of that size
@@ -82,14 +83,22 @@ class _Handler(BaseHTTPRequestHandler):
         is_broken = self.mishap in ("cut", "stall")
         self.close_connection = is_broken
         if is_broken and not body:
-            return 0
+            return
         self.send_response(status)
         for name, value in (dict(headers) | {"Content-Length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body[: len(body) // 2] if is_broken else body)
+        self.send_body(body[: len(body) // 2] if is_broken else body)
         if self.mishap == "stall":
             self.server.hub.closing.wait()
+
+    def send_body(self, body):
+        rate, started = self.server.hub.rate, time.monotonic()
+        step = (1 << 20 if rate else len(body)) or 1
+        for start in range(0, len(body), step):
+            if rate:
+                time.sleep(max(started + start / rate - time.monotonic(), 0))
+            self.wfile.write(body[start : start + step])
 
     def do_GET(self):
         hub, address = self.server.hub, urlsplit(self.path)
