@@ -10,8 +10,9 @@ from ckptconv.verification.findings import MEANINGS
 INTRODUCTION = """# Commands
 
 Exit 0 means done or verified, 1 that the answer is no (a fault, a difference, or a model that does not fit), and 2
-that the command could not run. Results go to stdout, and progress and errors to stderr. With `--json`, stdout is one JSON
-object; on exit 2 it has `errors`, unless the command line did not parse. `ckptconv --install-completion` sets up shell completion.
+that the command could not run. Results go to stdout, and progress and errors to stderr. With `--json`, stdout is one
+JSON object; on exit 2 it has `errors`, unless the command line did not parse. `ckptconv --install-completion` sets up
+shell completion.
 """
 
 
