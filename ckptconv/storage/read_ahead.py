@@ -22,8 +22,7 @@ from ckptconv.storage.stopping import check_not_stopping, in_background, stopped
 
 _SMALL_TENSOR = 512 << 10
 _RUNS_AHEAD = 2
-# For each thread:
-_REQUESTS, _UNREAD_RUNS, _SPENT_RUNS = 2, 3, 1
+_UNREAD_RUNS, _SPENT_RUNS = 3, 1  # for each thread
 _ASSUMED_REREADS = 32 << 20
 
 _shared: ContextVar[ReadAhead | None] = ContextVar("read_ahead", default=None)
@@ -117,18 +116,27 @@ class ReadAhead:
             size = max(tensor.nbytes, _SMALL_TENSOR)  # the neighbours of a small one, scales mostly, are small too
             stretch = range(tensor.offset, min(tensor.offset + size, file.size))
         run = self._run_at(file, offset, stretch, longest)
-        if not run.was_reached or (run.data is None and not run.slot and not run.arrival):
+        if not run.was_reached or run.is_absent:
             self._send_for(file, run, longest)
-            run.was_reached, last = True, run
-            for _ in range(_RUNS_AHEAD):
-                start = last.span.stop
-                stretch = stretch if start in stretch else self._stretch(file, start)
-                if not stretch or self._requests >= _REQUESTS * self._threads:
-                    break
-                last = self._run_at(file, max(start, stretch.start), stretch, longest)
-                if not last.was_reached:
-                    self._send_for(file, last, longest)
+            run.was_reached = True
+            self._send_ahead(file, run, stretch, longest)
         return run
+
+    def _send_ahead(self, file: File, run: Run, stretch: range, longest: int) -> None:
+        """For the next few runs. Threads that share one file need more, so one is added while memory allows."""
+        most = _UNREAD_RUNS * self._threads
+        for depth in range(most):
+            is_extra = depth >= _RUNS_AHEAD
+            held = self._requests + (self._store.unread_bytes // longest + 1 if is_extra else 0)
+            start = run.span.stop
+            stretch = stretch if start in stretch else self._stretch(file, start)
+            if not stretch or held >= most:
+                return
+            run = self._run_at(file, max(start, stretch.start), stretch, longest)
+            if not run.was_reached and run.is_absent:
+                self._send_for(file, run, longest)
+                if is_extra:
+                    return
 
     def _stretch(self, file: File, offset: int) -> range:
         """The unbroken wanted bytes that hold that one, or else the next such."""
@@ -168,7 +176,7 @@ class ReadAhead:
                         run.data = fetched
                         self._keep(run, longest)
 
-        if run.data is None and not run.slot and not run.arrival:
+        if run.is_absent:
             self._requests += 1
             run.arrival = in_background(fetch)
 

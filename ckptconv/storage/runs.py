@@ -39,6 +39,10 @@ class Run:
         self._read_in_strips = 0
 
     @property
+    def is_absent(self) -> bool:
+        return self.data is None and not self.slot and not self.arrival
+
+    @property
     def is_spent(self) -> bool:
         return self._read.size + self._read_in_strips >= len(self.span)
 
@@ -92,6 +96,11 @@ class RunStore:
             _Queue() for _ in range(4)
         ]
         self._bytes_read = self._bytes_reread = 0
+
+    @property
+    def unread_bytes(self) -> int:
+        """Of the runs in memory."""
+        return self._unread.size
 
     def assume_rereads(self, count: int) -> None:
         """Keep spent runs at first, as if so many bytes had been read twice."""
