@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ckptconv.checkpoint.opening import Checkpoint, Merged
 from ckptconv.checkpoint.side_files import real_paths
-from ckptconv.errors import Code, refusal
+from ckptconv.errors import CkptconvError, Code, refusal
 from ckptconv.execution.run import Done, Machines, Progress, Runner, Work, execute
 from ckptconv.execution.uploading import bytes_in_flight, execute_by_upload, upload_of, work_folder
 from ckptconv.planning.notes import file_list
@@ -52,11 +52,14 @@ class Destination:
         if self._store is None:
             return staging, *_check_disk(staging, plan, plan.output_bytes, dry_run=dry_run)
         try:
-            # A text may yet change the plan, so whether earlier work is of this one cannot be told here.
-            upload_of(plan, self._store, overwrite=self._overwrite or bool(plan.text)).check()
+            upload_of(plan, self._store, overwrite=self._overwrite).check(may_change=bool(plan.text))
         except OSError as error:
             raise io_failure("write", self._store, error) from error
-        return staging, None, _check_disk(staging, plan, bytes_in_flight(plan), dry_run=dry_run)[1]
+        try:
+            return staging, None, _check_disk(staging, plan, bytes_in_flight(plan), dry_run=dry_run)[1]
+        except CkptconvError as error:
+            hint = "shards wait there to be uploaded; name another folder for that with --work-dir"
+            raise CkptconvError(error.faults[0]._replace(hint=hint)) from None
 
     def execute(
         self,
@@ -136,7 +139,7 @@ def _check_disk(staging: Staging, plan: Plan, held: int, *, dry_run: bool) -> tu
                 Code.NO_SPACE,
                 staging.output,
                 message,
-                "free some space, or name another disk: for the output, or for an upload with --work-dir",
+                "free some space, or name an output on another disk",
             )
         notes.append(f"This would be refused: {message}.")
     return free, notes

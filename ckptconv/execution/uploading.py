@@ -61,11 +61,11 @@ def execute_by_upload(
     refine: Callable[[list[Work]], None] | None,
 ) -> tuple[list[Done], int]:
     """As `execute`, with `staging` for the local work."""
-    sizes = {shard.name: shard.lay_out().size for shard in plan.shards}
+    shards = {shard.name for shard in plan.shards}
     sent = upload.begin(keeps_shards=refine is None)  # a fit on another machine would give other bytes
     with _tidied(upload):
         if refine:
-            return execute(plan, staging, runner, progress, refine, lambda: upload.finish(staging.folder, sizes))
+            return execute(plan, staging, runner, progress, refine, lambda: upload.finish(staging.folder, shards))
         done = [Done.from_journal(*entry) for entries in sent.values() for entry in entries]
         written = resumed = sum(task.nbytes for task in done)
         staging.start_afresh()
@@ -79,7 +79,7 @@ def execute_by_upload(
                 if progress:
                     progress(written, plan.weight_bytes)
         write_side_files(plan, staging.folder)
-        upload.finish(staging.folder, sizes)
+        upload.finish(staging.folder, shards)
     staging.discard()
     return sorted(done), resumed
 

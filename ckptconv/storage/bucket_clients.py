@@ -9,7 +9,7 @@ import threading
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from ckptconv.errors import require_extra
+from ckptconv.errors import Code, refusal, require_extra
 
 _SETTINGS = ("AWS_", "GOOGLE_", "AZURE_")
 _OWN_TO_A_MACHINE = ("iam-role", "container-role", "assume-role-with-web-identity")
@@ -18,24 +18,35 @@ _CREDENTIAL_LIFE = timedelta(minutes=5)  # botocore renews them ten minutes befo
 _RETRIES: Any = {"max_retries": 3, "backoff": {"max_backoff": timedelta(seconds=0.2)}}
 _TIMEOUTS: Any = {"connect_timeout": "5s", "read_timeout": "60s", "timeout": "15m"}
 _lock = threading.Lock()
-_found_for_workers: dict[str, str] = {}
+_latest: list[tuple[str, str]] = []
 
 
 class Clients(NamedTuple):
     store: Any
     s3: Any = None  # obstore cannot list unfinished uploads
+    found: tuple[tuple[str, str], ...] = ()  # the settings that it has, as environment variables
 
 
 def clients_for(scheme: str, bucket: str) -> Clients:
     require_extra(f"{scheme}://", "stores", "obstore", "botocore")
     settings = tuple(sorted(item for item in os.environ.items() if item[0].startswith(_SETTINGS)))
+    if broken := [name for name, value in settings if value.endswith("\r")]:
+        message = f"{broken[0]} ends in a carriage return, as it does when it is read from a file saved on Windows"
+        raise refusal(Code.BAD_OPTION, broken[0], message, "save that file with Unix line ends")
     with _lock:
-        return _clients(scheme, bucket, settings)
+        try:
+            clients = _clients(scheme, bucket, settings)
+        except ValueError as error:
+            hint = "write AWS_ENDPOINT_URL like https://host:port, and check the other settings of the store"
+            cause = str(error).partition(":")[0]  # what follows may hold a password
+            raise refusal(Code.BAD_OPTION, bucket, f"cannot open {scheme}://{bucket}: {cause}", hint) from None
+        _latest[:] = clients.found
+    return clients
 
 
 def settings_for_workers() -> dict[str, str]:
     """What was found in this machine's files, as environment variables for one that lacks those."""
-    return dict(_found_for_workers)
+    return dict(_latest)
 
 
 @functools.lru_cache(maxsize=8)
@@ -67,7 +78,6 @@ def _clients(scheme: str, bucket: str, _settings: object) -> Clients:
             found |= {
                 key: value for key, value in zip(keys, credentials.get_frozen_credentials(), strict=False) if value
             }
-    _found_for_workers.clear()
-    _found_for_workers.update(found)
     http = _TIMEOUTS | {"allow_http": endpoint.startswith("http://")}
-    return Clients(store.S3Store(bucket, client_options=http, retry_config=_RETRIES, **options), s3)
+    mover = store.S3Store(bucket, client_options=http, retry_config=_RETRIES, **options)
+    return Clients(mover, s3, tuple(found.items()))

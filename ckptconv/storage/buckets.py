@@ -24,7 +24,7 @@ _CAUSE = re.compile(r"<Code>(\w{1,60})</Code>|(Connection refused|timed out|dns 
 _BAD_SETTINGS = ("InvalidPathError", "NotSupportedError", "UnauthenticatedError", "NoCredentialsError")
 _KEYS = {"s3": "AWS_PROFILE or the AWS_ keys", "gs": "GOOGLE_APPLICATION_CREDENTIALS", "az": "the AZURE_STORAGE_ keys"}
 
-_have_worked: set[tuple[str, str, str]] = set()
+_have_worked: dict[tuple[str, str], set[str]] = {}  # the actions, by the bucket
 
 
 class Prefix(NamedTuple):
@@ -38,8 +38,9 @@ class Prefix(NamedTuple):
         bucket, _, path = rest.partition("/")
         parts = path.strip("/").split("/") if path.strip("/") else []
         if not re.fullmatch(r"[\w.-]+", bucket) or {"", ".", ".."} & set(parts) or not path.isprintable():
-            message = f"{location!r} is not a bucket and a path in it"
-            raise refusal(Code.BAD_OPTION, location, message, f"write {scheme}://bucket/folder")
+            shown = re.sub("://.*@", "://...@", location)  # people put keys there
+            hint = f"write {scheme}://bucket/folder, and give any keys through {_KEYS[scheme]}"
+            raise refusal(Code.BAD_OPTION, shown, f"{shown!r} is not a bucket and a path in it", hint)
         return cls(scheme, bucket, "/".join(parts))
 
     def __str__(self) -> str:
@@ -53,21 +54,18 @@ class Prefix(NamedTuple):
 
     def call[T](self, action: str, name: str, request: Callable[[Clients], T]) -> T:
         """Where something has never worked, the settings are most likely wrong, which should be said soon."""
-        denials, kind = itertools.count(1), (self.scheme, self.bucket, action)
-        is_first = kind not in _have_worked
+        tries, worked = itertools.count(1), _have_worked.setdefault((self.scheme, self.bucket), set())
 
         def may_pass(error: Exception) -> bool:
             status = _status(error)
-            if not _is_the_stores(error):
+            if not _is_the_stores(error) or type(error).__name__ in _BAD_SETTINGS:
                 return False
+            if status is None:  # a cut connection, or else an endpoint that is not there
+                return bool(worked) or next(tries) < _FIRST_DENIALS
             is_lost_upload = status == 404 and action == "write" and "NoSuchBucket" not in str(error)
-            if status in (400, 401, 403) or is_lost_upload or (is_first and not status and _CAUSE.search(str(error))):
-                return next(denials) < (_FIRST_DENIALS if is_first else _LATER_DENIALS)
-            if type(error).__name__ in _BAD_SETTINGS:
-                return False
-            if status is None:  # a cut connection, or else a setting that will never work
-                return not is_first or next(denials) < _LATER_DENIALS // 2
-            return status in (408, 429) or status >= 500
+            if status in (400, 401, 403) or is_lost_upload:
+                return next(tries) < (_LATER_DENIALS if action in worked else _FIRST_DENIALS)
+            return status in (408, 429) or (status >= 500 and status != 501)
 
         def failure(error: Exception) -> CkptconvError:
             return _failure(action, f"{self}/{name}".rstrip("/"), self.scheme, error)
@@ -81,7 +79,7 @@ class Prefix(NamedTuple):
             if not _is_the_stores(error):
                 raise
             raise failure(error) from None
-        _have_worked.add(kind)
+        worked.add(action)
         return found
 
     def objects(self) -> dict[str, StoredObject]:
@@ -121,7 +119,12 @@ class Prefix(NamedTuple):
             if size <= part:
                 clients.store.put(self.key(name), b"".join(chunks(part)), use_multipart=False)
             else:
-                clients.store.put(self.key(name), iter(chunks(part)), chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
+                failures: list[Exception] = []
+                try:
+                    pieces = _noting(chunks(part), failures)
+                    clients.store.put(self.key(name), pieces, chunk_size=part, max_concurrency=_PARTS_AT_ONCE)
+                except Exception as error:  # obstore words the errors of our own code as if they were the store's
+                    raise next(iter(failures), error) from None
 
         self.call("write", name, send)
 
@@ -201,6 +204,14 @@ def open_prefix(location: str) -> Folder:
     if only and folder.find(only):
         return Folder(location, {it.name: it for it in _present(folder, sorted(with_companions(only)))}, only)
     raise refusal(Code.NOT_FOUND, location, f"{location} does not exist", "check the path within the bucket")
+
+
+def _noting(chunks: Iterable[bytes], failures: list[Exception]) -> Iterator[bytes]:
+    try:
+        yield from chunks
+    except Exception as error:
+        failures.append(error)
+        raise
 
 
 def _present(folder: Prefix, names: Iterable[str]) -> Iterator[StoredObject]:

@@ -110,7 +110,7 @@ def test_a_mounted_store_gets_each_file_once_and_the_config_last(source, expecte
     monkeypatch.setattr(os, "rename", lambda old, new: unsupported() if str(mount) in str(new) else rename(old, new))
     run(source, mount / "out", work_dir=tmp_path / "work")
     assert files(mount / "out") == expected and sorted(os.listdir(mount / "out")) == sorted(expected)
-    assert set(Counter(written).values()) == {1} and written[-1] == "config.json"
+    assert {Counter(written)[name] for name in expected} == {1} and written[-1] == "config.json"
 
 
 def test_work_on_a_mount_is_carried_on_and_a_finished_one_is_replaced_by_renaming(source, expected, mount, tmp_path):

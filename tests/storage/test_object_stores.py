@@ -42,7 +42,7 @@ def s3(server, monkeypatch):
     for name, value in s3_server.settings(server.endpoint).items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(retrying, "FIRST_WAIT_SECONDS", 0.001)
-    monkeypatch.setattr(buckets, "_have_worked", set())
+    monkeypatch.setattr(buckets, "_have_worked", {})
     monkeypatch.setattr(buckets, "_PART_BYTES", SMALL_PARTS)
     return server
 
@@ -156,15 +156,42 @@ def test_nothing_is_replaced_but_our_own_unfinished_work(s3, upload, source, out
     assert s3.files(place) == files(out) | {".gitattributes": b"mine"}
 
 
-def test_a_shard_that_is_taken_away_is_noticed_before_the_config_goes(s3, upload, place):
+def test_a_shard_that_is_exchanged_is_noticed_before_the_config_goes(s3, upload, place):
     def meddle(done, total):
-        for name in s3.names(place) if done == total else ():
-            if name.endswith(".safetensors"):
-                s3.client.delete_object(Bucket=BUCKET, Key=f"{place}/{name}")
+        for name, data in s3.files(place).items() if done == total else ():
+            if name.startswith("model-00001"):
+                s3.put(place, {name: bytes(len(data))})
 
     with pytest.raises(CkptconvError, match="another program changed"):
         upload(progress=meddle)
     assert "config.json" not in s3.names(place)
+
+
+def test_a_run_that_was_taken_over_sends_no_more(s3, upload, source, out, tmp_path, place):
+    others = []
+
+    def take_over(done, total):
+        if done > total / 2 and not others:
+            others.append(upload("fp16", overwrite=True, work_dir=tmp_path / "other"))
+
+    with pytest.raises(CkptconvError, match="another program changed"):
+        upload(progress=take_over)
+    shown = {name: data for name, data in s3.files(place).items() if not name.startswith(".")}
+    assert shown == locally(source, out, "fp16")
+
+
+def test_a_whole_checkpoint_beside_a_stale_plan_is_never_replaced(s3, upload, source, out, place, monkeypatch):
+    with proxy(s3, lambda method, path: 501 if path.endswith("?delete") or method == "DELETE" else None) as endpoint:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+        upload()
+    monkeypatch.setenv("AWS_ENDPOINT_URL", s3.endpoint)
+    assert ".ckptconv-partial/plan.json" in s3.names(place)
+    with pytest.raises(CkptconvError, match=r"holds config\.json"):
+        upload("w8a8", overwrite=True)
+    s3.put(place, theirs := locally(source, out, "fp16"))
+    with pytest.raises(CkptconvError, match=r"holds config\.json"):
+        upload()
+    assert theirs.items() < s3.files(place).items()
 
 
 def test_bad_data_leaves_nothing(s3, upload, source, place):
@@ -211,6 +238,11 @@ def test_errors_give_the_cause_and_no_secret(s3, monkeypatch):
     assert "does not exist" in failure(f"s3://{BUCKET}/absent")
     assert "HTTP 404" in failure("s3://no-such-bucket/model")
     assert "write s3://bucket/folder" in failure(f"s3://{BUCKET}/a/../b")
+    assert "write s3://bucket/folder" in failure(f"s3://key:{SECRET}@{BUCKET}/model")
+    for name, value in (("AWS_SESSION_TOKEN", "a\r"), ("AWS_ENDPOINT_URL", f"127.0.0.1:{s3.port}")):
+        with monkeypatch.context() as patch:
+            patch.setenv(name, value)
+            assert name in failure(f"s3://{BUCKET}/model")
     with proxy(s3, lambda *_: 403) as endpoint:
         monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
         assert "HTTP 403" in failure(f"s3://{BUCKET}/model")
