@@ -1,17 +1,27 @@
 """`--ray`, on a real two-node cluster on loopback."""
 
+import ipaddress
 import os
 import signal
 import subprocess
 import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import build
+import mock_hub
+import psutil
 import pytest
+import s3_server
 from build import files, write
+from huggingface_hub import constants
 
 from ckptconv import CkptconvError, convert
 from ckptconv.execution import cluster
+from ckptconv.execution.driver_settings import DriverSettings, environment
 
+TOKEN = "hf_secret_token_of_the_driver"
 OPTIONS = {"to": "fp8-tensor", "max_shard_size": "300KB"}
 
 
@@ -41,18 +51,159 @@ def test_an_embedded_cluster_writes_the_local_bytes(source, out, expected):
     assert files(out) == expected[0]
 
 
-@pytest.fixture(scope="module")
-def address():
-    with cluster.private_ray():
+def add_node(nodes, cpus=1):
+    return nodes.add_node(
+        num_cpus=cpus, include_dashboard=False, object_store_memory=100 << 20, node_ip_address="127.0.0.1"
+    )
+
+
+@contextmanager
+def nodes_with(*cpus):
+    """The nodes have settings of their own, which lead to a server that has nothing."""
+    with cluster.private_ray(), mock_hub.serving({}, lambda _: 404) as decoy:
         from ray.cluster_utils import Cluster
 
         nodes = Cluster()
-        for _ in range(2):
-            nodes.add_node(
-                num_cpus=1, include_dashboard=False, object_store_memory=100 << 20, node_ip_address="127.0.0.1"
-            )
-        yield nodes.address
-        nodes.shutdown()
+        own = {"HF_ENDPOINT": decoy.endpoint, "HF_TOKEN": "hf_of_the_node", "AWS_SESSION_TOKEN": "of-the-node"}
+        try:
+            with environment(s3_server.settings(decoy.endpoint) | own):
+                for count in cpus:
+                    add_node(nodes, count)
+            yield nodes
+        finally:
+            nodes.shutdown()
+
+
+@pytest.fixture(scope="module")
+def two_nodes():
+    with nodes_with(1, 1) as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def address(two_nodes):
+    return two_nodes.address
+
+
+def sharing(worker, address, works=()):
+    return cluster.shared_among_workers(worker, list(works), address=address, device="cpu", threads=1)
+
+
+def test_the_nodes_listen_on_loopback_alone_and_run_no_dashboard(address):
+    with sharing(lambda *_: os.environ["RAY_USAGE_STATS_ENABLED"], address) as run:
+        assert set(run([0, 1])) == {"0"}
+        commands, hosts = [], set()
+        for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+            with suppress(psutil.NoSuchProcess):
+                commands.append(" ".join(process.cmdline()[:3]))
+                for it in process.net_connections():
+                    hosts |= {end.ip for end in (it.laddr, it.raddr) if end} if process.pid != os.getpid() else set()
+                    hosts |= {it.laddr.ip} if it.status == psutil.CONN_LISTEN else set()
+    assert sum("raylet/raylet " in command for command in commands) >= 2
+    assert not [command for command in commands if "dashboard.py" in command]
+    assert hosts and all(ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback for host in hosts), hosts
+
+
+def assert_not_kept_by_ray(nodes, secret):
+    import ray
+
+    logs = [path for path in Path(nodes.head_node.get_logs_dir_path()).rglob("*") if path.is_file()]
+    assert logs and not [path for path in logs if secret.encode() in path.read_bytes()]
+    with cluster._connected(nodes.address):
+        assert secret not in repr(ray._private.state.jobs())
+
+
+def test_workers_read_the_hub_with_the_drivers_login(source, out, expected, two_nodes, tmp_path, monkeypatch):
+    (login := tmp_path / "token").write_text(TOKEN)
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    with mock_hub.serving(files(source)) as hub:
+        template = hub.endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        places = {"HF_TOKEN_PATH": str(login), "HF_HUB_CACHE": str(tmp_path / "cache")}
+        for name, value in (places | {"ENDPOINT": hub.endpoint, "HUGGINGFACE_CO_URL_TEMPLATE": template}).items():
+            monkeypatch.setattr(constants, name, value)
+        convert("hf://org/model", out, ray=two_nodes.address, **OPTIONS)
+    assert files(out) == expected[0]
+    assert hub.authorizations["resolve"] == {f"Bearer {TOKEN}"}
+    assert_not_kept_by_ray(two_nodes, TOKEN)
+
+
+def test_a_worker_has_the_drivers_settings_for_one_task_and_errors_hide_them(two_nodes, monkeypatch):
+    import ray
+
+    import ckptconv.storage.buckets
+    import ckptconv.storage.hub
+
+    def settings(fails=False, *_):
+        from huggingface_hub import constants
+
+        if fails:
+            raise ValueError(f"bad header {os.environ['HF_TOKEN']}")
+        names = "HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AZURE_STORAGE_KEY", "GOOGLE_TOKEN_FILE"
+        return *map(os.environ.get, names), constants.HF_HUB_DOWNLOAD_TIMEOUT
+
+    monkeypatch.setattr(ckptconv.storage.buckets, "settings_for_workers", lambda: {"AWS_SECRET_ACCESS_KEY": "found"})
+    monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 1234)
+    drivers = {"HF_TOKEN": TOKEN, "AWS_SESSION_TOKEN": None, "AZURE_STORAGE_KEY": "a", "GOOGLE_TOKEN_FILE": "/absent"}
+    with environment(drivers), sharing(settings, two_nodes.address) as run:
+        assert set(run([False] * 4)) == {(TOKEN, "found", None, "a", None, 1234)}
+        with pytest.raises(CkptconvError, match="a Ray task failed: ValueError: bad header <HF_TOKEN>"):
+            list(run([True]))
+        (*left, timeout), *others = set(ray.get([ray.remote(settings).remote() for _ in range(4)]))
+    assert (left, others) == (["hf_of_the_node", s3_server.SECRET, "of-the-node", None, None], [])
+    assert timeout != 1234
+    assert_not_kept_by_ray(two_nodes, TOKEN)
+
+
+def test_a_process_that_used_no_hub_or_store_hands_out_nothing(monkeypatch):
+    for module in ("hub", "buckets"):
+        monkeypatch.delitem(sys.modules, f"ckptconv.storage.{module}", raising=False)
+    with environment({"HF_TOKEN": TOKEN, "AWS_SECRET_ACCESS_KEY": TOKEN}):
+        assert DriverSettings.current() == DriverSettings()
+
+
+def test_an_empty_cluster_is_waited_for_and_late_nodes_are_checked(
+    source, out, tmp_path, expected, caplog, monkeypatch
+):
+    from ray._raylet import GcsClient
+
+    look, added, deadline = cluster._Cluster._most_submitted, [], time.monotonic() + 180
+
+    def with_an_autoscaler(self):
+        if not added:
+            assert time.monotonic() < deadline, "the autoscaler saw no demand"
+            usage = GcsClient(address=nodes.address).get_all_resource_usage(timeout=60).resource_usage_data
+            if any("CPU" in it.shape for it in usage.resource_load_by_shape.resource_demands):
+                added.append(add_node(nodes))
+        return look(self)
+
+    def meets_other_nodes(works, **_):
+        with sharing(lambda *_: None, nodes.address, works) as run:
+            nodes.remove_node(added[0])
+            (tmp_path / "sitecustomize.py").write_text("import ckptconv; ckptconv.__version__ = '0.0.1'")
+            with environment({"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path])}):
+                older = add_node(nodes)
+            with pytest.raises(CkptconvError, match=r"node 127\.0\.0\.1 .* has ckptconv 0\.0\.1, not"):
+                list(run([0]))
+            nodes.remove_node(older)
+            (marker,) = tmp_path.glob("*/.run-*")
+            marker.unlink()  # as if the next node had a folder of its own there
+            add_node(nodes)
+            yield from run([0])
+
+    monkeypatch.setattr(cluster, "_LOOK_SECONDS", 0.1)
+    monkeypatch.setattr(cluster._Cluster, "_most_submitted", with_an_autoscaler)
+    with nodes_with(0) as nodes:
+        convert(source, out, ray=nodes.address, **OPTIONS)
+        assert (files(out), caplog.text.count("Waiting for one to join")) == (expected[0], 1)
+        monkeypatch.setattr(cluster, "run_on_ray", meets_other_nodes)
+        with pytest.raises(CkptconvError, match=r"node 127\.0\.0\.1 .* cannot see .*model-00001"):
+            convert(source, tmp_path / "second", ray=nodes.address, **OPTIONS)
+
+
+@pytest.mark.parametrize(("given", "variable"), [("ray://127.0.0.1:10001", None), ("auto", "ray://127.0.0.1:10001")])
+def test_ray_client_is_refused_with_the_way_out(source, out, given, variable):
+    with environment({"RAY_ADDRESS": variable}):
+        build.refused(write(source, *build.model(layers=1)), out, "ray://", "ray job submit", ray=given)
 
 
 def test_two_nodes_agree_on_a_global_scale_whose_group_spans_shards(source, out, tmp_path, address):
