@@ -15,6 +15,7 @@ from numba.extending import intrinsic
 from ckptconv.errors import Code, refusal
 from ckptconv.kernels import cpu_loops, cpu_rounding, cpu_search
 from ckptconv.kernels.cpu_elements import Loop
+from ckptconv.kernels.cpu_relocations import reaches_everywhere
 
 _FULL_OPTIMIZATION = 3
 
@@ -51,11 +52,20 @@ def compile_loop(variant: tuple[object, ...], kinds: str, name: str) -> bytes:
     entry = numba.cfunc(signature, error_model="numpy", _nrt=False)(lambda words: loop(*unpacked(words)))
     module = binding.parse_assembly(entry.inspect_llvm())
     module.get_function(entry.native_name).name = name
-    # The linker may put code and constants over 2 GB apart, which only the large code model reaches across.
-    machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-        binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten(), opt=3, reloc="pic", codemodel="large"
+    return _object_file(module)
+
+
+def _object_file(module: Any) -> bytes:
+    """The linker may put code and constants any distance apart, which only the large code model reaches across."""
+    triple, cpu = binding.get_process_triple(), (binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
+    is_arm = triple.startswith("aarch64")  # there, position-independent code reaches 4 GB in any model
+    machine = binding.Target.from_triple(triple).create_target_machine(
+        *cpu, opt=3, reloc="static" if is_arm else "pic", codemodel="large"
     )
-    return machine.emit_object(module)  # type: ignore[no-any-return]
+    code: bytes = machine.emit_object(module)
+    if is_arm and not reaches_everywhere(code):
+        raise NotImplementedError("this LLVM emits references that may not reach their targets")
+    return code
 
 
 def _unpack(context: Any, builder: Any, signature: Any, args: Any) -> Any:

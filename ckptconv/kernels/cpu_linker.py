@@ -21,7 +21,8 @@ from ckptconv.kernels.interface import HostArray
 
 _ENTRY = "entry"
 _BRIEF_ELEMENTS = 1 << 15  # a loop over fewer ends sooner than the GIL can change hands
-_LINKED_MACHINES = ("x86_64", "AMD64")  # elsewhere LLVM may abort on the code model, which cannot be caught
+# Elsewhere, as on macOS's "arm64", LLVM may abort on the code model, which cannot be caught.
+_LINKED_MACHINES = ("x86_64", "AMD64", "aarch64")
 
 Variant = tuple[object, ...]  # the name of a factory in `cpu_loops`, `cpu_rounding` or `cpu_search`, and its arguments
 

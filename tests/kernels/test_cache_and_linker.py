@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import platform
 import subprocess
 import sys
 import time
@@ -95,9 +96,30 @@ print(*set(codes[0]))
 """
 
 
+@pytest.mark.skipif("QEMU_CPU" in os.environ, reason="qemu hands out addresses in another order than the kernel")
 def test_a_kernel_runs_with_its_code_and_constants_gigabytes_apart():
     for _ in ("perhaps compiled", "cached"):
         assert subprocess.check_output([sys.executable, "-c", IN_A_CROWDED_ADDRESS_SPACE], text=True) == "-96\n"
+
+
+AS_POSITION_INDEPENDENT = """
+import numpy as np
+from llvmlite.binding import Target
+from ckptconv.kernels import cpu
+from ckptconv.schemes import INT8, PER_ROW, Scheme, F32
+create = Target.create_target_machine
+Target.create_target_machine = lambda *a, **k: create(*a, **k | {"reloc": "pic"} if "large" in k.values() else k)
+values, codes = np.full((1, 64), -3, np.float32), np.zeros((1, 64), np.int8)
+cpu.Cpu().quantize(values.view(np.int32), F32, Scheme(INT8, PER_ROW, power_of_two=True), codes)
+print(*set(codes[0]))
+"""
+
+
+@pytest.mark.skipif(platform.machine() != "aarch64", reason="only there does the large code model fall short")
+def test_code_that_reaches_only_4_gb_is_never_linked(tmp_path):
+    variables = os.environ | {"XDG_CACHE_HOME": str(tmp_path / "cache")}
+    assert subprocess.check_output([sys.executable, "-c", AS_POSITION_INDEPENDENT], env=variables) == b"-96\n"
+    assert not (tmp_path / "cache").exists()
 
 
 @pytest.mark.parametrize("setting", [{"NUMBA_BOUNDSCHECK": "1"}, {"NUMBA_OPT": "0"}], ids=str)
