@@ -11,7 +11,7 @@ GPU_PYTHON ?= python3
 # Options for the benchmarks, such as BENCH="--folder /mnt/nvme".
 BENCH ?=
 
-.PHONY: demo test test-engines test-peers engine-data lint format bench bench-all bench-quality bench-four-bit bench-fine-tune bench-remote test-gpu bench-gpu soak fuzz audit
+.PHONY: demo test test-arm test-engines test-peers engine-data lint format bench bench-all bench-quality bench-four-bit bench-fine-tune bench-remote test-gpu bench-gpu soak fuzz audit
 
 $(VENV)/demo: pyproject.toml .python-version
 	$(PYTHON) -m venv --clear $(VENV)
@@ -57,6 +57,13 @@ test-engines: $(VENV)/dev $(ENGINES)/ready
 
 test-peers: $(VENV)/dev .venv-modelopt/ready .venv-msmodelslim/ready .venv-writers/ready
 	$(BIN)/pytest -m peers tests/formats
+
+.arm/python: tests/arm/install.sh $(VENV)/dev
+	tests/arm/install.sh .arm $(BIN)/python
+
+test-arm: .arm/python
+	OMP_NUM_THREADS=1 $(BIN)/pytest tests/arm/same_bytes.py
+	OMP_NUM_THREADS=1 .arm/python -m pytest -m 'not gpu' --ignore tests/kernels/test_gpu_device.py tests/kernels tests/execution/test_to_*.py
 
 engine-data: $(VENV)/dev $(ENGINES)/ready
 	$(LOADERS).derive
