@@ -9,7 +9,7 @@ from ckptconv.advice.options import Hardware, Option
 from ckptconv.engines.launch import FROM_A_STORE, serving_command
 from ckptconv.engines.serving import Serving
 from ckptconv.model.parallel import Parallel
-from ckptconv.storage.files import STORE_PREFIXES, Folder, repository_of
+from ckptconv.storage.files import STORE_PREFIXES, Folder, hub_location
 
 
 def commands_for(option: Option, source: Folder, hardware: Hardware, expert_grid: str | None) -> dict[str, str]:
@@ -25,7 +25,7 @@ def commands_for(option: Option, source: Folder, hardware: Hardware, expert_grid
         if source.location.startswith(STORE_PREFIXES):
             more = [*more, *FROM_A_STORE]
         elif source.is_remote:
-            model, revision = repository_of(source.location)
+            model, revision, _ = hub_location(source.location)
             more = [*more, "--revision", revision] if revision else more
     else:
         model, text = _output_for(source, option.format), ["--text", "samples.txt"] if option.needs_text else []
@@ -41,7 +41,8 @@ def _output_for(source: Folder, format: str) -> str:
     if source.location.startswith(STORE_PREFIXES):
         return _as_argument(f"{source.location.rstrip('/').rpartition('/')[2]}-{format}")
     if source.root is None:
-        return _as_argument(f"{repository_of(source.location)[0].rpartition('/')[2]}-{format}")
+        repository, _, path = hub_location(source.location)
+        return _as_argument("-".join(filter(None, (repository.rpartition("/")[2], *path.split("/"), format))))
     root = source.root.resolve()
     is_cached = root.parent.name == "snapshots"  # the hub's cache names that folder by its commit
     name = f"{root.parents[1].name.rpartition('--')[2] if is_cached else root.name}-{format}"

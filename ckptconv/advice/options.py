@@ -29,6 +29,7 @@ from ckptconv.model.parallel import Parallel
 from ckptconv.planning.fitting import TO_BE_MEASURED, best_draft, deployment_of
 from ckptconv.planning.recipe import Recipe
 from ckptconv.schemes import BF16, F16
+from ckptconv.storage.files import HUB_PREFIX, hub_location
 
 _MUCH_MORE = 1.25  # over all ranks than on the disk; thin slices of experts are padded
 
@@ -92,7 +93,10 @@ class Options:
     def of(self, format: str) -> Option:
         """The source as it is, if that is its format and it loads; or else its conversion."""
         source, lack = self._source, self._lack_of(format)
-        is_servable = not source.shards.is_pickled
+        location = source.folder.location  # engines take a whole repository of the hub, and no folder in one
+        is_servable = not (
+            source.shards.is_pickled or (location.startswith(HUB_PREFIX) and hub_location(location).path)
+        )
         is_ours = format in FORMATS and type(source.dialect) in FORMATS[format].dialects
         option = Option(format, reason=lack or (source.obstacles[0].message if source.obstacles else None))
         if format == self._own_format and is_servable and (source.dialect.settings or not source.is_quantized):

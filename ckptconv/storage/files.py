@@ -237,11 +237,6 @@ def hub_location(location: str) -> HubLocation:
     return HubLocation(uri.id, uri.revision, uri.path_in_repo)
 
 
-def repository_of(location: str) -> tuple[str, str | None]:
-    """The name and any revision of a model on the hub."""
-    return hub_location(location)[:2]
-
-
 def with_companions(name: str) -> set[str]:
     """What counts of the folder, when one file in it is named."""
     return {name, *_BESIDE_A_FILE, *(ADAPTER_WEIGHTS if name == ADAPTER_CONFIG else ())}

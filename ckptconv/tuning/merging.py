@@ -23,7 +23,7 @@ from ckptconv.model.groups import expert_of
 from ckptconv.model.projections import DOWN, GATE_UP
 from ckptconv.model.roles import is_in_tower
 from ckptconv.schemes import FLOATS
-from ckptconv.storage.files import HUB_PREFIX, Folder, Location
+from ckptconv.storage.files import HUB_PREFIX, Folder, Location, hub_location
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Reader
 from ckptconv.tuning import merged_tensors
@@ -62,7 +62,7 @@ def _names(name: str, folder: Folder) -> bool:
     if not name or not name.isprintable():
         return False
     if folder.root is None:
-        return folder.location.partition("@")[0] == HUB_PREFIX + name
+        return folder.location.startswith(HUB_PREFIX) and hub_location(folder.location).repository == name
     root, last = folder.root.resolve(), PurePosixPath(name).name
     is_cached = f"models--{name.replace('/', '--')}" in root.parts
     return is_cached or os.path.realpath(name) == str(root) or (last == root.name and bool(_TELLING.search(last)))

@@ -24,7 +24,7 @@ from mock_hub import COMMIT, SIGNATURE, serving
 from ckptconv import CkptconvError, convert, inspect, verify
 from ckptconv.execution import tasks
 from ckptconv.storage import hub_files, retrying, scratch
-from ckptconv.storage.files import open_folder, read_range, repository_of
+from ckptconv.storage.files import hub_location, open_folder, read_range
 from ckptconv.storage.hub_failures import BadStatus, asked_wait
 from ckptconv.storage.samples import samples
 
@@ -345,7 +345,7 @@ def test_a_repository_that_cannot_be_read_never_shows_the_token(server, caplog, 
     ],
 )
 def test_locations_are_read_as_huggingface_hub_reads_them(server, location, revision, asked):
-    assert repository_of(f"hf://{location}") == ("org/model", revision)
+    assert hub_location(f"hf://{location}")[:2] == ("org/model", revision)
     assert "config.json" in open_folder(f"hf://{location}").files
     assert server.requests[0] == ("api", asked)
 
