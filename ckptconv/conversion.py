@@ -90,6 +90,10 @@ def convert(
         raise refusal(Code.BAD_OPTION, "--max-tokens", "--max-tokens has no text to limit", "pass --text FILE too")
     shard_size = parse_size(max_shard_size)
     thread_count(threads)
+    if ray:
+        from ckptconv.execution.cluster import check_address
+
+        check_address(ray)
     resolved = str(device) if ray else devices.resolve(device)  # a cluster's GPUs are on its workers
 
     checkpoint = open_whole(source, expert_grid, partial=partial, takes_an_adapter=adapter is not None)
