@@ -29,7 +29,6 @@ from ckptconv.tensors.quantizing import quantize
 from ckptconv.tensors.torch_types import TORCH_DTYPES
 
 Progress = Callable[[int, int], None]
-_MAIN_SHARE, _MOST_DIRECTIONS = 8, 256  # one direction in so many is a main one
 _MOST_ERROR = 0.6  # of a matrix, relative. Rounding to 4 bits with a scale for each row stays under half of that.
 _MOST_OVERSHOOT = 5  # of the costs' sum over the whole model's KL. A fit makes errors that partly cancel.
 
@@ -97,37 +96,22 @@ def costs_in_formats(
     device: str,
     progress: Progress | None,
 ) -> dict[tuple[str, str], float]:
-    """The KL of each layer in each of its formats in `schemes`, as it will be once it is fitted.
-
-    A fit removes most of a weight error's effect along the inputs' main directions, and none of the inputs' own error.
-    """
+    """The KL of each layer in each of its formats in `schemes`, rounded plainly in memory."""
     dtype = TORCH_DTYPES[source.dtype.dtype]
 
     def in_each_format(
         piece: Piece, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     ) -> dict[str, torch.Tensor]:
-        outputs, wanted = {}, schemes.get(piece.layer.name, {})
-        unfitted = _without_main_directions(inputs) if wanted else inputs
-        for format, scheme in wanted.items():
+        outputs = {}
+        for format, scheme in schemes.get(piece.layer.name, {}).items():
+            is_copied = source.format_of(piece.layer) == format
+            rounded = weight if is_copied else _rounded(weight.to(dtype), format, scheme)
             static = input_scale(0, float(inputs.abs().max()), scheme, asymmetric=False) if scheme.is_static else None
-            outputs[format] = torch.nn.functional.linear(rounded_inputs(inputs, scheme, static), weight, bias)
-            if source.format_of(piece.layer) != format:  # else its codes are copied
-                outputs[format] += unfitted @ (_rounded(weight.to(dtype), format, scheme) - weight).T
+            outputs[format] = torch.nn.functional.linear(rounded_inputs(inputs, scheme, static), rounded, bias)
         return outputs
 
     with model_failures(source):
         return layer_costs(StreamedModel(source, device), tokens, in_each_format, progress)
-
-
-def _without_main_directions(inputs: torch.Tensor) -> torch.Tensor:
-    tokens = inputs.reshape(-1, inputs.shape[-1])
-    count = min(min(tokens.shape) // _MAIN_SHARE, _MOST_DIRECTIONS)
-    if not count:
-        return inputs
-    basis = tokens[:: len(tokens) // count][:count].T
-    for _ in range(2):
-        basis = torch.linalg.qr(tokens.T @ (tokens @ basis)).Q
-    return inputs - inputs @ basis @ basis.T  # type: ignore[no-any-return]
 
 
 def _rounded(weight: torch.Tensor, format: str, scheme: Scheme) -> torch.Tensor:
