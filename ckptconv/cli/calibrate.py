@@ -60,7 +60,7 @@ def evaluate(
     \b
     Examples:
       ckptconv eval out/ --against model/ --text held-out.txt --max-kl 0.02
-      ckptconv eval out/ --against model/ --text held-out.txt --layers --html layers.html
+      ckptconv eval out/ --against model/ --text held-out.txt --layers
     """
     with reporting(as_json=as_json):
         from ckptconv.calibration.evaluate import evaluate

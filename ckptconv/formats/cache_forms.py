@@ -18,7 +18,7 @@ KEY_LEAVES = ("k_proj", "qkv_proj", "kv_b_proj", "query_key_value", "W_pack", "w
 _NAMES = (
     re.compile(r"(.*)\.(?:qkv|k|v)_proj\.(k|v)_scale"),
     re.compile(r"(.*)\.(k|v)_proj\.output_scale"),
-    re.compile(r"(.*\.self_attn)\.attn\.(k|v)_scale"),  # as vLLM's own modules name them
+    re.compile(r"(.*\.self_attn)\.attn\.(k|v)_scale"),  # as a server's own modules name them
     re.compile(r"(.*)\.(k|v|kv)_scale"),
 )
 _OF_KEYS_OR_VALUES = re.compile(r"\.(?:(?:k|v|kv)_(?:scale|zero_point|cache|fake)|[kv]_proj\.output_|fa_[kv]\.)")

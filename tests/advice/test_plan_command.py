@@ -53,7 +53,7 @@ def test_the_printed_commands_run_and_give_the_sizes_that_were_said(tmp_path, mo
             written = inspect(shlex.split(serve)[2], **serving | {"tp": found.tp, "ep": found.ep})
             assert found.rank_bytes == resident_bytes(written.rank)
             assert found.bytes == pytest.approx(written.bytes, rel=0.005)
-        elif not found.loads:
+        elif not found.loads and "was not read" not in found.reason:  # `convert` then only warns
             with pytest.raises(CkptconvError):
                 convert(source, "refused", found.format, **serving, dry_run=True)
 
