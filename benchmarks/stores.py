@@ -45,7 +45,7 @@ def main():
     parser.add_argument("--folder", help="where to keep the server's data and the checkpoints")
     with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as name:
         work, url = Path(name), f"s3://{s3_server.BUCKET}"
-        source = checkpoints.repeated(work / "source", (2048, 7168), 64, fp8=True, shard_bytes=SHARD_BYTES)
+        source = checkpoints.repeated(work / "source", (2048, 7168), 32, fp8=True, shard_bytes=SHARD_BYTES)
         options = {"to": "w8a8", "max_shard_size": SHARD_BYTES}
         size = convert(source, work / "converted", **options).bytes_written / 1e6
         (work / "server").mkdir()
