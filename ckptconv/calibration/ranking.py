@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -14,12 +13,12 @@ from ckptconv.calibration.emulation import Emulation, rounded_inputs
 from ckptconv.calibration.sensitivity import layer_costs
 from ckptconv.calibration.streamed import StreamedModel
 from ckptconv.checkpoint.opening import Checkpoint
-from ckptconv.checkpoint.rotation import rotated
+from ckptconv.checkpoint.rotation import rotated_like
 from ckptconv.checkpoint.smoothing import smoothing_between
 from ckptconv.errors import CkptconvError, Code, refusal
 from ckptconv.formats.catalog import FORMATS
 from ckptconv.formats.layer import Piece
-from ckptconv.formats.rounding_record import ROTATION_RECORD, is_smoothed_by_another_tool
+from ckptconv.formats.rounding_record import is_smoothed_by_another_tool
 from ckptconv.model.groups import scheme_group
 from ckptconv.planning.static import input_scale
 from ckptconv.schemes import WHOLE, Scheme
@@ -46,9 +45,7 @@ def ranked_groups(
 ) -> list[GroupCost]:
     """The quantized groups of a checkpoint, the costliest first."""
     checkpoint = converted.checkpoint
-    if ROTATION_RECORD in checkpoint.folder.files and not source.rotation:
-        with suppress(CkptconvError):
-            source = rotated(source)
+    source = rotated_like(source, checkpoint.folder)
     is_smoothed = [is_smoothed_by_another_tool(it.folder, it.dialect.settings) for it in (checkpoint, source)]
     if bool(checkpoint.rotation) != bool(source.rotation) or is_smoothed == [True, False]:
         raise _not_a_rounding(checkpoint, "another tool has rotated or smoothed it")

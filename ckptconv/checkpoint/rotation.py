@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from contextlib import closing
+from contextlib import closing, suppress
 from enum import StrEnum
 
 import numpy as np
@@ -29,6 +29,7 @@ from ckptconv.model.groups import decoder_layer
 from ckptconv.model.projections import Cut, projection_of
 from ckptconv.schemes import F32, FLOATS, Element
 from ckptconv.storage.computed import computed, text_file
+from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
 
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 16, 128
@@ -86,6 +87,14 @@ class _Rotated:
 def cannot_rotate(source: Checkpoint, cause: str) -> CkptconvError:
     location = source.folder.location
     return refusal(Code.UNSUPPORTED, location, f"{location} cannot be rotated: {cause}", "leave --rotate out")
+
+
+def rotated_like(source: Checkpoint, converted: Folder) -> Checkpoint:
+    """The source, rotated if its conversion records a rotation."""
+    if ROTATION_RECORD in converted.files and not source.rotation:
+        with suppress(CkptconvError):  # it is then some other model, which comparing the two will say
+            return rotated(source)
+    return source
 
 
 def rotated(source: Checkpoint, dtype: Element | None = None) -> Checkpoint:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import re
 from collections import Counter
 
-from ckptconv.engines.cache_pool import Held, Page, rounded_up
+from ckptconv.engines.cache_pool import Held, Page
 from ckptconv.engines.catalog import SGLANG, TOKENSPEED, VLLM, VLLM_ASCEND, Engine
+from ckptconv.engines.shares import rounded_up
 from ckptconv.model.config import ModelConfig, word
 from ckptconv.model.layer_kinds import Kind, NotModelled, needed, refuse_signs, window_of
 from ckptconv.model.states import STATE_SIGNS, may_have_state, state_of

@@ -53,10 +53,6 @@ def _steps(amount: int, step: int) -> int:
     return -(-amount // step)
 
 
-def rounded_up(amount: int, step: int) -> int:
-    return _steps(amount, step) * step
-
-
 def tokens_in_flight(card: Card | None) -> int:
     """Those that a window holds beyond its own length, with `vllm serve`'s batch size. With no card, the most."""
     if card is None or card.memory is None or card.memory >= 160 * _GIB:

@@ -5,11 +5,10 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 
 from ckptconv.checkpoint.opening import Checkpoint, examine, open_checkpoint, without_collection
-from ckptconv.checkpoint.rotation import rotated
+from ckptconv.checkpoint.rotation import rotated_like
 from ckptconv.checkpoint.workers import thread_count
 from ckptconv.engines.catalog import Engine, engine_named
 from ckptconv.engines.deployment import Deployment
@@ -20,7 +19,6 @@ from ckptconv.engines.splits import check_splits, replicated_heads
 from ckptconv.engines.verdicts import check_formats
 from ckptconv.errors import CkptconvError, Code, Fault, refusal
 from ckptconv.formats.catalog import FLOAT_NAMES, FORMATS
-from ckptconv.formats.rounding_record import ROTATION_RECORD
 from ckptconv.planning.fitting import working_command
 from ckptconv.planning.recipe import Recipe
 from ckptconv.storage.files import Location, open_folder
@@ -79,9 +77,8 @@ def verify(
                 Code.BAD_OPTION, "--adapter", "--adapter has no source to be merged into", "add --against BASE"
             )
         source = merged(source, adapter)
-    if source and ROTATION_RECORD in folder.files and not source.rotation:
-        with suppress(CkptconvError):  # it is then some other model, which the comparison will say
-            source = rotated(source)
+    if source:
+        source = rotated_like(source, folder)
     try:
         found = examine(folder, expert_grid)
         with without_collection():
