@@ -154,6 +154,21 @@ def test_a_worker_has_the_drivers_settings_for_one_task_and_errors_hide_them(two
     assert_not_kept_by_ray(two_nodes, TOKEN)
 
 
+def test_a_local_conversion_hands_out_nothing(source, out):
+    """In a process of its own, since what it has imported decides."""
+    write(source, *build.model())
+    program = """
+import sys
+from ckptconv import convert
+from ckptconv.execution import cluster, driver_settings
+convert(*sys.argv[1:], "fp8-channel")
+print(sorted(driver_settings.DriverSettings.current().variables))
+"""
+    keys = {"HF_TOKEN": TOKEN, "AWS_ACCESS_KEY_ID": TOKEN, "AWS_SECRET_ACCESS_KEY": TOKEN, "AZURE_STORAGE_KEY": TOKEN}
+    command = [sys.executable, "-c", program, source, out]
+    assert subprocess.check_output(command, env=os.environ | keys, text=True).strip() == "[]"
+
+
 def test_a_process_that_used_no_hub_or_store_hands_out_nothing(monkeypatch):
     for module in ("hub", "buckets"):
         monkeypatch.delitem(sys.modules, f"ckptconv.storage.{module}", raising=False)
