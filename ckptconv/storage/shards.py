@@ -254,7 +254,7 @@ def _read_headers(folder: Folder, names: list[str]) -> dict[str, Header | Ckptco
             with stopped_by(stopping):
                 header = Header(read_tensors(folder.files[name]), {})
         except CkptconvError as error:
-            if error.faults[0].code in (Code.IO_ERROR, Code.HUB_ERROR):
+            if error.faults[0].code in (Code.IO_ERROR, Code.HUB_ERROR, Code.STORE_ERROR, Code.FILE_CHANGED):
                 raise
             return error
         count += len(header.tensors)

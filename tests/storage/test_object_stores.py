@@ -18,7 +18,8 @@ from build import FP8, P, cli, files, write
 from s3_server import BUCKET, SECRET, proxy
 
 from ckptconv import CkptconvError, convert, diff, inspect, plan, verify
-from ckptconv.storage import buckets, retrying
+from ckptconv.errors import Code, refusal
+from ckptconv.storage import buckets, retrying, shards
 
 KILLS = int(os.environ.get("CKPTCONV_KILLS", "8"))
 SMALL_PARTS = 5 << 20  # the least that S3 takes
@@ -101,6 +102,17 @@ def test_every_command_reads_a_prefix(s3, source, out, tmp_path, place):
     assert inspect(f"{url}/{shard}").tensors == inspect(source / shard).tensors
     assert plan(url, "h100").options[0].commands["serve"].endswith("--load-format runai_streamer")
     assert "perplexity" in cli("eval", out, "--against", url, "--text", tmp_path / "text.txt").stdout
+
+
+@pytest.mark.parametrize("code", [Code.STORE_ERROR, Code.FILE_CHANGED])
+def test_a_failing_store_is_no_damaged_shard(s3, source, place, monkeypatch, code):
+    def fail(file):
+        raise refusal(code, file.label, "the read failed", "run again")
+
+    s3.put(place, files(write(source, *build.model())))
+    monkeypatch.setattr(shards, "read_tensors", fail)
+    with pytest.raises(CkptconvError, match="the read failed"):
+        verify(f"s3://{BUCKET}/{place}")
 
 
 def test_an_object_that_changes_stops_the_run(s3, source, out, place):
