@@ -14,7 +14,7 @@ from ckptconv.checkpoint.opening import Checkpoint, open_checkpoint
 from ckptconv.checkpoint.rotation import rotated
 from ckptconv.checkpoint.workers import thread_count
 from ckptconv.errors import Code, refusal, require_extra
-from ckptconv.execution.destination import Destination
+from ckptconv.execution.destination import Destination, is_within
 from ckptconv.execution.run import Done, Machines, Progress, Runner, locked, run_locally
 from ckptconv.execution.summary import Conversion, summarize_formats, with_errors
 from ckptconv.formats.catalog import FORMATS
@@ -105,7 +105,8 @@ def convert(
 
         checkpoint = merged(checkpoint, adapter)
     place = Destination(output, work_dir, checkpoints, inputs, checkpoint.merged, overwrite=overwrite)
-    machines = Machines(str(device), threads, ray)
+    locations = tuple(os.fspath(it) for it in (source, like, adapter, output) if it is not None)
+    machines = Machines(str(device), threads, ray, locations)
     request = Request(wanted, reference, calibration, smooth, max_static_error, expert_grid, shard_size, partial)
     samples, original = None, checkpoint
     if text is not None:
@@ -125,7 +126,7 @@ def convert(
     staging, free, notes = place.prepared(plan, dry_run=dry_run)
     done, resumed = list[Done](), 0
     if not dry_run:
-        runner = _runner(checkpoint, ray, resolved, threads)
+        runner = _runner(checkpoint, machines._replace(device=resolved))
         with locked(staging):
             if samples:
                 samples.check_model(original)
@@ -198,16 +199,16 @@ def _check_saving(wanted: Recipe, path: Location, source: Checkpoint, output: Lo
         raise refusal(Code.BAD_OPTION, "--save-recipe", "a recipe cannot hold --like", "leave --save-recipe out")
     homes = {"source": None if source.folder.only else source.folder.root, "output": Path(output).expanduser()}
     for role, home in homes.items():
-        if home and local_path(path).resolve().is_relative_to(home.resolve()):
+        if home and is_within(local_path(path).resolve(), home.resolve()):
             raise refusal(Code.OUTPUT_OVERLAPS, path, f"{path} lies inside the {role}", "name a file outside it")
     recipes.check_can_save(wanted, path)
 
 
-def _runner(source: Checkpoint, ray: str | None, device: str, threads: int | None) -> Runner:
-    if not ray:
-        count = thread_count(threads, mostly_waits=source.folder.is_remote)
-        return functools.partial(run_locally, device=device, threads=count)
+def _runner(source: Checkpoint, machines: Machines) -> Runner:
+    if not machines.ray:
+        count = thread_count(machines.threads, mostly_waits=source.folder.is_remote)
+        return functools.partial(run_locally, device=machines.device, threads=count)
     from ckptconv.execution.cluster import run_on_ray
 
     require_extra("--ray", "ray")
-    return functools.partial(run_on_ray, address=ray, device=device, threads=threads)
+    return functools.partial(run_on_ray, machines=machines)

@@ -152,13 +152,12 @@ class Samples:
         (staging.folder / ROUNDING_RECORD).write_bytes(record)
 
     def _task_runner(self, model: StreamedModel, plan: Plan, works: list[Work], stack: ExitStack) -> RunTasks:
-        device, threads, address = self._machines
-        if not (address and any(map(model.expert_modules, model.layers))):
+        if not (self._machines.ray and any(map(model.expert_modules, model.layers))):
             return partial(map, partial(run_expert, model))
         from ckptconv.execution.cluster import shared_among_workers
 
         worker = _Worker(self._source, dict(plan.factors))
-        return stack.enter_context(shared_among_workers(worker, works, address=address, device=device, threads=threads))
+        return stack.enter_context(shared_among_workers(worker, works, self._machines))
 
     def _checksums(self, folder: Path, fitted: list[str]) -> dict[str, int]:
         linears = open_checkpoint(folder).linears_named_as(self._source)

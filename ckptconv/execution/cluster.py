@@ -20,7 +20,7 @@ from ckptconv.checkpoint.workers import thread_count
 from ckptconv.errors import CkptconvError, Code, raise_if_any, refusal
 from ckptconv.execution.driver_settings import DriverSettings, environment
 from ckptconv.execution.node_checks import Needs, needs_of
-from ckptconv.execution.run import Done, Work, run_locally
+from ckptconv.execution.run import Done, Machines, Work, run_locally
 from ckptconv.kernels import devices
 from ckptconv.storage.files import io_failure
 from ckptconv.storage.staging import sync
@@ -99,8 +99,9 @@ def _task_failure(subject: str, trace: str) -> CkptconvError:
 class _Cluster:
     """One run's use of a cluster whose nodes come and go."""
 
-    def __init__(self, ray: Any, address: str, worker: Worker, needs: Needs, device: str) -> None:
-        self._ray, self._address = ray, address
+    def __init__(self, ray: Any, machines: Machines, worker: Worker, needs: Needs) -> None:
+        device, _, self._address, self._locations = machines
+        self._ray = ray
         self._resource = "GPU" if device.startswith("cuda") else "CPU"
         self._device = "cuda" if self._resource == "GPU" else device  # Ray picks each task's GPU
         self._needs, self._worker = ray.put(needs), ray.put(worker)
@@ -145,7 +146,8 @@ class _Cluster:
         return max(2 * sum(int(it["Resources"][self._resource]) // each for it in self._nodes()), _FEWEST_SUBMITTED)
 
     def _start(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        call = self._ray.cloudpickle.dumps((_with_settings, DriverSettings.current(), function, arguments))
+        settings = DriverSettings.for_job(self._locations)
+        call = self._ray.cloudpickle.dumps((_with_settings, settings, function, arguments))
         # In a tuple, Ray does not fetch the objects for each task.
         return self._task.options(**options).remote(__version__, call, (self._needs, self._worker))
 
@@ -172,24 +174,26 @@ class _Cluster:
                 ray.wait(running, num_returns=len(running), timeout=_PROBE_SECONDS)
 
 
-def run_on_ray(works: list[Work], *, address: str, device: str, threads: int | None) -> Generator[Done, None, None]:
-    with shared_among_workers(_write_shard, works, address=address, device=device, threads=threads) as run:
+def run_on_ray(works: list[Work], machines: Machines) -> Generator[Done, None, None]:
+    with shared_among_workers(_write_shard, works, machines) as run:
         for done in run(works):
             yield from done
 
 
 @contextmanager
 def shared_among_workers(
-    worker: Worker, works: list[Work], *, address: str, device: str, threads: int | None, shares_output: bool = True
+    worker: Worker, works: list[Work], machines: Machines, *, shares_output: bool = True
 ) -> Iterator[Callable[[list[Any]], Iterator[Any]]]:
     """A function that gives each item to `worker` on some machine. Each process keeps one copy of it for all.
 
     Without `shares_output`, the nodes need to reach only the sources of `works`.
     """
+    address = machines.ray
+    assert address
     with _connected(address) as ray, needs_of(works, shares_output=shares_output) as needs:
         try:
-            cluster = _Cluster(ray, address, worker, needs, device)
-            cluster.prepare(len(works), threads)
+            cluster = _Cluster(ray, machines, worker, needs)
+            cluster.prepare(len(works), machines.threads)
             with ExitStack() as stack:
                 yield lambda items: stack.enter_context(closing(cluster.results_of(items)))
         except ray.exceptions.RayError as error:

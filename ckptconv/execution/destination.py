@@ -87,11 +87,11 @@ def _real_path(output: Location, folders: list[Folder], other_inputs: list[Locat
     for folder in folders:
         root = folder.root
         inputs += [*real_paths(folder), root.resolve()] if root else []
-        if root and not folder.only and _is_within(destination, root):
+        if root and not folder.only and is_within(destination, root):
             message = f"{text} is, or lies inside, the source {folder.location}"
             raise refusal(Code.OUTPUT_OVERLAPS, text, message, "name a folder outside it")
     for path in inputs if destination.exists() else ():
-        if _is_within(path, destination):
+        if is_within(path, destination):
             raise refusal(
                 Code.OUTPUT_OVERLAPS, text, f"{text} contains the input {path}", "name a folder apart from it"
             )
@@ -119,8 +119,10 @@ def _mounted_store(destination: Path) -> MountedFolder | None:
     return store if is_mount and not holds_finished_files(store) else None
 
 
-def _is_within(path: Path, folder: Path) -> bool:
+def is_within(path: Path, folder: Path) -> bool:
     """By identity, not by name: a bind mount or a case-blind disk gives one folder two names."""
+    if not folder.exists():
+        return path.is_relative_to(folder)
     return any(ancestor.exists() and ancestor.samefile(folder) for ancestor in (path, *path.parents))
 
 

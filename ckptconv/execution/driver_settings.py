@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import os
 import re
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
-_HUB, _STORES = ("HF_",), ("AWS_", "GOOGLE_", "AZURE_")
+from ckptconv.storage.files import HUB_PREFIX, STORE_VARIABLES
+
+_SERVICES = {HUB_PREFIX: "HF_"} | STORE_VARIABLES
 # These find credentials on one machine alone, so each node keeps its own.
 _MACHINES_OWN = re.compile("AWS_(?:CONTAINER_|ROLE_|WEB_IDENTITY_|(?:DEFAULT_)?PROFILE)|HF_(?:OIDC_|PROFILE)")
 _NEVER_UNSET = "AWS_EC2_METADATA_DISABLED"
@@ -32,28 +33,28 @@ class DriverSettings:
     hub_constants: dict[str, object] = field(default_factory=dict)
 
     @classmethod
-    def current(cls) -> DriverSettings:
-        """Only those of the services that this process has used, so that a local job hands out no credentials."""
-        settings = cls()
-        if "ckptconv.storage.hub" in sys.modules:
+    def for_job(cls, locations: Iterable[str]) -> DriverSettings:
+        """Only those of the services that the job reads or writes, so that a local job hands out no credentials."""
+        used = {scheme for location in locations for scheme in _SERVICES if location.startswith(scheme)}
+        settings = cls(_variables(tuple(_SERVICES[scheme] for scheme in used)))
+        if HUB_PREFIX in used:
             from huggingface_hub import constants, get_token
 
-            settings.variables.update(_variables(_HUB))
             settings.hub_constants.update({name: getattr(constants, name) for name in _HUB_CONSTANTS})
             if token := get_token():
                 settings.variables["HF_TOKEN"] = token
             else:  # a node's own login must not go to the driver's endpoint
                 settings.hub_constants["HF_HUB_DISABLE_IMPLICIT_TOKEN"] = True
-        if "ckptconv.storage.buckets" in sys.modules:
+        if "s3://" in used:
             from ckptconv.storage.buckets import settings_for_workers
 
-            settings.variables.update(_variables(_STORES) | settings_for_workers())
+            settings.variables.update(settings_for_workers())
         return settings
 
     @contextmanager
     def applied(self) -> Iterator[None]:
         """A service's variables replace the node's as a whole: one's key with the other's session token is no use."""
-        services = tuple(it for it in (*_HUB, *_STORES) if any(name.startswith(it) for name in self.variables))
+        services = tuple(it for it in _SERVICES.values() if any(name.startswith(it) for name in self.variables))
         hidden = {name: None for name in _variables(services) if not _PATH.fullmatch(name) and name != _NEVER_UNSET}
         with ExitStack() as stack:
             if self.hub_constants:

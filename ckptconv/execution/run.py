@@ -60,26 +60,28 @@ class Work(NamedTuple):
     dialect: str | None
     finished: set[int]  # the tasks of an earlier run
 
+    def unfinished(self) -> Iterator[tuple[int, list[Step]]]:
+        return ((number, task) for number, task in enumerate(tasks_of(self.shard.jobs)) if number not in self.finished)
+
 
 class Machines(NamedTuple):
     device: str  # as it was asked for
     threads: int | None
     ray: str | None
+    locations: tuple[str, ...] = ()  # of the checkpoints that they read and write
 
 
 Runner = Callable[[list[Work]], Generator[Done, None, None]]  # reports each task as it ends
 
 
 def run_locally(works: list[Work], *, device: str, threads: int | None) -> Generator[Done, None, None]:
-    wanted = sources_of(job for work in works for job in work.shard.jobs)
+    wanted = sources_of(step.job for work in works for _, task in work.unfinished() for step in task)
     with Workers(device, threads, wanted=wanted) as workers:
         peaks = SharedPeaks()
 
         def pending(work: Work) -> Iterator[_Task]:
             writer = ShardWriter(work.path, work.offsets, WRITERS.get(work.dialect or ""), peaks, workers.stopping)
-            for number, task in enumerate(tasks_of(work.shard.jobs)):
-                if number not in work.finished:
-                    yield _Task(writer, work.shard.name, number, task)
+            return (_Task(writer, work.shard.name, number, task) for number, task in work.unfinished())
 
         # File systems let one thread at a time write to a file, so neighbouring tasks go to different shards.
         yield from workers.map(_run_task, _interleaved(map(pending, works), workers.count))

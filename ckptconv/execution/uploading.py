@@ -130,12 +130,9 @@ def _here(works: list[Work], upload: Upload, runner: Runner) -> Generator[Done, 
 def _on_ray(works: list[Work], upload: Upload, machines: Machines) -> Generator[Done, None, None]:
     from ckptconv.execution.cluster import shared_among_workers
 
-    device, threads, address = machines
-    if address and works:
+    if machines.ray and works:
         sender = partial(_write_and_send, upload)
-        with shared_among_workers(
-            sender, works, address=address, device=device, threads=threads, shares_output=False
-        ) as run:
+        with shared_among_workers(sender, works, machines, shares_output=False) as run:
             for results in run(works):
                 yield from results
 

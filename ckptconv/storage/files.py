@@ -18,7 +18,8 @@ from ckptconv.storage.file_kinds import ADAPTER_CONFIG, ADAPTER_WEIGHTS, DCP_FOL
 from ckptconv.storage.samples import samples
 
 HUB_PREFIX = "hf://"
-STORE_PREFIXES = ("s3://", "gs://", "az://")
+STORE_VARIABLES = {"s3://": "AWS_", "gs://": "GOOGLE_", "az://": "AZURE_"}  # how the names of their settings start
+STORE_PREFIXES = tuple(STORE_VARIABLES)
 _REPOSITORY = re.compile(r"(?:https://huggingface\.co/)?(\w[\w.-]*/[\w.-]+)")
 _URL = re.compile(r"([A-Za-z][\w+.-]+):/")  # `Path` drops the second slash
 _WEIGHTS = (".safetensors", ".index.json", "pytorch_model.bin")

@@ -48,8 +48,12 @@ class BadStatus(Exception):
 
     @property
     def refuses_address(self) -> bool:
-        """Each kind of store has a status of its own for an expired signature."""
-        return self.is_from_cdn and self.status in (400, 401, 403, 404, 410)
+        """Each kind of store has a status of its own for an expired signature. A mirror may lead to another hub."""
+        return self.is_from_cdn and self.status in (400, 401, 403, 404, 410) and not self.is_explained
+
+    @property
+    def is_explained(self) -> bool:
+        return self.headers.get("X-Error-Code") in _BY_ERROR_CODE
 
 
 class Explanation(NamedTuple):
@@ -74,7 +78,7 @@ def _is_untrusted(error: Exception) -> bool:
 
 def may_pass(error: Exception) -> bool:
     if isinstance(error, BadStatus):
-        return (error.is_busy or error.refuses_address) and error.headers.get("X-Error-Code") not in _BY_ERROR_CODE
+        return (error.is_busy and not error.is_explained) or error.refuses_address
     broken = "NetworkError", "ProxyError", "RemoteProtocolError", "TimeoutException", "EOFError", "SSLError"
     return is_any(error, *broken) and not _is_untrusted(error)
 
@@ -124,6 +128,8 @@ def explain(error: Exception) -> Explanation:
         return Explanation("the proxy refuses the connection")
     if is_any(error, "RemoteProtocolError", "EOFError"):
         return Explanation("the connection was cut")
+    if isinstance(error, UnicodeEncodeError):
+        return Explanation("the token holds a character that no token has", "copy it again into HF_TOKEN")
     if isinstance(error, ValueError | LookupError | TypeError):
         return Explanation("the server's answer is not a hub's", "check HF_ENDPOINT and any proxy")
     for cause in _causes(error):

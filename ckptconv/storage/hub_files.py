@@ -20,7 +20,7 @@ from ckptconv.storage.hub_requests import Address, Response
 from ckptconv.storage.samples import samples
 from ckptconv.storage.stopping import check_not_stopping
 
-CHUNK_BYTES = 16 << 20
+CHUNK_BYTES = 8 << 20
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 _SHA1_DIGITS = 40
 
@@ -110,12 +110,14 @@ class HubFile(_Listed, _Learned):
         with closing(self._address.open(start, stop - 1)) as response:
             self._check_version(response)
             skip, left = self._bytes_before(start, whole, response), stop - start
+            # Only a body that is read to its end leaves its connection fit for the next range.
+            ends_there = response.headers.get("Content-Range", "").startswith(f"bytes {start}-{stop - 1}/")
             for data in response.iter_bytes():
                 check_not_stopping()
                 wanted = data[skip : skip + left]
                 skip, left = max(skip - len(data), 0), left - len(wanted)
                 yield wanted
-                if not left and response.status_code != 206:
+                if not left and not ends_there:
                     break
 
     def _bytes_before(self, offset: int, size: int, response: Response) -> int:
@@ -123,7 +125,7 @@ class HubFile(_Listed, _Learned):
         if response.status_code == 206:
             if re.fullmatch(rf"bytes {offset}-\d+/(?:{self.size}|\*)", response.headers.get("Content-Range", "")):
                 return 0
-        elif offset <= 4 * CHUNK_BYTES:
+        elif offset <= 8 * CHUNK_BYTES:
             length = response.headers.get("Content-Length")
             # A body of unknown length may be a proxy's own page, so it will do only where its hash is then checked.
             if length == str(self.size) or (length is None and size == self.size and not self.name.endswith(SUFFIX)):

@@ -17,6 +17,7 @@ from ckptconv.storage.hub_failures import BadStatus
 
 Response = Any  # the client's, with its body unread
 _MOST_REDIRECTS = 10
+_MOST_FAILURES = 16  # in a row, at one address. The hub may then sign for a server that is up
 _REDIRECTS = (301, 302, 303, 307, 308)
 
 # These log each request's address, or each answer's headers, and a signed address is as good as a token.
@@ -74,7 +75,7 @@ class Address:
     def __init__(self, repository: str, commit: str, name: str) -> None:
         self._file, self._lock = (repository, commit, name), threading.Lock()
         self._url: str | None = None
-        self._was_signed = False
+        self._was_signed, self._failures = False, 0
         self.linked_etag = ""  # what the hub said of the file as it redirected
 
     @property
@@ -103,11 +104,14 @@ class Address:
             headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={first}-{last}"} if needs_range else {})
             try:
                 response = _send(url, headers)
-            except BadStatus as error:
-                if error.refuses_address and self._url == url:
-                    self._url = None
+            except Exception as error:
+                self._failures += 1
+                is_refused = isinstance(error, BadStatus) and error.refuses_address
+                if self._url == url and (is_refused or self._failures >= _MOST_FAILURES):
+                    self._url, self._failures = None, 0
                 raise
             if response.is_success:
+                self._failures = 0
                 if url == self._resolver:
                     self._url, self._was_signed = url, False
                 return response

@@ -16,13 +16,14 @@ from ckptconv.storage.computed import Computed
 from ckptconv.storage.files import Buffer, File
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.intervals import Intervals
-from ckptconv.storage.runs import Bytes, Run, RunStore, new_bytes
+from ckptconv.storage.runs import Bytes, Memory, Run, RunStore
 from ckptconv.storage.samples import samples
 from ckptconv.storage.stopping import check_not_stopping, in_background, stopped_by, wait_for
 
 _SMALL_TENSOR = 512 << 10
-_RUNS_AHEAD = 2
+_RUNS_AHEAD = 4
 _UNREAD_RUNS, _SPENT_RUNS = 3, 1  # for each thread
+_SHARED_RUNS = 12  # at least, however few threads share them: one connection is often far slower than the link
 _ASSUMED_REREADS = 32 << 20
 
 _shared: ContextVar[ReadAhead | None] = ContextVar("read_ahead", default=None)
@@ -63,8 +64,9 @@ class ReadAhead:
         self._threads, self._wanted_tensors = threads, wanted
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._runs: dict[File, list[Run]] = defaultdict(list)  # in order, and never overlapping
-        self._store = RunStore()
+        self._store, self._memory = RunStore(), Memory()
         self._requests = 0
+        self._most_unread = max(_UNREAD_RUNS * threads, _SHARED_RUNS) if threads > 1 else _UNREAD_RUNS
         if wanted is None:  # nor is it known how often they are read
             self._store.assume_rereads(_ASSUMED_REREADS)
 
@@ -124,9 +126,9 @@ class ReadAhead:
 
     def _send_ahead(self, file: File, run: Run, stretch: range, longest: int) -> None:
         """For the next few runs. Threads that share one file need more, so one is added while memory allows."""
-        most = _UNREAD_RUNS * self._threads
+        most = self._most_unread
         for depth in range(most):
-            is_extra = depth >= _RUNS_AHEAD
+            is_extra = depth >= min(_RUNS_AHEAD, most - 1)
             held = self._requests + (self._store.unread_bytes // longest + 1 if is_extra else 0)
             start = run.span.stop
             stretch = stretch if start in stretch else self._stretch(file, start)
@@ -163,7 +165,7 @@ class ReadAhead:
         def fetch() -> None:
             fetched: Bytes | None = None
             try:
-                data = new_bytes(len(run.span))
+                data = self._memory.take(len(run.span), longest)
                 with stopped_by(self._closed), closing(file.open()) as handle:
                     samples.read_into(file, handle, run.span.start, data, keep=False)
                     handle.confirm()
@@ -182,7 +184,7 @@ class ReadAhead:
 
     def _keep(self, run: Run, longest: int) -> None:
         self._store.touch(run)
-        self._store.shrink(_UNREAD_RUNS * self._threads * longest, _SPENT_RUNS * self._threads * longest)
+        self._store.shrink(self._most_unread * longest, _SPENT_RUNS * self._threads * longest)
 
     def close(self) -> None:
         with self._lock:

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import mmap
+import weakref
+from collections import deque
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 
@@ -10,19 +14,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptconv.storage.intervals import Intervals
-from ckptconv.storage.scratch import Scratch, Slot
+from ckptconv.storage.scratch import Scratch, Slot, slot_size
 
 Bytes = NDArray[np.uint8]
 _READS_FOR_A_REREAD = 16  # with fewer, it is weights that are being read twice, and not just a few scales
 _MOST_SPENT_ON_DISK = 4 << 30
+_SPARE_BUFFERS = 4
 
 
-def new_bytes(size: int) -> Bytes:
-    """Straight from the system, because each thread's own heap would hold on to what it frees."""
+class Memory:
+    """Straight from the system, because each thread's own heap would hold on to what it frees.
+
+    The system clears new pages, which costs as much as filling them, so a few buffers are kept for the next runs.
+    """
+
+    def __init__(self) -> None:
+        self._spare: deque[mmap.mmap] = deque(maxlen=_SPARE_BUFFERS)
+
+    def take(self, size: int, usual: int) -> Bytes:
+        if not usual // 2 < size <= usual:
+            return np.frombuffer(_mapped(size), np.uint8)
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = _mapped(usual)
+        data = np.frombuffer(memory if len(memory) >= size else (memory := _mapped(usual)), np.uint8, size)
+        weakref.finalize(data, self._spare.append, memory)  # so not while any thread still holds a view of it
+        return data
+
+
+def _mapped(size: int) -> mmap.mmap:
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):  # fewer page faults, where the system has huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)
+    return memory
 
 
 class Run:
@@ -78,6 +103,9 @@ class _Queue:
             del self._runs[run]
             self.size -= len(run.span)
 
+    def __iter__(self) -> Iterator[Run]:
+        return iter(self._runs)
+
     @property
     def oldest(self) -> Run:
         return next(iter(self._runs))
@@ -130,13 +158,11 @@ class RunStore:
             self._move_to_disk(self._unread.oldest)
 
     def _move_to_disk(self, run: Run) -> None:
-        while not (slot := self.scratch.put(run.data)):
-            if self._spent_on_disk.size:
-                self._let_go(self._spent_on_disk.oldest)
-            elif self._unread_on_disk.size and not run.is_spent:
-                self._let_go(self._unread_on_disk.oldest)
-            else:
-                break
+        if not (slot := self.scratch.put(run.data)):
+            others = itertools.chain(self._spent_on_disk, () if run.is_spent else self._unread_on_disk)
+            if other := next((it for it in others if it.slot and it.slot.size == slot_size(len(run.span))), None):
+                self._let_go(other)
+                slot = self.scratch.put(run.data)
         run.data, run.slot = None, slot
         self.touch(run)
 

@@ -19,6 +19,10 @@ class Slot(NamedTuple):
     size: int
 
 
+def slot_size(nbytes: int) -> int:
+    return 1 << (nbytes - 1).bit_length()
+
+
 class Scratch:
     """For one thread at a time. The file is made on first use, and takes at most half of the free space."""
 
@@ -34,7 +38,7 @@ class Scratch:
 
     def put(self, data: Buffer) -> Slot | None:
         """None if there is no room."""
-        size = 1 << (len(data) - 1).bit_length()
+        size = slot_size(len(data))
         try:
             if self._descriptor < 0:
                 self._create()

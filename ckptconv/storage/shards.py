@@ -37,6 +37,7 @@ _INNER_WRAPPER = re.compile(
 _OUTER_WRAPPERS = ("module.", "base_model.model.")
 MERGE_IT = "save the adapter alone, with PEFT's `save_pretrained`, and give it to --adapter"
 _RANK = re.compile(r"(?:rank_?|consolidated\.)(\d{1,6})")
+_DAMAGE = (Code.BAD_HEADER, Code.LFS_POINTER, Code.TRUNCATED, Code.PICKLE)  # any other error ends the run
 _HEADER_REQUESTS = 16
 _REBUILD = "the index and the shards are from different saves: download the checkpoint again, or fix the index"
 
@@ -254,7 +255,7 @@ def _read_headers(folder: Folder, names: list[str]) -> dict[str, Header | Ckptco
             with stopped_by(stopping):
                 header = Header(read_tensors(folder.files[name]), {})
         except CkptconvError as error:
-            if error.faults[0].code in (Code.IO_ERROR, Code.HUB_ERROR, Code.STORE_ERROR, Code.FILE_CHANGED):
+            if error.faults[0].code not in _DAMAGE:
                 raise
             return error
         count += len(header.tensors)

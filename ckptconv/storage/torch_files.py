@@ -22,6 +22,7 @@ from ckptconv.schemes import ELEMENTS
 from ckptconv.storage.computed import computed
 from ckptconv.storage.files import Buffer, File, read_range
 from ckptconv.storage.headers import Tensor, check_not_a_pointer
+from ckptconv.storage.samples import samples
 from ckptconv.storage.windows import Reader, Window
 
 TORCH_NAMES = {element.dtype: element.name for element in ELEMENTS.values()} | {
@@ -99,7 +100,7 @@ class _Span(io.RawIOBase):
     """Some of a `File`, as a Python file."""
 
     def __init__(self, file: File, start: int, size: int) -> None:
-        self._handle, self._start, self._size, self._position = file.open(), start, size, 0
+        self._file, self._handle, self._start, self._size, self._position = file, file.open(), start, size, 0
 
     def readable(self) -> bool:
         return True
@@ -115,7 +116,7 @@ class _Span(io.RawIOBase):
 
     def readinto(self, buffer: Buffer) -> int:
         out = memoryview(buffer).cast("B")[: max(self._size - self._position, 0)]
-        self._handle.read_into(self._start + self._position, out)
+        samples.read_into(self._file, self._handle, self._start + self._position, out)
         self._position += len(out)
         return len(out)
 

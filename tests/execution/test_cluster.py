@@ -20,6 +20,7 @@ from huggingface_hub import constants
 from ckptconv import CkptconvError, convert
 from ckptconv.execution import cluster
 from ckptconv.execution.driver_settings import DriverSettings, environment
+from ckptconv.execution.run import Machines
 
 TOKEN = "hf_secret_token_of_the_driver"
 OPTIONS = {"to": "fp8-tensor", "max_shard_size": "300KB"}
@@ -86,7 +87,9 @@ def address(two_nodes):
 
 
 def sharing(worker, address, works=()):
-    return cluster.shared_among_workers(worker, list(works), address=address, device="cpu", threads=1)
+    return cluster.shared_among_workers(
+        worker, list(works), Machines("cpu", 1, address, ("hf://a/b", "s3://a", "gs://a", "az://a"))
+    )
 
 
 def test_the_nodes_listen_on_loopback_alone_and_run_no_dashboard(address):
@@ -154,26 +157,18 @@ def test_a_worker_has_the_drivers_settings_for_one_task_and_errors_hide_them(two
     assert_not_kept_by_ray(two_nodes, TOKEN)
 
 
-def test_a_local_conversion_hands_out_nothing(source, out):
-    """In a process of its own, since what it has imported decides."""
-    write(source, *build.model())
-    program = """
-import sys
-from ckptconv import convert
-from ckptconv.execution import cluster, driver_settings
-convert(*sys.argv[1:], "fp8-channel")
-print(sorted(driver_settings.DriverSettings.current().variables))
-"""
-    keys = {"HF_TOKEN": TOKEN, "AWS_ACCESS_KEY_ID": TOKEN, "AWS_SECRET_ACCESS_KEY": TOKEN, "AZURE_STORAGE_KEY": TOKEN}
-    command = [sys.executable, "-c", program, source, out]
-    assert subprocess.check_output(command, env=os.environ | keys, text=True).strip() == "[]"
-
-
-def test_a_process_that_used_no_hub_or_store_hands_out_nothing(monkeypatch):
-    for module in ("hub", "buckets"):
-        monkeypatch.delitem(sys.modules, f"ckptconv.storage.{module}", raising=False)
-    with environment({"HF_TOKEN": TOKEN, "AWS_SECRET_ACCESS_KEY": TOKEN}):
-        assert DriverSettings.current() == DriverSettings()
+@pytest.mark.parametrize(
+    ("locations", "sent"),
+    [
+        (["model", "out"], set()),
+        (["hf://org/model", "out"], {"HF_TOKEN"}),
+        (["in", "az://a"], {"AZURE_STORAGE_KEY"}),
+    ],
+)
+def test_only_the_keys_of_a_jobs_own_services_are_handed_out(locations, sent):
+    keys = dict.fromkeys(("HF_TOKEN", "AWS_SECRET_ACCESS_KEY", "AZURE_STORAGE_KEY"), TOKEN)
+    with environment(keys):
+        assert DriverSettings.for_job(locations).variables.keys() & keys == sent
 
 
 def test_an_empty_cluster_is_waited_for_and_late_nodes_are_checked(

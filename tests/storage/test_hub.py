@@ -217,6 +217,41 @@ def test_an_expired_address_is_replaced_once_for_all_threads(server, out):
     assert server.resolves[SHARD] == 2
 
 
+def test_an_address_at_a_server_that_is_down_is_replaced(server, out):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        working, server.cdn = server.cdn, f"http://127.0.0.1:{closed.getsockname()[1]}"
+
+        def recover(kind):
+            if kind == "resolve" and max(server.resolves.values()) > 1:
+                server.cdn = working
+
+        server.mishap = recover
+        convert(MODEL, out, "bf16")
+    assert files(out) == server.expected
+
+
+def test_a_hub_behind_a_mirror_is_not_taken_for_a_cdn(server):
+    server.mishap = lambda kind: (403, {"X-Error-Code": "GatedRepo"}) if kind == "cdn" else None
+    with pytest.raises(CkptconvError, match="the repository is gated"):
+        inspect(MODEL)
+
+
+def test_a_token_with_a_stray_character_is_named(server, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", f"\u201c{TOKEN}\u201d")
+    with pytest.raises(CkptconvError, match="the token holds a character"):
+        inspect(MODEL)
+
+
+def test_a_pickle_is_fetched_once(hub, source, out):
+    tensors, config = build.model()
+    source.mkdir()
+    torch.save(tensors, source / "pytorch_model.bin")
+    hub.files = files(source) | {"config.json": json.dumps(config).encode()}
+    convert(MODEL, out, "w8a8")
+    assert hub.sent > 0 and hub.sent_twice == 0
+
+
 def test_a_server_may_send_files_itself(server, out):
     server.redirects = lambda name: False
     convert(MODEL, out, "bf16")
