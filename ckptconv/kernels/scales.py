@@ -31,7 +31,10 @@ def widen(bits: HostArray, dtype: str) -> HostArray:
         return _e4m3_values().take(bits.view(np.uint8))
     if dtype == "I64":  # Ascend keeps a float32's bits in the low half
         return bits.astype(np.int32).view(np.float32)
-    return bits.view(_NATIVE[dtype]).astype(np.float32)
+    values: HostArray = bits.view(_NATIVE[dtype]).astype(np.float32)
+    if dtype == "F16" and (is_nan := np.isnan(values)).any():  # Arm would set a bit in a signalling one
+        values.view(np.int32)[is_nan] = bits.view(np.int16)[is_nan].astype(np.int32) << 13 | 0x7F800000
+    return values
 
 
 def narrow(scales: HostArray, dtype: str) -> HostArray:

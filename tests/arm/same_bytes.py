@@ -29,7 +29,6 @@ CASES = {
     "adapter": ("bf16", {"to": "bf16", "adapter": "adapter"}),
     "like": ("bf16", {"like": "fp8"}),
 }
-DIFFERING = {"every-fp16-to-fp32": pytest.mark.xfail(strict=True, reason="NumPy quiets a signalling NaN on Arm alone")}
 CONVERT_ALL = """
 import json, platform, sys
 from ckptconv import convert
@@ -77,7 +76,7 @@ def converted(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=DIFFERING.get(name, ())) for name in CASES])
+@pytest.mark.parametrize("name", CASES)
 def test_arm_writes_the_bytes_of_x86(converted, name):
     arm, x86 = (build.files(converted / machine / name) for machine in ("arm", "x86"))
     assert x86 and [file for file in arm | x86 if arm.get(file) != x86.get(file)] == []
