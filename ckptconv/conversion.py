@@ -126,7 +126,7 @@ def convert(
     staging, free, notes = place.prepared(plan, dry_run=dry_run)
     done, resumed = list[Done](), 0
     if not dry_run:
-        runner = _runner(checkpoint, machines._replace(device=resolved))
+        runner = _runner(checkpoint, plan, machines._replace(device=resolved))
         with locked(staging):
             if samples:
                 samples.check_model(original)
@@ -204,9 +204,11 @@ def _check_saving(wanted: Recipe, path: Location, source: Checkpoint, output: Lo
     recipes.check_can_save(wanted, path)
 
 
-def _runner(source: Checkpoint, machines: Machines) -> Runner:
+def _runner(source: Checkpoint, plan: Plan, machines: Machines) -> Runner:
     if not machines.ray:
-        count = thread_count(machines.threads, mostly_waits=source.folder.is_remote)
+        is_remote = source.folder.is_remote
+        searches = machines.device == "cpu" and not is_remote and plan.searches
+        count = thread_count(machines.threads, mostly_waits=is_remote, mostly_computes=searches)
         return functools.partial(run_locally, device=machines.device, threads=count)
     from ckptconv.execution.cluster import run_on_ray
 

@@ -13,13 +13,22 @@ from ckptconv.checkpoint.damage import CODE_SAMPLE, check_not_codes, check_scale
 from ckptconv.errors import CkptconvError
 from ckptconv.formats.layer import Factor, Matrix, Piece, Transform, Update
 from ckptconv.kernels import cpu
-from ckptconv.kernels.interface import BITS, LARGEST_BAND, Device, DeviceArray, Grid, HostArray
+from ckptconv.kernels.interface import (
+    BITS,
+    LARGEST_BAND,
+    UNIT_GRID,
+    Device,
+    DeviceArray,
+    Grid,
+    HostArray,
+    Scaled,
+    Source,
+    can_stay_codes,
+)
 from ckptconv.kernels.scales import SecondLevel, all_finite, widen
 from ckptconv.schemes import F32, INT8, PER_TENSOR, WHOLE, Block, Element
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Reader, Window
-
-UNIT_GRID = Grid(np.ones((1, 1), np.float32), PER_TENSOR)
 
 
 class Segment(NamedTuple):
@@ -88,6 +97,13 @@ def overlaps(segments: Sequence[Segment], rows: range) -> Iterator[tuple[Segment
 
 def grid_span(span: range, side: int) -> range:
     return range(span.start // side, -(-span.stop // side))
+
+
+def stay_codes(segments: Sequence[Segment], block: Block) -> bool:
+    """Whether the kernels can measure and encode these in such blocks, with no pass to decode them first."""
+    matrix = segments[0].matrix
+    is_possible = can_stay_codes(matrix.element, matrix.block, block)
+    return is_possible and len(segments) == 1 and segments[0].is_as_stored and not matrix.zero_point
 
 
 class Bands(ABC):
@@ -257,6 +273,17 @@ class BandReader(Bands):
             name = matrix.scale.tensor.name
             check_scales(name, matrix.scheme, grid, lambda: self.device.download(self.codes(matrix, rows, cols)))
         return grid
+
+    def to_requantize(
+        self, segments: Sequence[Segment], rows: range, cols: range, block: Block
+    ) -> tuple[DeviceArray, Source]:
+        """The stored codes if they can `stay_codes`, and else their `values`."""
+        if not stay_codes(segments, block):
+            return self.values(segments, rows, cols)
+        matrix, start, *_ = segments[0]
+        own_rows = range(start + rows.start, start + rows.stop)
+        grid = self.sound_grid(matrix, own_rows, cols)
+        return self.codes(matrix, own_rows, cols), Scaled(matrix.element, grid)
 
     def _bits(self, matrix: Matrix, rows: range, cols: range, element: Element) -> DeviceArray:
         bits = self.stored(matrix.weight, rows, cols, element)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from ckptconv.checkpoint.bands import UNIT_GRID, BandReader
+from ckptconv.checkpoint.bands import BandReader
 from ckptconv.checkpoint.damage import CODE_SAMPLE, check_not_codes, not_finite, overflow
 from ckptconv.kernels.cpu import Cpu
-from ckptconv.kernels.interface import BITS, HostArray
+from ckptconv.kernels.interface import BITS, UNIT_GRID, HostArray
 from ckptconv.kernels.scales import all_finite, narrow, widen
 from ckptconv.model.roles import is_learned
 from ckptconv.schemes import FLOATS, INT8

@@ -7,6 +7,8 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
 from typing import Self
 
 from ckptconv.checkpoint.bands import BandReader
@@ -16,20 +18,27 @@ from ckptconv.storage.headers import Tensor
 from ckptconv.storage.read_ahead import ReadAhead, sharing
 from ckptconv.storage.stopping import stopped_by
 
-# A second thread computes while the first waits for the disk; more than eight add memory and no speed.
+# A second thread computes while the first waits for the disk; more than eight fill no disk any faster.
 _FEWEST_THREADS, _MOST_THREADS = 2, 8
 _WAITING_THREADS = 4
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """A container may see all of a machine's cores, and be allowed the time of only a few."""
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):  # with no quota, the file says "max"
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        return min(visible, -(-quota // period))
+    return visible
 
 
-def thread_count(requested: int | None, *, mostly_waits: bool = False) -> int:
+def thread_count(requested: int | None, *, mostly_waits: bool = False, mostly_computes: bool = False) -> int:
     """Threads beyond the cores get in each other's way, unless they spend their time waiting for reads."""
     if requested is not None and requested < 1:
         raise refusal(Code.BAD_OPTION, requested, f"cannot run on {requested} threads", "ask for 1 or more")
-    return requested or min(max(core_count(), _WAITING_THREADS if mostly_waits else _FEWEST_THREADS), _MOST_THREADS)
+    count = max(core_count(), _WAITING_THREADS if mostly_waits else _FEWEST_THREADS)
+    return requested or (count if mostly_computes else min(count, _MOST_THREADS))
 
 
 class Workers:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from contextlib import closing
 from typing import NamedTuple
 
 import numpy as np
 
-from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, grid_span, spans, tiles
+from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, grid_span, spans, stay_codes, tiles
 from ckptconv.checkpoint.damage import overflow
 from ckptconv.errors import Code, refusal
 from ckptconv.execution.band_loops import BandLoop
@@ -18,7 +19,7 @@ from ckptconv.formats.dialect import Writer
 from ckptconv.formats.layer import Matrix
 from ckptconv.kernels import cpu
 from ckptconv.kernels.cpu import Cpu, choose_scales
-from ckptconv.kernels.interface import Device, DeviceArray, Grid, HostArray
+from ckptconv.kernels.interface import Device, DeviceArray, Grid, HostArray, Source
 from ckptconv.kernels.rounding import Dither, Survey, Survival, added, may_hide_an_update
 from ckptconv.kernels.scales import divisors
 from ckptconv.planning.plan import LayerJob
@@ -28,8 +29,14 @@ _BIAS_HEADROOM = 2.0**30  # of the 32 bits of `quant_bias`
 _SAMPLED_ROWS = 16  # of each matrix
 _SMALLEST_STRIDE = 8
 _WIDEST = 16384
+_LONGER_AS_CODES = 3  # a band of codes takes a third of the memory that it would with its float32 values
 _RUINOUS_ERROR = {8: 0.15, 4: 0.25}  # by bits: FP8 has 3% wherever its range reaches, and NVFP4 has 9%
 _NEGLIGIBLE = 2.0**-23  # the weights of a dead expert
+
+
+@functools.cache
+def _largest_scale(target: Element) -> np.float64:
+    return np.float64(F32.max_value / target.max_value)
 
 
 class ErrorSums(NamedTuple):
@@ -73,11 +80,11 @@ class _ErrorSample:
     def add_survival(self, survival: Survival) -> None:
         self._survival = added(self._survival, survival)
 
-    def add(self, rows: range, values: DeviceArray, element: Element, codes: HostArray, scales: HostArray) -> None:
+    def add(self, rows: range, values: DeviceArray, source: Source, codes: HostArray, scales: HostArray) -> None:
         if picked := range(-rows.start % self._stride, len(rows), self._stride):
             sampled = np.ascontiguousarray(self._device.download(values[picked.start :: picked.step, :_WIDEST]))
             grid = Grid(scales, self._target.block)
-            cpu.add_squares(sampled, element, codes, self._target.element, grid, picked, self._squares)
+            cpu.add_squares(sampled, source, codes, self._target.element, grid, picked, self._squares)
 
 
 class Encoding(BandLoop):
@@ -87,15 +94,19 @@ class Encoding(BandLoop):
         super().__init__(reader, output, job, index, rows)
         assert job.target.scheme and job.scales
         self._policy = policy = job.scales
-        self._scheme, self._shared = job.target.scheme._replace(block=self._target.block), shared
+        self._scheme, self._shared = job.target.scheme, shared
+        if self._scheme.block != self._target.block:  # the matrix is flipped
+            self._scheme = self._scheme._replace(block=self._target.block)
         self._cols = range(self._target.cols)
         self._is_signed = policy.reference is not None and self._target.element.is_integer
         self._has_one_scale = self._target.block == PER_TENSOR or bool(policy.shared_by)
         self._sample = _ErrorSample(self._device, self._target)
-        self._band_elements = Cpu.band_elements  # on any device, because the rounding is chosen band by band
         self._may_hide_an_update = may_hide_an_update(job.pieces[0].layer.scheme) or any(
             it.updates for it in self._matrices
         )
+        self._band_elements = Cpu.band_elements  # on any device, because the rounding is chosen band by band
+        if not (self._may_hide_an_update or self._scheme.packing) and stay_codes(self._segments, self._target.block):
+            self._band_elements *= _LONGER_AS_CODES
 
     def run(self, writer: Writer | None) -> ErrorSums:
         self._encode()
@@ -142,14 +153,14 @@ class Encoding(BandLoop):
 
     def _in_one_pass(self, rows: range) -> None:
         device, block, cols = self._device, self._target.block, self._cols
-        values, element = self._reader.values(self._segments, rows, cols)
+        values, source = self._reader.to_requantize(self._segments, rows, cols, self._target.block)
         if self._policy.reference is None and self._job.bias is None:
             out = self._buffer(rows, cols)
-            scales = device.download(device.quantize(values, element, self._scheme, out))
-            self._put_codes(rows, cols, values, element, scales, nearest=out)
+            scales = device.download(device.quantize(values, source, self._scheme, out))
+            self._put_codes(rows, cols, values, source, scales, nearest=out)
         else:
-            scales = self._scales(rows, band_peaks(self._reader, values, element, block, signed=self._is_signed))
-            self._put_codes(rows, cols, values, element, scales)
+            scales = self._scales(rows, band_peaks(self._reader, values, source, block, signed=self._is_signed))
+            self._put_codes(rows, cols, values, source, scales)
         self._output.put_scales(rows, cols, scales)
 
     def _with_peaks(self, strip: range, peaks: HostArray) -> None:
@@ -157,8 +168,8 @@ class Encoding(BandLoop):
         scales = self._scales(strip, peaks)
         for rows, cols in tiles(strip, self._target.cols, band_shape(self._matrices, None, self._band_elements)):
             span = grid_span(cols, self._target.block.cols)
-            values, element = self._reader.values(self._segments, rows, cols)
-            self._put_codes(rows, cols, values, element, scales[:, span.start : span.stop])
+            values, source = self._reader.to_requantize(self._segments, rows, cols, self._target.block)
+            self._put_codes(rows, cols, values, source, scales[:, span.start : span.stop])
         self._output.put_scales(strip, self._cols, scales)
 
     def _scales(self, rows: range, peaks: HostArray) -> HostArray:
@@ -181,7 +192,7 @@ class Encoding(BandLoop):
         rows: range,
         cols: range,
         values: DeviceArray,
-        element: Element,
+        source: Source,
         scales: HostArray,
         nearest: DeviceArray | None = None,
     ) -> None:
@@ -190,22 +201,21 @@ class Encoding(BandLoop):
         grid = Grid(divisors(scales) if self._policy.reference else scales, self._target.block)
         update = None
         if self._may_hide_an_update:
-            update = Survey(device, values, element, grid, target).update(
-                is_own_grid=self._policy.reference is not None
-            )
+            assert isinstance(source, Element)
+            update = Survey(device, values, source, grid, target).update(is_own_grid=self._policy.reference is not None)
         out = self._buffer(rows, cols) if nearest is None else nearest
         if nearest is None and (update is None or update.spares_runs):
-            device.encode(values, element, Grid(device.upload(grid.scales), grid.block), out, target)
+            device.encode(values, source, Grid(device.upload(grid.scales), grid.block), out, target)
         codes = device.download(out, "out")
         if not device.stayed_finite():
             raise self._reader.non_finite(self._segments, rows, cols, F32)
-        if float(max(scales.max(), -scales.min())) * target.max_value > F32.max_value:
+        if np.abs(scales).max() > _largest_scale(target):
             raise overflow(self._target.name, F32)
         if update:
             update.round_without_bias(device.download(values, "values"), self._dither(rows, cols), codes)
             self._sample.add_survival(update.survival(codes, target))
         if cols.start == 0:
-            self._sample.add(rows, values, element, codes, scales)
+            self._sample.add(rows, values, source, codes, scales)
         self._output.put_weights(rows, cols, codes)
 
     def _buffer(self, rows: range, cols: range) -> DeviceArray:

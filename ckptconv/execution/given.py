@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ckptconv.checkpoint.bands import UNIT_GRID, BandReader, grid_span
+from ckptconv.checkpoint.bands import BandReader, grid_span
 from ckptconv.execution.encoding import ErrorSums
 from ckptconv.execution.output import MatrixOutput, ShardFile
 from ckptconv.execution.pipeline import encoding_of
@@ -18,7 +18,7 @@ from ckptconv.formats.catalog import WRITERS
 from ckptconv.formats.dialect import Writer
 from ckptconv.formats.layer import Matrix
 from ckptconv.kernels.cpu import Cpu
-from ckptconv.kernels.interface import Grid, HostArray
+from ckptconv.kernels.interface import UNIT_GRID, Grid, HostArray
 from ckptconv.kernels.scales import SecondLevel
 from ckptconv.planning.plan import LayerJob
 from ckptconv.schemes import F32, Scheme

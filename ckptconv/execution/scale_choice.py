@@ -9,7 +9,7 @@ import numpy as np
 
 from ckptconv.checkpoint.bands import BandReader, Segment, band_shape, grid_span, segments_of, tiles
 from ckptconv.formats.layer import Piece
-from ckptconv.kernels.interface import DeviceArray, HostArray
+from ckptconv.kernels.interface import DeviceArray, HostArray, Source
 from ckptconv.schemes import F32, PER_TENSOR, Block, Element
 from ckptconv.storage.read_ahead import to_be_read_again
 from ckptconv.storage.stopping import check_not_stopping
@@ -18,11 +18,11 @@ from ckptconv.storage.stopping import check_not_stopping
 _FEWEST_STEPS = {8: 32, 4: 4}
 
 
-def band_peaks(reader: BandReader, values: DeviceArray, element: Element, block: Block, *, signed: bool) -> HostArray:
+def band_peaks(reader: BandReader, values: DeviceArray, source: Source, block: Block, *, signed: bool) -> HostArray:
     """Each block's largest magnitude and, if `signed`, its largest positive value, stacked."""
     device = reader.device
     sides = (0, 1) if signed else (0,)
-    return np.stack([device.download(device.peaks(values, element, block, side=side)) for side in sides])
+    return np.stack([device.download(device.peaks(values, source, block, side=side)) for side in sides])
 
 
 def strip_peaks(
@@ -35,10 +35,10 @@ def strip_peaks(
     for band, cols in tiles(rows, gridded.cols, band_shape([gridded, *matrices], None, reader.device.band_elements)):
         check_not_stopping()
         with to_be_read_again():  # once the scales are known
-            values, element = reader.values(segments, band, cols)
+            values, source = reader.to_requantize(segments, band, cols, block)
         span = grid_span(cols, block.cols)
         own = peaks[..., span.start : span.stop]
-        np.maximum(own, band_peaks(reader, values, element, block, signed=signed), out=own)
+        np.maximum(own, band_peaks(reader, values, source, block, signed=signed), out=own)
         if not reader.device.stayed_finite():
             raise reader.non_finite(segments, band, cols, F32)
     return peaks

@@ -2,12 +2,25 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from ckptconv.kernels.cpu_linker import run
-from ckptconv.kernels.interface import BITS, SEARCH_LANES, Grid, HostArray, Slots
+from ckptconv.kernels.interface import (
+    BITS,
+    SEARCH_LANES,
+    UNIT_GRID,
+    Cells,
+    Grid,
+    HostArray,
+    Scaled,
+    Slots,
+    Source,
+    can_stay_codes,
+)
 from ckptconv.kernels.search import RUN, Search
-from ckptconv.schemes import F32, Block, Element, Packing, Scheme
+from ckptconv.schemes import F32, WHOLE, Block, Element, Packing, Scheme
 
 # Loops for these widths are compiled apart: with a constant trip count they have no set-up cost per block.
 _UNROLLED_WIDTHS = (16, 32, 64, 128)
@@ -16,6 +29,29 @@ _CACHE_LINE = 64
 
 def unrolled_width(block: Block) -> int:
     return block.cols if block.cols in _UNROLLED_WIDTHS else 0
+
+
+@functools.cache
+def _cells(block: Block, source_block: Block | None) -> tuple[Cells, int]:
+    """With their width."""
+    if source_block is None:
+        return Cells(unrolled_width(block)), block.cols
+    cell = Block(1, min(block.cols, source_block.cols))
+    counts = (0 if cell.cols < it.cols == WHOLE else it.cols // cell.cols for it in (block, source_block))
+    return Cells(unrolled_width(cell), *counts), cell.cols
+
+
+def _placing(band: HostArray, source: Source, block: Block) -> tuple[Element, Cells, tuple[HostArray | int, ...]]:
+    """What a loop is compiled for, and its last arguments."""
+    if isinstance(source, Scaled):
+        element, under = source
+        assert can_stay_codes(element, under.block, block)
+        _check_fit(band, band, under)
+        cells, width = _cells(block, under.block)
+    else:
+        element, under = source, UNIT_GRID
+        cells, width = _cells(block, None)
+    return element, cells, (block.rows, width, under.scales, under.block.rows, under.first_row)
 
 
 def _check_fit(data: HostArray, out: HostArray, grid: Grid) -> None:
@@ -60,10 +96,12 @@ def add_row_sums(codes: HostArray, sums: HostArray) -> None:
 
 
 def add_squares(
-    values: HostArray, source: Element, codes: HostArray, target: Element, grid: Grid, rows: range, sums: HostArray
+    values: HostArray, source: Source, codes: HostArray, target: Element, grid: Grid, rows: range, sums: HostArray
 ) -> None:
     """Add up the squared errors and the squared weights of some `rows` of `codes`, whose sources are `values`."""
-    run(("squares_loop", source, target), values, codes, grid.scales, sums[None], *grid.block, rows.start, rows.step)
+    element, cells, places = _placing(codes, source, grid.block)
+    variant = "squares_loop", element, target, cells._replace(width=0)
+    run(variant, values, codes, grid.scales, sums[None], rows.start, rows.step, *places)
 
 
 def add_changes(before: HostArray, first: Element, after: HostArray, second: Element, sums: HostArray) -> None:
@@ -112,20 +150,15 @@ class Cpu:
         variant = "decode_loop", source, target, unrolled_width(block), zeros is not None
         self._finite &= bool(run(variant, codes, scales, scales if zeros is None else zeros, out, *block, first_row))
 
-    def encode(self, values: HostArray, source: Element, grid: Grid, out: HostArray, target: Element) -> None:
+    def encode(self, values: HostArray, source: Source, grid: Grid, out: HostArray, target: Element) -> None:
         _check_fit(values, out, grid)
-        run(
-            ("encode_loop", source, target, unrolled_width(grid.block)),
-            values,
-            grid.scales,
-            out,
-            *grid.block,
-            grid.first_row,
-        )
+        element, cells, places = _placing(values, source, grid.block)
+        run(("encode_loop", element, target, cells), values, grid.scales, out, grid.first_row, *places)
 
-    def peaks(self, values: HostArray, source: Element, block: Block, *, side: int = 0) -> HostArray:
+    def peaks(self, values: HostArray, source: Source, block: Block, *, side: int = 0) -> HostArray:
         peaks = np.empty(block.grid(*values.shape), np.float32)
-        self._finite &= bool(run(("peaks_loop", source, unrolled_width(block), side), values, peaks, *block))
+        element, cells, places = _placing(values, source, block)
+        self._finite &= bool(run(("peaks_loop", element, cells, side), values, peaks, *places))
         return peaks
 
     def search(self, groups: HostArray, source: Element, search: Search, peaks: HostArray, multiplier: float) -> None:
@@ -135,10 +168,11 @@ class Cpu:
         multipliers = np.array([[multiplier]], np.float32)
         run(("search_loop", source, search), groups, peaks.reshape(1, -1), multipliers, columns, work)
 
-    def quantize(self, values: HostArray, source: Element, scheme: Scheme, out: HostArray) -> HostArray:
+    def quantize(self, values: HostArray, source: Source, scheme: Scheme, out: HostArray) -> HostArray:
         scales = np.empty(scheme.block.grid(*values.shape), np.float32)
-        variant = "quantize_loop", source, scheme.element, unrolled_width(scheme.block), *scheme.scale_rounding
-        self._finite &= bool(run(variant, values, scales, out, *scheme.block))
+        element, cells, places = _placing(values, source, scheme.block)
+        variant = "quantize_loop", element, scheme.element, cells, *scheme.scale_rounding
+        self._finite &= bool(run(variant, values, scales, out, *places))
         return scales
 
     def stayed_finite(self) -> bool:

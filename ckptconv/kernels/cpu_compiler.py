@@ -5,11 +5,13 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numba
 import numpy as np
 from llvmlite import binding
+from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
 from ckptconv.errors import Code, refusal
@@ -37,7 +39,10 @@ def jit_loop(variant: tuple[object, ...]) -> Loop:
 
 
 def compile_loop(variant: tuple[object, ...], kinds: str, name: str) -> bytes:
-    """`kinds` has a NumPy type character for each array, which takes three words, and a dot for each integer."""
+    """`kinds` has a NumPy type character for each array, and a dot for each integer.
+
+    An array's word is the address of its fields in NumPy's own object.
+    """
     if numba.config.BOUNDSCHECK or int(numba.config.OPT) < _FULL_OPTIMIZATION:
         raise NotImplementedError("code that is compiled for debugging needs Numba's runtime, and is not worth keeping")
     loop = _loop_of(variant)
@@ -57,7 +62,7 @@ def compile_loop(variant: tuple[object, ...], kinds: str, name: str) -> bytes:
 
 def _object_file(module: Any) -> bytes:
     """The linker may put code and constants any distance apart, which only the large code model reaches across."""
-    triple, cpu = binding.get_process_triple(), (binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
+    triple, *cpu = cpu_target.target_context.codegen().magic_tuple()  # the host, unless NUMBA_CPU_NAME names another
     is_arm = triple.startswith("aarch64")  # there, position-independent code reaches 4 GB in any model
     machine = binding.Target.from_triple(triple).create_target_machine(
         *cpu, opt=3, reloc="static" if is_arm else "pic", codemodel="large"
@@ -69,10 +74,17 @@ def _object_file(module: Any) -> bytes:
 
 
 def _unpack(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    words = (builder.load(builder.gep(args[0], [context.get_constant(numba.intp, at)])) for at in itertools.count())
+    def words_at(pointer: Any) -> Iterator[Any]:
+        return (builder.load(builder.gep(pointer, [context.get_constant(numba.intp, at)])) for at in itertools.count())
+
+    def first_words(address: Any, count: int) -> list[Any]:
+        return list(itertools.islice(words_at(builder.inttoptr(address, args[0].type)), count))
+
+    words = words_at(args[0])
 
     def matrix(kind: Any) -> Any:
-        address, rows, cols = itertools.islice(words, 3)
+        address, _, shape = first_words(next(words), 3)
+        rows, cols = first_words(shape, 2)
         array, itemsize = context.make_array(kind)(context, builder), cols.type(kind.dtype.bitwidth // 8)
         data = builder.inttoptr(address, array.data.type)
         strides = [builder.mul(cols, itemsize), itemsize]

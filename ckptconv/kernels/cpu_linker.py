@@ -16,10 +16,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ckptconv.kernels import cpu_cache
 from ckptconv.kernels.interface import HostArray
 
 _ENTRY = "entry"
+_OBJECT_HEADER = object.__basicsize__
 _BRIEF_ELEMENTS = 1 << 15  # a loop over fewer ends sooner than the GIL can change hands
 # Elsewhere, as on macOS's "arm64", LLVM may abort on the code model, which cannot be caught.
 _LINKED_MACHINES = ("x86_64", "AMD64", "aarch64")
@@ -45,8 +48,8 @@ def run(variant: Variant, data: HostArray, *others: HostArray | int) -> int:
             words.append(argument)
             kinds += "."
         else:
-            assert argument.flags.c_contiguous and argument.ndim == 2
-            words += (argument.ctypes.data, *argument.shape)
+            assert type(argument) is np.ndarray and argument.flags.c_contiguous and argument.ndim == 2
+            words.append(id(argument) + _OBJECT_HEADER)  # NumPy takes longer to give an address than a short loop runs
             kinds += argument.dtype.char
     key = variant, kinds
     loop = _loops.get(key)
@@ -60,12 +63,19 @@ def run(variant: Variant, data: HostArray, *others: HostArray | int) -> int:
 
 
 def _load(variant: Variant, kinds: str) -> _Linked | Callable[..., int]:
-    if platform.machine() in _LINKED_MACHINES:
+    if platform.machine() in _LINKED_MACHINES and _has_known_layout():
         with suppress(Exception):  # a fault of the loop itself is raised again below
             return _link(variant, kinds)
     from ckptconv.kernels.cpu_compiler import jit_loop
 
     return jit_loop(variant)
+
+
+def _has_known_layout() -> bool:
+    """Whether an array's fields start as NumPy's C interface says: its data, its rank, and then its shape."""
+    probe = np.empty((3, 5))
+    data, _, shape = (ctypes.c_size_t * 3).from_address(id(probe) + _OBJECT_HEADER)
+    return data == probe.ctypes.data and tuple((ctypes.c_size_t * 2).from_address(shape)) == probe.shape
 
 
 def _link(variant: Variant, kinds: str) -> _Linked:

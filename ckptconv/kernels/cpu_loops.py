@@ -1,4 +1,7 @@
-"""The CPU's loops. Each factory makes one for given element types and block width; a width of 0 means any."""
+"""The CPU's loops. Each factory makes one for given element types and `Cells`.
+
+Where the source may be `Scaled`, `under` holds its scales, and `under_rows` and `under_first` place them.
+"""
 
 # mypy: disable-error-code="untyped-decorator, no-any-return"
 
@@ -26,41 +29,67 @@ from ckptconv.kernels.cpu_elements import (
     to_float,
 )
 from ckptconv.kernels.cpu_tiles import PRODUCT_TILE, TILE_BYTES, add_product_tile, fused_multiply_add, transpose_tile
-from ckptconv.kernels.interface import HostArray
-from ckptconv.schemes import F32, SMALLEST_SCALE, Element, Packing
+from ckptconv.kernels.interface import Cells, HostArray
+from ckptconv.schemes import F32, SMALLEST_SCALE, WHOLE, Element, Packing
 
 _STRIP_BYTES = 128  # a transpose fills whole cache lines of its output
 _MAGNITUDE = 0x7FFFFFFF
 _FINITE = F32.max_code
 
 
-def _rescale_row(source: Element, target: Element, width: int, zero_point: bool, power_of_two: bool = False) -> Loop:
+def _grid_col(cells_in_block: int) -> Loop:
+    divisor = cells_in_block or WHOLE
+
+    @inlined
+    def grid_col(cell: Any) -> Any:
+        return cell // index(divisor)
+
+    return grid_col
+
+
+def _rescale_row(source: Element, target: Element, cells: Cells, zero_point: bool, power_of_two: bool = False) -> Loop:
     """Multiply a row by its scales if the target is a float type, else divide."""
     invert = target.is_code and power_of_two  # such a reciprocal is exact, and multiplying is faster
     divide = target.is_code and not invert
+    width, is_scaled = cells.width, cells.in_source_block is not None
+    own_col, under_col = _grid_col(cells.in_block), _grid_col(cells.in_source_block or 0)
 
     @inlined
-    def convert(bits: Any, zero: Any, scale: Any) -> Any:
-        value = to_float(i32(bits), source) - zero
-        return from_float(value / scale if divide else value * scale, target)
+    def rescale_cell(
+        data: HostArray, out: HostArray, row: Any, start: Any, count: Any, zero: Any, factor: Any, scale: Any
+    ) -> None:
+        for offset in range(count):
+            value = (to_float(i32(data[row, start + offset]), source) - zero) * factor
+            out[row, start + offset] = from_float(value / scale if divide else value * scale, target)
 
     @inlined
     def rescale_row(
-        data: HostArray, scales: HostArray, zeros: HostArray, out: HostArray, row: int, grid_row: int, cols: int
+        data: HostArray,
+        scales: HostArray,
+        zeros: HostArray,
+        under: HostArray,
+        out: HostArray,
+        row: int,
+        grid_row: int,
+        under_row: int,
+        cols: int,
     ) -> None:
         step, length = index(width or cols), index(data.shape[1])
-        for grid_col in range(index(scales.shape[1])):
-            scale, start = scales[index(grid_row), grid_col], grid_col * step
+        for cell in range((length + step - index(1)) // step):
+            scale, start = scales[index(grid_row), own_col(cell)], cell * step
             scale = f32(1) / scale if invert else scale
-            zero = zeros[index(grid_row), grid_col] if zero_point else f32(0)
-            for offset in range(smaller(step, length - start)):
-                out[index(row), start + offset] = convert(data[index(row), start + offset], zero, scale)
+            zero = zeros[index(grid_row), own_col(cell)] if zero_point else f32(0)
+            factor = under[index(under_row), under_col(cell)] if is_scaled else f32(1)
+            if width and start + step <= length:  # a constant count leaves no loop to set up
+                rescale_cell(data, out, index(row), start, step, zero, factor, scale)
+            else:
+                rescale_cell(data, out, index(row), start, smaller(step, length - start), zero, factor, scale)
 
     return rescale_row
 
 
 def decode_loop(source: Element, target: Element, width: int, zero_point: bool) -> Loop:
-    rescale_row = _rescale_row(source, target, width, zero_point)
+    rescale_row = _rescale_row(source, target, Cells(width), zero_point)
     in_flip, in_mask, in_limit = finite_test(source)
     _, out_mask, out_limit = finite_test(target)
     zero = out_mask * 0
@@ -78,7 +107,7 @@ def decode_loop(source: Element, target: Element, width: int, zero_point: bool) 
                 largest_scale = larger(largest_scale, as_bits(scales[grid_row, grid_col]) & _MAGNITUDE)
         may_overflow = as_float(largest_scale) > safe_scale
         for row in range(height):
-            rescale_row(data, scales, zeros, out, row, (first_row + row) // rows, cols)
+            rescale_row(data, scales, zeros, scales, out, row, (first_row + row) // rows, 0, cols)
             # Loops of their own are cheaper than a test in the one above: their lanes are narrower.
             for col in range(index(length)):
                 worst_in = larger(worst_in, (data[index(row), col] ^ in_flip) & in_mask)
@@ -89,53 +118,95 @@ def decode_loop(source: Element, target: Element, width: int, zero_point: bool) 
     return decode
 
 
-def encode_loop(source: Element, target: Element, width: int) -> Loop:
-    rescale_row = _rescale_row(source, target, width, False)
+def encode_loop(source: Element, target: Element, cells: Cells) -> Loop:
+    rescale_row = _rescale_row(source, target, cells, False)
 
     @inlined
-    def encode(values: HostArray, scales: HostArray, out: HostArray, rows: int, cols: int, first_row: int) -> int:
+    def encode(
+        values: HostArray,
+        scales: HostArray,
+        out: HostArray,
+        first_row: int,
+        rows: int,
+        cols: int,
+        under: HostArray,
+        under_rows: int,
+        under_first: int,
+    ) -> int:
         for row in range(values.shape[0]):
-            rescale_row(values, scales, scales, out, row, (first_row + row) // rows, cols)
+            grid_row, under_row = (first_row + row) // rows, (under_first + row) // under_rows
+            rescale_row(values, scales, scales, under, out, row, grid_row, under_row, cols)
         return 0
 
     return encode
 
 
-def _measure_strip(source: Element, width: int, side: int) -> Loop:
-    """Write the peaks of one row of blocks, and say whether they are finite."""
+def _measure_strip(source: Element, cells: Cells, side: int) -> Loop:
+    """Write the peaks of one row of blocks, and say whether they are finite.
+
+    Floats of one sign order as their bits do, and a scale keeps that order. So only a cell's largest is decoded.
+    """
     _, magnitude_mask, limit = finite_test(source)
     zero, mask = magnitude_mask * 0, magnitude_mask | -abs(side)
     flip = ~magnitude_mask if side < 0 else zero
+    width, is_scaled = cells.width, cells.in_source_block is not None
+    own_col, under_col = _grid_col(cells.in_block), _grid_col(cells.in_source_block or 0)
 
     @inlined
-    def measure_strip(values: HostArray, peaks: HostArray, grid_row: int, rows: int, cols: int) -> Any:
+    def largest(values: HostArray, row: Any, start: Any, count: Any) -> Any:
+        peak = zero
+        for offset in range(count):
+            peak = larger(peak, (values[row, start + offset] ^ flip) & mask)
+        return peak
+
+    @inlined
+    def measure_strip(
+        values: HostArray,
+        peaks: HostArray,
+        grid_row: int,
+        rows: int,
+        cols: int,
+        under: HostArray,
+        under_rows: int,
+        under_first: int,
+    ) -> Any:
         step, length, at, top = index(width or cols), index(values.shape[1]), index(grid_row), grid_row * rows
-        # Floats of one sign order as their bits do, so until the end `peaks` holds the source's bits.
+        largest_code, worst = zero, i32(0)
         for grid_col in range(index(peaks.shape[1])):
             peaks[at, grid_col] = 0
         for row in range(top, top + smaller(rows, values.shape[0] - top)):
-            for grid_col in range(index(peaks.shape[1])):
-                peak, start = zero, grid_col * step
-                for offset in range(smaller(step, length - start)):
-                    peak = larger(peak, (values[index(row), start + offset] ^ flip) & mask)
-                peaks[at, grid_col] = as_float(larger(as_bits(peaks[at, grid_col]), peak))
-        worst = i32(0)
+            under_row = index((under_first + row) // under_rows)
+            for cell in range((length + step - index(1)) // step):
+                start = cell * step
+                if width and start + step <= length:
+                    peak = largest(values, index(row), start, step)
+                else:
+                    peak = largest(values, index(row), start, smaller(step, length - start))
+                bits = i32(peak)  # with no scale, `peaks` holds the source's bits until the end
+                if is_scaled:
+                    largest_code = larger(largest_code, peak)
+                    bits = i32(as_bits(to_float(bits, source) * under[under_row, under_col(cell)]) & _MAGNITUDE)
+                peaks[at, own_col(cell)] = as_float(larger(as_bits(peaks[at, own_col(cell)]), bits))
         for grid_col in range(index(peaks.shape[1])):
             bits = as_bits(peaks[at, grid_col])
-            worst, peaks[at, grid_col] = larger(worst, bits), to_float(bits, source)
-        return worst <= limit
+            worst = larger(worst, bits)
+            if not is_scaled:
+                peaks[at, grid_col] = to_float(bits, source)
+        return largest_code <= limit and worst <= (_FINITE if is_scaled else limit)
 
     return measure_strip
 
 
-def peaks_loop(source: Element, width: int, side: int) -> Loop:
-    measure_strip = _measure_strip(source, width, side)
+def peaks_loop(source: Element, cells: Cells, side: int) -> Loop:
+    measure_strip = _measure_strip(source, cells, side)
 
     @inlined
-    def peaks(values: HostArray, out: HostArray, rows: int, cols: int) -> Any:
+    def peaks(
+        values: HostArray, out: HostArray, rows: int, cols: int, under: HostArray, under_rows: int, under_first: int
+    ) -> Any:
         finite = True
         for grid_row in range(out.shape[0]):
-            finite &= measure_strip(values, out, grid_row, rows, cols)
+            finite &= measure_strip(values, out, grid_row, rows, cols, under, under_rows, under_first)
         return finite
 
     return peaks
@@ -169,28 +240,38 @@ def scales_loop(target: Element, dropped_bits: int, step: float) -> Loop:
     return scales
 
 
-def quantize_loop(source: Element, target: Element, width: int, dropped_bits: int, step: float) -> Loop:
+def quantize_loop(source: Element, target: Element, cells: Cells, dropped_bits: int, step: float) -> Loop:
     """A row of blocks at a time, so that it is encoded while still in the nearest cache."""
-    measure_strip = _measure_strip(source, width, 0)
+    measure_strip = _measure_strip(source, cells, 0)
     choose_row = _choose_row(target, dropped_bits, step)
-    rescale_row = _rescale_row(source, target, width, False, dropped_bits == F32.mantissa_bits)
+    rescale_row = _rescale_row(source, target, cells, False, dropped_bits == F32.mantissa_bits)
 
     @inlined
-    def quantize(values: HostArray, scales: HostArray, out: HostArray, rows: int, cols: int) -> Any:
+    def quantize(
+        values: HostArray,
+        scales: HostArray,
+        out: HostArray,
+        rows: int,
+        cols: int,
+        under: HostArray,
+        under_rows: int,
+        under_first: int,
+    ) -> Any:
         finite = True
         for grid_row in range(scales.shape[0]):
-            finite &= measure_strip(values, scales, grid_row, rows, cols)
+            finite &= measure_strip(values, scales, grid_row, rows, cols, under, under_rows, under_first)
             choose_row(scales, grid_row)
             top = grid_row * rows
             for row in range(top, top + smaller(rows, values.shape[0] - top)):
-                rescale_row(values, scales, scales, out, row, grid_row, cols)
+                rescale_row(values, scales, scales, under, out, row, grid_row, (under_first + row) // under_rows, cols)
         return finite
 
     return quantize
 
 
-def squares_loop(source: Element, target: Element) -> Loop:
+def squares_loop(source: Element, target: Element, cells: Cells) -> Loop:
     """`values` holds the start of every `stride`th row of `codes`, from `first` on."""
+    own_col, under_col = _grid_col(cells.in_block), _grid_col(cells.in_source_block or 0)
 
     @inlined
     def squares(
@@ -198,22 +279,25 @@ def squares_loop(source: Element, target: Element) -> Loop:
         codes: HostArray,
         scales: HostArray,
         sums: HostArray,
-        rows: int,
-        cols: int,
         first: int,
         stride: int,
+        rows: int,
+        cols: int,
+        under: HostArray,
+        under_rows: int,
+        under_first: int,
     ) -> int:
-        of_errors, of_values, step = 0.0, 0.0, index(cols)
+        of_errors, of_values, step, length = 0.0, 0.0, index(cols), index(values.shape[1])
         for sampled in range(values.shape[0]):
-            row, start, length = first + sampled * stride, index(0), index(values.shape[1])
-            while start < length:
-                scale = scales[index(row // rows), start // step]
+            row = first + sampled * stride
+            grid_row, under_row = index(row // rows), index((under_first + row) // under_rows)
+            for cell in range((length + step - index(1)) // step):
+                scale, factor, start = scales[grid_row, own_col(cell)], under[under_row, under_col(cell)], cell * step
                 for offset in range(smaller(step, length - start)):
-                    value = to_float(i32(values[index(sampled), start + offset]), source)
+                    value = to_float(i32(values[index(sampled), start + offset]), source) * factor
                     error = f64(to_float(i32(codes[index(row), start + offset]), target) * scale - value)
                     of_errors = accumulate(of_errors, error * error)
                     of_values = accumulate(of_values, f64(value) * f64(value))
-                start += step
         sums[0, 0] += of_errors
         sums[0, 1] += of_values
         return 0

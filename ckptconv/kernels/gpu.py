@@ -11,7 +11,7 @@ import torch
 
 from ckptconv.kernels import gpu_programs, gpu_tiles
 from ckptconv.kernels.cpu import Cpu
-from ckptconv.kernels.interface import BITS, LARGEST_BAND, Grid, HostArray, Slots
+from ckptconv.kernels.interface import BITS, LARGEST_BAND, Grid, HostArray, Scaled, Slots, Source
 from ckptconv.kernels.search import LEVELS, RUN, SMALLEST_PEAK, Search
 from ckptconv.schemes import E4M3, F32, Block, Element, Packing, Scheme
 
@@ -147,7 +147,16 @@ class Gpu:
             **tiling.constants,
         )
 
-    encode = decode  # the kernel divides when the target is a code
+    def _floats(self, values: torch.Tensor, source: Source) -> tuple[torch.Tensor, Element]:
+        """Here a pass of its own costs little beside the transfers."""
+        if not isinstance(source, Scaled):
+            return values, source
+        out = self.buffer("values", (len(values), values.shape[1]), F32)
+        self.decode(values, source.element, source.grid._replace(scales=self.upload(source.grid.scales)), out, F32)
+        return out, F32
+
+    def encode(self, values: torch.Tensor, source: Source, grid: Grid, out: torch.Tensor, target: Element) -> None:
+        self.decode(*self._floats(values, source), grid, out, target)  # the kernel divides when the target is a code
 
     def _measure(
         self, values: torch.Tensor, source: Element, scheme: Scheme, out: torch.Tensor | None, *, side: int = 0
@@ -169,8 +178,8 @@ class Gpu:
         )
         return grid
 
-    def peaks(self, values: torch.Tensor, source: Element, block: Block, *, side: int = 0) -> torch.Tensor:
-        return self._measure(values, source, Scheme(E4M3, block), None, side=side)
+    def peaks(self, values: torch.Tensor, source: Source, block: Block, *, side: int = 0) -> torch.Tensor:
+        return self._measure(*self._floats(values, source), Scheme(E4M3, block), None, side=side)
 
     def search(
         self, groups: torch.Tensor, source: Element, search: Search, peaks: torch.Tensor, multiplier: float
@@ -193,7 +202,8 @@ class Gpu:
             **_search_rule(search),
         )
 
-    def quantize(self, values: torch.Tensor, source: Element, scheme: Scheme, out: torch.Tensor) -> torch.Tensor:
+    def quantize(self, values: torch.Tensor, source: Source, scheme: Scheme, out: torch.Tensor) -> torch.Tensor:
+        values, source = self._floats(values, source)
         if gpu_tiles.for_measuring(scheme.block, values.shape[1]).whole_blocks:
             return self._measure(values, source, scheme, out)
         scales = self.peaks(values, source, scheme.block)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ckptconv.kernels.search import Search
-from ckptconv.schemes import Block, Element, Packing, Scheme
+from ckptconv.schemes import PER_TENSOR, WHOLE, Block, Element, Packing, Scheme
 
 HostArray = NDArray[Any]
 DeviceArray = Any  # a NumPy array on the CPU, a torch tensor on a GPU
@@ -28,6 +29,34 @@ class Grid(NamedTuple):
     block: Block
     first_row: int = 0
     zero_points: DeviceArray | None = None
+
+
+UNIT_GRID = Grid(np.ones((1, 1), np.float32), PER_TENSOR)
+
+
+class Scaled(NamedTuple):
+    """Says that a band holds codes, which a kernel decodes to float32 as it meets them. `grid` is on the host."""
+
+    element: Element
+    grid: Grid
+
+
+Source = Element | Scaled  # what a band of weights is held as
+
+
+class Cells(NamedTuple):
+    """Runs of a row in which neither the source's scale nor the target's changes. A loop is compiled for each kind."""
+
+    width: int  # 0 for any
+    in_block: int = 1  # how many share a scale of the target; 0 for all
+    in_source_block: int | None = None  # likewise, if the source has scales
+
+
+@functools.cache
+def can_stay_codes(element: Element, own: Block, target: Block) -> bool:
+    """Whether codes order as their bits do, and the narrower blocks fill the wider ones exactly."""
+    narrow, wide = sorted((own.cols, target.cols))
+    return element.is_code and not (element.is_integer or element.fnuz) and (wide == WHOLE or wide % narrow == 0)
 
 
 class Device(Protocol):
@@ -62,10 +91,10 @@ class Device(Protocol):
     def decode(self, codes: DeviceArray, source: Element, grid: Grid, out: DeviceArray, target: Element) -> None:
         """`out = (codes - zero_point) * scale`, in float32, rounded once to the target."""
 
-    def encode(self, values: DeviceArray, source: Element, grid: Grid, out: DeviceArray, target: Element) -> None:
+    def encode(self, values: DeviceArray, source: Source, grid: Grid, out: DeviceArray, target: Element) -> None:
         """`out = values / scale`, in float32, rounded to nearest even and saturated. Only `peaks` finds NaN."""
 
-    def peaks(self, values: DeviceArray, source: Element, block: Block, *, side: int = 0) -> DeviceArray:
+    def peaks(self, values: DeviceArray, source: Source, block: Block, *, side: int = 0) -> DeviceArray:
         """Each block's largest magnitude, as float32. A `side` of 1 or -1 counts only the weights of that sign."""
 
     def search(
@@ -76,7 +105,7 @@ class Device(Protocol):
         `multiplier` is what a second scale multiplies the stored ones by.
         """
 
-    def quantize(self, values: DeviceArray, source: Element, scheme: Scheme, out: DeviceArray) -> DeviceArray:
+    def quantize(self, values: DeviceArray, source: Source, scheme: Scheme, out: DeviceArray) -> DeviceArray:
         """Choose each block's scale from its peak, encode with it, and return the float32 scales."""
 
     def stayed_finite(self) -> bool:
@@ -91,10 +120,13 @@ class Slots:
         self._bits = bits
         self._fewest = fewest  # elements; for an allocator that would hoard each outgrown buffer
         self._buffers: dict[str, Any] = {}
+        self._latest: dict[str, Any] = {}  # each slot's last view, since most bands have the shape of the one before
 
     def __call__(self, slot: str, shape: tuple[int, ...], itemsize: int) -> Any:
-        size = math.prod(shape) * itemsize
-        buffer = self._buffers.get(slot)
-        if buffer is None or len(buffer) < size:
-            buffer = self._buffers[slot] = self._allocate(max(size, self._fewest * itemsize))
-        return buffer[:size].view(self._bits[itemsize]).reshape(shape)
+        view = self._latest.get(slot)
+        if view is None or view.shape != shape or view.itemsize != itemsize:
+            size, buffer = math.prod(shape) * itemsize, self._buffers.get(slot)
+            if buffer is None or len(buffer) < size:
+                buffer = self._buffers[slot] = self._allocate(max(size, self._fewest * itemsize))
+            view = self._latest[slot] = buffer[:size].view(self._bits[itemsize]).reshape(shape)
+        return view

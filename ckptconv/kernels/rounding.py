@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 import zlib
 from typing import NamedTuple
 
@@ -146,13 +147,14 @@ class Spread(NamedTuple):
         return self.first / max(self.weights, 1)
 
     def exceeds(self, limits: _Limits, sure: float = _SURE) -> bool:
-        variance = _WAVE_VARIANCE * self.weights
-        means = zip((self.first, self.second, self.third), limits.means, strict=True)
-        if any(abs(wave) > max(limit * self.weights, sure * math.sqrt(variance)) for wave, limit in means):
-            return True
-        noise = sure * math.sqrt(2 / max(self.runs, 1)) + sure**2 / max(self.runs, 1)  # a chi-squared's upper tail
-        scatters = zip((self.first_squares, self.second_squares, self.third_squares), limits.scatters, strict=True)
-        return any(squares > max(limit, 1 + noise) * variance for squares, limit in scatters)
+        runs, weights, first, second, third, *squares = self
+        variance = _WAVE_VARIANCE * weights
+        by_chance = sure * math.sqrt(variance)
+        noise = sure * math.sqrt(2 / max(runs, 1)) + sure**2 / max(runs, 1)  # a chi-squared's upper tail
+        for wave, square, mean, scatter in zip((first, second, third), squares, *limits, strict=True):
+            if (abs(wave) > by_chance and abs(wave) > mean * weights) or square > max(scatter, 1 + noise) * variance:
+                return True
+        return False
 
 
 class Survival(NamedTuple):
@@ -174,7 +176,7 @@ class Survival(NamedTuple):
 
 
 def added[Sums: tuple[float, ...]](first: Sums, second: Sums) -> Sums:
-    return type(first)(*(ours + theirs for ours, theirs in zip(first, second, strict=True)))  # type: ignore[arg-type]
+    return type(first)(*map(operator.add, first, second))
 
 
 class Survey:

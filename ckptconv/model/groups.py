@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ class Expert(NamedTuple):
         return projection_of(self.leaf).part
 
 
+@functools.lru_cache(maxsize=1 << 17)  # a plan asks about each of its modules many times
 def expert_of(module: str) -> Expert | None:
     """Where a routed expert's module belongs; None for any other module."""
     match = _EXPERT.fullmatch(module) if "experts." in module else None

@@ -168,6 +168,12 @@ class Plan(NamedTuple):
         return sum(job.weight.nbytes for shard in self.shards for job in shard.jobs)
 
     @property
+    def searches(self) -> bool:
+        """Whether some 4-bit scales are searched for, which takes far longer than moving their bytes."""
+        policies = (job.scales for shard in self.shards for job in shard.jobs if isinstance(job, LayerJob))
+        return any(policy and policy.origin is ScalesFrom.SEARCH for policy in policies)
+
+    @property
     def incoming(self) -> Incoming:
         written = (*(shard.name for shard in self.shards), self.index_name, *(each.name for each in self.documents))
         written += (ROUNDING_RECORD,) if self.text else ()

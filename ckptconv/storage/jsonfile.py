@@ -29,7 +29,7 @@ def check_value_count(label: str, raw: bytes | bytearray) -> None:
 def check_depth(value: object) -> None:
     level = [value]
     for _ in range(limits.JSON_DEPTH + 1):
-        groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        groups = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, (dict, list))]
         level = [child for group in groups for child in group]
         if not groups:
             return

@@ -1,5 +1,8 @@
 """Writing quantized checkpoints, from floats and from each other."""
 
+import os
+from unittest import mock
+
 import build
 import oracle
 import pytest
@@ -11,6 +14,7 @@ from oracle import assert_same_bits, assert_same_tensors
 
 import ckptconv
 from ckptconv import convert
+from ckptconv.checkpoint import workers
 
 W = f"{P}.weight"
 
@@ -39,6 +43,52 @@ def test_every_format_matches_the_oracle_across_bands(source, out, small_bands, 
     exact = oracle.dequantize(*tensors.values(), (64, 96), torch.float32) if origin == "fp8" else tensors[W]
     assert_quantized(read(out), exact, name, model_dtype=dtype)
     assert ckptconv.verify(out, against=source).ok
+
+
+def requantizable(block, shape=(300, 416)):
+    """Every finite code, under scales from the denormal to the large."""
+    codes = torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    codes[codes & 0x7F == 0x7F] = 0x80
+    codes[7], codes[8] = 0, codes[8] & 0x83
+    grid = -(-shape[0] // block[0]), -(-shape[1] // block[1])
+    scale = random(*grid, dtype=torch.float32).abs() + 0.01
+    scale[1] *= 2.0**-115
+    return {W: codes.view(oracle.E4M3), f"{W}_scale_inv": scale}, FP8 | {"weight_block_size": list(block)}
+
+
+@pytest.mark.parametrize(
+    ("name", "block"),
+    [
+        *((name, (128, 128)) for name in oracle.BLOCKS if name != "fp8-block"),
+        ("fp8-block", (100, 32)),
+        ("w8a8", (9, 50)),
+    ],
+)
+def test_codes_that_are_never_widened_match_the_oracle(source, out, small_bands, device, name, block):
+    tensors, settings = requantizable(block)
+    convert(write(source, tensors, quantization=settings), out, name, device=device)
+    assert_quantized(read(out), oracle.dequantize(*tensors.values(), block, torch.float32), name)
+
+
+@pytest.mark.parametrize("name", ["w8a8", "fp8-tensor"])
+@pytest.mark.parametrize(
+    ("code", "scale", "words"), [(0xFF, 1.0, "NaN"), (0, float("inf"), "NaN"), (0x7E, 1e37, "overflow")]
+)
+def test_damaged_codes_and_scales_are_found_without_widening(source, out, name, code, scale, words):
+    tensors, settings = requantizable((128, 128))
+    tensors[W].view(torch.uint8)[256:, 384:], tensors[f"{W}_scale_inv"][2, 3] = 0, scale
+    tensors[W].view(torch.uint8)[299, 415] = code
+    refused(write(source, tensors, quantization=settings), out, words, to=name)
+
+
+@pytest.mark.parametrize(("to", "quota", "count"), [("int4", "max", 64), ("w8a8", "max", 8), ("int4", "1150000", 12)])
+def test_a_search_takes_every_core_that_it_may(source, out, tmp_path, monkeypatch, to, quota, count):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(workers, "_CPU_QUOTA", tmp_path / "cpu.max")
+    (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
+    with mock.patch.object(workers, "ThreadPoolExecutor", wraps=workers.ThreadPoolExecutor) as pool:
+        convert(write(source, *build.model(layers=1)), out, to)
+    assert pool.call_args.args[0] == count
 
 
 @given(
