@@ -16,9 +16,11 @@ os.environ.pop("GITHUB_ACTIONS", None)
 # Else huggingface_hub, when its cache is cold, asks the endpoint for a list to report its caller by.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # No test may find this machine's own keys, ask a metadata service for any, or reach a real store.
-for _name in [name for name in os.environ if name.startswith("AWS_")]:
+for _name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
     del os.environ[_name]
 os.environ.update(AWS_CONFIG_FILE=os.devnull, AWS_SHARED_CREDENTIALS_FILE=os.devnull, AWS_EC2_METADATA_DISABLED="true")
+# obstore asks a metadata service when it has no keys, and it signs writes to Google's store even if told not to.
+os.environ.update(AZURE_SKIP_SIGNATURE="true", GOOGLE_BEARER_TOKEN="token-of-these-tests")
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)

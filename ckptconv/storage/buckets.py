@@ -12,15 +12,16 @@ from ckptconv.errors import CkptconvError, Code, refusal
 from ckptconv.storage import retrying
 from ckptconv.storage.bucket_clients import Clients, clients_for, settings_for_workers
 from ckptconv.storage.file_kinds import DCP_FOLDERS, DCP_METADATA
-from ckptconv.storage.files import Buffer, File, Folder, Handle, is_visible, with_companions
+from ckptconv.storage.files import STORE_VARIABLES, Buffer, File, Folder, Handle, is_visible, with_companions
 
 __all__ = ["Prefix", "StoredObject", "open_prefix", "settings_for_workers"]
 
-RANGE_BYTES = 16 << 20
+RANGE_BYTES = 8 << 20
 _PART_BYTES, _MOST_PARTS, _PARTS_AT_ONCE = 8 << 20, 9000, 8
 _FIRST_DENIALS, _LATER_DENIALS = 3, 10  # one may come from a proxy, or from keys that ended a moment ago
-_STATUS = re.compile(r"(?:status code:?|\(Status:?) ?(\d{3})", re.IGNORECASE)
+_STATUS = re.compile(r"(?:status code:?|\(Status:?|\(code:) ?(\d{3})", re.IGNORECASE)
 _CAUSE = re.compile(r"<Code>(\w{1,60})</Code>|(Connection refused|timed out|dns error|certificate|redirect)")
+_UNSENDABLE = "HTTP error: builder error"  # the request never left this machine
 _BAD_SETTINGS = ("InvalidPathError", "NotSupportedError", "UnauthenticatedError", "NoCredentialsError")
 _KEYS = {"s3": "AWS_PROFILE or the AWS_ keys", "gs": "GOOGLE_APPLICATION_CREDENTIALS", "az": "the AZURE_STORAGE_ keys"}
 
@@ -58,7 +59,7 @@ class Prefix(NamedTuple):
 
         def may_pass(error: Exception) -> bool:
             status = _status(error)
-            if not _is_the_stores(error) or type(error).__name__ in _BAD_SETTINGS:
+            if not _is_the_stores(error) or type(error).__name__ in _BAD_SETTINGS or _UNSENDABLE in str(error):
                 return False
             if status is None:  # a cut connection, or else an endpoint that is not there
                 return bool(worked) or next(tries) < _FIRST_DENIALS
@@ -241,13 +242,22 @@ def _changed(label: str) -> CkptconvError:
     return refusal(Code.FILE_CHANGED, label, f"{label} changed while in use", hint)
 
 
+def _summary(error: Exception) -> str:
+    """Without the request's URL, which may hold a password or an Azure signature."""
+    line = re.sub(r"\w+://\S+", "...", str(error).partition("\n")[0])
+    return re.sub(r".*Error performing .*? - ", "", line)[:200] or type(error).__name__
+
+
 def _failure(action: str, label: str, scheme: str, error: Exception) -> CkptconvError:
     """Never a server's own text, which can repeat the request with its keys."""
     status, found = _status(error), _CAUSE.search(str(error))
     if status == 412:
         return _changed(label)
+    if _UNSENDABLE in str(error) and "BadScheme" in str(error):
+        hint = f"use an https:// endpoint, or set {STORE_VARIABLES[f'{scheme}://']}ALLOW_HTTP=true"
+        return refusal(Code.BAD_OPTION, label, f"cannot {action} {label}: the endpoint is not encrypted", hint)
     words = (f"HTTP {status}" if status else "", (found[1] or found[2]) if found else "")
-    cause = ", ".join(filter(None, words)) or (f"{error!s:.200}".splitlines() or [type(error).__name__])[0]
+    cause = ", ".join(filter(None, words)) or _summary(error)
     if status in (401, 403):
         hint = f"check {_KEYS[scheme]}, and that they may {action} there"
     elif status == 404:

@@ -18,6 +18,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from botocore.session import Session
 
 KEY, SECRET, BUCKET = "test-key", "secret-of-this-test", "models"
+OPEN_BUCKET = "open"  # SeaweedFS lets anyone use it
 WEED = shutil.which("weed", path=f"{Path(__file__).parents[2] / '.seaweedfs' / 'bin'}{os.pathsep}{os.environ['PATH']}")
 _PORTS = [f"{role}.port{kind}" for role in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
 
@@ -68,7 +69,8 @@ def _free_ports(count):
 @contextmanager
 def _seaweedfs(folder):
     identity = {"name": "test", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
-    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    anyone = {"name": "anonymous", "actions": [f"{action}:{OPEN_BUCKET}" for action in ("Read", "Write", "List")]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity, anyone]}))
     ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
     options = ports | {"dir": folder, "ip": "127.0.0.1", "ip.bind": "127.0.0.1", "s3.ip.bind": "127.0.0.1"}
     options |= {"s3.config": folder / "s3.json", "s3.port.iceberg": 0, "master.telemetry": "false"}
@@ -125,6 +127,8 @@ class _Forwarding(BaseHTTPRequestHandler):
             status, data = mishap, f"<Error><Code>Mishap</Code><Echo>{SECRET}</Echo></Error>".encode()
             headers = [("Content-Length", len(data))]
         else:
+            if self.headers.get("Authorization", "").startswith("Bearer"):  # Google's kind, which S3 does not know
+                del self.headers["Authorization"]
             connection = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
             connection.request(self.command, self.path, body, dict(self.headers))  # with the Host that was signed
             answer = connection.getresponse()
