@@ -143,6 +143,10 @@ class CkptconvError(Exception):
         super().__init__(*faults)
         self.faults = faults
 
+    def with_hint(self, hint: str) -> CkptconvError:
+        """The same faults, from a caller that knows a better way out."""
+        return CkptconvError(*(fault._replace(hint=hint) for fault in self.faults))
+
     def __str__(self) -> str:
         lines = [f"{fault.message}\nhint: {fault.hint}" for fault in self.faults[:SHOWN_FAULTS]]
         if len(self.faults) > SHOWN_FAULTS:
@@ -171,8 +175,8 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> CkptconvError:
     """A mistyped choice, with the nearest right one."""
     choices = list(known)
     nearest = difflib.get_close_matches(name.lower(), choices, n=1)
-    guess = f"did you mean {nearest[0]}? " if nearest else ""
-    return refusal(Code.BAD_OPTION, name, f"unknown {kind} {name!r}", f"{guess}Choose from: {', '.join(choices)}")
+    opening = f"did you mean {nearest[0]}? Choose" if nearest else "choose"
+    return refusal(Code.BAD_OPTION, name, f"unknown {kind} {name!r}", f"{opening} from: {', '.join(choices)}")
 
 
 def show_shape(shape: Iterable[object]) -> str:

@@ -103,7 +103,7 @@ def measure(
     try:
         write_whole(path, safetensors.torch.save(recorder.tensors, metadata_for(CALIBRATION, content)))
     except OSError as error:
-        raise io_failure("write", path, error) from error
+        raise io_failure("write", path, error).with_hint("name a file that you can write") from error
     return len(recorder.inputs), recorder.smoothed
 
 
@@ -120,7 +120,7 @@ def _destination(output: Location, checkpoint: Checkpoint) -> Path:
         message = f"{output} exists, and is not a calibration file"
         raise refusal(Code.OUTPUT_EXISTS, output, message, "name a new file") from None
     except OSError as error:
-        raise io_failure("write", output, error) from error
+        raise io_failure("write", output, error).with_hint("name a file that you can write") from error
     return path
 
 

@@ -57,7 +57,7 @@ def read_text(path: Location, characters: int) -> str:
     except UnicodeDecodeError as error:
         raise _bad_text(label, f"is not UTF-8: {error.reason}") from None
     except OSError as error:
-        raise io_failure("read", label, error) from error
+        raise io_failure("read", label, error).with_hint("give --text the path of a text file") from error
     lines = [raw] if raw.startswith("[") else raw.split("\n")[: -1 if len(raw) == limits.TEXT_CHARACTERS else None]
     records, size = [], 0
     for number, line in enumerate(lines, 1):

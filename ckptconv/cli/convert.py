@@ -7,7 +7,7 @@ from typer import Option
 
 from ckptconv.cli import options
 from ckptconv.cli.boundary import progress_bars, reporting
-from ckptconv.cli.text import count, print_json, say, table
+from ckptconv.cli.text import count, layer_table, print_json, say, table
 from ckptconv.units import show_size
 
 if TYPE_CHECKING:
@@ -46,12 +46,12 @@ def convert(
     to: Annotated[
         str | None,
         Option(
-            metavar="FORMAT", help="The target; `ckptconv formats` lists them.", autocompletion=options.format_names
+            metavar="FORMAT", help="The format; `ckptconv formats` lists them.", autocompletion=options.format_names
         ),
     ] = None,
-    like: Annotated[str | None, Option(metavar="REF", help="Quantize as this checkpoint was quantized.")] = None,
+    like: Annotated[str | None, Option(metavar="REF", help="Quantize in the same way as the checkpoint REF.")] = None,
     adapter: options.Adapter = None,
-    recipe: Annotated[str | None, Option(metavar="FILE", help="Take the target and rules from a TOML file.")] = None,
+    recipe: Annotated[str | None, Option(metavar="FILE", help="Take the format and rules from a TOML file.")] = None,
     size: Annotated[
         str | None, Option("--size", metavar="SIZE", help="Mix 4 and 8 bits for the best model of at most this size.")
     ] = None,
@@ -63,12 +63,18 @@ def convert(
     ] = None,
     dialect: Annotated[
         str | None,
-        Option(metavar="NAME", help="compressed-tensors; or fp8 for block FP8, or modelopt for NVFP4."),
+        Option(
+            metavar="NAME",
+            help="How the format is stored: compressed-tensors, fp8 (for block FP8) or modelopt (for NVFP4).",
+        ),
     ] = None,
     block: Annotated[
-        str | None, Option(metavar="RxC", help="The block of fp8-block (128x128), or the group of int4, as 1x32.")
+        str | None,
+        Option(metavar="RxC", help="The weights that share a scale, such as 128x128 for fp8-block or 1x32 for int4."),
     ] = None,
-    experts: Annotated[str | None, Option(metavar="split|stacked", help="The layout of routed experts.")] = None,
+    experts: Annotated[
+        str | None, Option(metavar="split|stacked", help="Store each routed expert apart, or all in one tensor.")
+    ] = None,
     engine: options.Engine = None,
     gpu: options.Gpu = None,
     tp: options.Tp = None,
@@ -88,12 +94,18 @@ def convert(
     ] = None,
     max_tokens: options.MaxTokens = 32768,
     rotate: Annotated[
-        bool, Option("--rotate", help="With --text: fold a rotation into the weights first, for ascend-w4a8.")
+        bool, Option("--rotate", help="Rotate the weights first, which helps ascend-w4a8. It needs --text.")
     ] = False,
-    calibration: Annotated[str | None, Option(metavar="FILE", help="From `ckptconv calibrate`.")] = None,
+    calibration: Annotated[
+        str | None, Option(metavar="FILE", help="Use the measurements that `ckptconv calibrate` wrote.")
+    ] = None,
     no_smooth: Annotated[bool, Option("--no-smooth", help="Leave out the calibration's smoothing.")] = False,
     max_static_error: Annotated[
-        float, Option(metavar="X", help="Leave dynamic each group whose static error is higher; `inf` for none.")
+        float,
+        Option(
+            metavar="X",
+            help="Keep dynamic input scales where static ones would give a larger error than X; `inf` never does.",
+        ),
     ] = 0.05,
     device: options.Device = "auto",
     threads: options.Threads = None,
@@ -107,7 +119,8 @@ def convert(
 ) -> None:
     """Convert a checkpoint to any format, layer by layer.
 
-    A GLOB matches a whole layer name without `.weight`. If a run is interrupted, the same command carries on.
+    Say what to write with --to, --size, --like or --recipe. Every other option has a default. If a run is
+    interrupted, the same command carries on. A GLOB matches a whole layer name, without `.weight`.
 
     \b
     Examples:
@@ -146,7 +159,7 @@ def _show(result: "Conversion") -> None:
             result.layers, lambda layer: layer.name, lambda layer: (layer.source_format, layer.format, layer.reason)
         )
         rows = ((name, len(found), found[0].source_format, found[0].format, found[0].reason) for name, found in groups)
-        table(("layer", "count", "from", "to", "why"), rows, right=("count",))
+        layer_table(("layer", "count", "from", "to", "why"), rows, right=("count",))
         say()
         room = "" if result.bytes_free is None else f"; {show_size(result.bytes_free)} is free"
         say(f"{result.output}: {size}{room}.", "Would write")

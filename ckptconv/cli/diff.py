@@ -24,7 +24,7 @@ def diff(
     threads: options.Threads = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Show what differs between two checkpoints; exit 1 if anything does.
+    """Compare two checkpoints; exit 1 if they differ.
 
     \b
     Example:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
 
-from ckptconv.cli.text import count, say, table
+from ckptconv.cli.text import count, layer_table, say
 from ckptconv.engines.rank import Rank
 from ckptconv.engines.room import resident_bytes
 from ckptconv.errors import show_shape
@@ -72,8 +71,14 @@ def show(result: Inspection, *, scales: bool, one_by_one: bool) -> None:
         _show_rank(result.rank)
     elif result.layers:
         _show_layers(result.layers, one_by_one=one_by_one)
-    for fault in result.faults[:_SHOWN_FAULTS]:
+    if scales and not result.faults and not any(info.scales for info in result.layers):
+        why = "none of these layers is quantized" if result.layers else "no weights were given"
+        say(f"There are no scales to show, because {why}.", "note:", "bold yellow")
+    faults = result.faults[:_SHOWN_FAULTS]
+    for at, fault in enumerate(faults):
         say(fault["message"], "fault:", "bold red")
+        if at + 1 == len(faults) or faults[at + 1]["hint"] != fault["hint"]:
+            say(fault["hint"], "hint:", "bold cyan")
     if len(result.faults) > _SHOWN_FAULTS:
         say(f"... and {len(result.faults) - _SHOWN_FAULTS:,} more; `ckptconv verify` lists them")
 
@@ -85,31 +90,14 @@ def _show_rank(rank: Rank) -> None:
     for name, (first, *_) in fold(rank.tensors, lambda tensor: tensor.name, lambda t: (t.format, *t.shape)):
         scale = show_shape(first.scale_shape) if first.scale_shape else ""
         rows.append((name, first.format, show_shape(first.shape), scale))
-    _named_table(("fused layer", "format", "shape", "scale"), rows)
+    layer_table(("fused layer", "format", "shape", "scale"), rows)
 
 
 def _show_layers(layers: list[LayerInfo], *, one_by_one: bool) -> None:
     groups = [[info] for info in sorted(layers, key=lambda info: natural(info.name))] if one_by_one else [layers]
     rows = [(name, *cells) for group in groups for name, _, *cells in layer_rows(group)]
     say()
-    _named_table(("layer", "format", "shape", "scale", "size"), rows)
-
-
-def _named_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """On a terminal, a parent that several rows share gets a line of its own, so that names fit 80 columns."""
-    if not sys.stdout.isatty():
-        table(headings, rows, right=("size",))
-        return
-    shown: list[Sequence[object]] = []
-    current = None
-    for name, *cells in rows:
-        parent, dot, leaf = str(name).rpartition(".")
-        is_nested = parent.count(".") > 1
-        if is_nested and parent != current:
-            shown.append([parent])
-        current = parent
-        shown.append([f"  {dot}{leaf}" if is_nested else name, *cells])
-    table(headings, shown, right=("size",))
+    layer_table(("layer", "format", "shape", "scale", "size"), rows, right=("size",))
 
 
 def _show_scales(layers: list[LayerInfo], *, one_by_one: bool) -> None:

@@ -8,6 +8,7 @@ import typer
 from ckptconv import __version__
 from ckptconv.cli import calibrate, convert, diff, inspect, plan, verify
 from ckptconv.cli.boundary import guarded
+from ckptconv.cli.help import Command
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -27,7 +28,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "formats": convert.formats,
 }
 for _name, _command in COMMANDS.items():
-    app.command(_name)(guarded(_command))
+    app.command(_name, cls=Command)(guarded(_command))
 
 
 def _show_version(asked: bool) -> None:
@@ -44,8 +45,8 @@ def _root(
 ) -> None:
     """Convert, inspect and verify LLM safetensors checkpoints.
 
-    Exit 0: done. Exit 1: the answer is no: a fault, a difference, or nothing fits.
-    Exit 2: could not run.
+    The exit code is 0 for success, and 2 if the command could not run. It is 1 if the answer is no: a check found a
+    fault, two checkpoints differ, or nothing fits.
 
     \b
     Examples:

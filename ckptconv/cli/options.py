@@ -39,11 +39,14 @@ MaxShardSize = Annotated[str, Option(metavar="SIZE", help="The largest shard to 
 DryRun = Annotated[bool, Option("--dry-run", help="Show the plan and the disk space that it needs; write nothing.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the checkpoint in DST, and leave its other files.")]
 Partial = Annotated[bool, Option("--partial", help="Convert SRC even if shards, layers or files of it are missing.")]
-WorkDir = Annotated[str | None, Option(metavar="DIR", help="Where shards wait to be uploaded.  [default: in ~/.cache]")]
+WorkDir = Annotated[str | None, Option(metavar="DIR", help="Where shards wait for upload.  [default: in ~/.cache]")]
 Ray = Annotated[str | None, Option(metavar="ADDRESS", help="Run on a Ray cluster; `local` starts one here.")]
 ExpertGrid = Annotated[
     str | None,
-    Option(metavar="per-half|continuous", help="Whether a stacked gate_up grid restarts at the up half."),
+    Option(
+        metavar="per-half|continuous",
+        help="Whether stacked experts' scale blocks restart at the up half of gate_up. Rarely needed.",
+    ),
 ]
 Engine = Annotated[
     str | None,
@@ -53,8 +56,8 @@ Gpu = Annotated[
     str | None,
     Option(metavar="NAME", help="A card (h100, mi355x, 910b) or an architecture (sm_90).", autocompletion=card_names),
 ]
-Tp = Annotated[int | None, Option(metavar="N", help="Tensor-parallel ranks.")]
-Ep = Annotated[int | None, Option(metavar="N", help="Groups that the ranks form for routed experts.")]
+Tp = Annotated[int | None, Option(metavar="N", help="The number of cards (tensor-parallel ranks).")]
+Ep = Annotated[int | None, Option(metavar="N", help="The number of expert-parallel groups among those ranks.")]
 Memory = Annotated[str | None, Option(metavar="SIZE", help="The memory of one card, if it is not the usual.")]
 KvDtype = Annotated[str, Option(metavar="bf16|fp8", help="The KV cache's type.")]
 Text = Annotated[str, Option(metavar="FILE", help="Sample text: plain, or JSON Lines with `text` or `messages`.")]

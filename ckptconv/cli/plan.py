@@ -66,8 +66,9 @@ def _show(result: "Advice") -> None:
     say(f"{result.engine} on {result.cards} x {result.gpu}: {each}; context {result.context:,}.")
     if loading := [option for option in result.options if option.loads]:
         say()
-        headings = ("format", "runs", "split", "on each rank", "KV tokens", "loss", "KL", "fits")
-        table(headings, map(_row, loading), right=("on each rank", "KV tokens", "KL"))
+        headings = ("format", "runs", "split", "weights", "KV tokens", "loss", "KL", "fits")
+        table(headings, map(_row, loading), right=("weights", "KV tokens", "KL"))
+        say("Weights and KV tokens are those of one card.")
         say(f"KL is that of {REFERENCE_MODEL}, for comparing formats. Large models usually lose less.")
     _show_refused([option for option in result.options if not option.loads])
     say()

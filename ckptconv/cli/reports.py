@@ -21,4 +21,4 @@ def write_report(name: str, text: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
     except OSError as error:
-        raise io_failure("write", name, error) from error
+        raise io_failure("write", name, error).with_hint("name a file that you can write") from error

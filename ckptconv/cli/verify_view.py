@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import secrets
 import sys
 from collections import Counter
@@ -25,8 +26,8 @@ UNFINISHED = """<testsuites><testsuite name="ckptconv verify" tests="1" failures
 
 
 def _kind(finding: Finding) -> tuple[str, str]:
-    """Findings about numbered layers fold together. Those about one file, such as config.json, each say their own."""
-    return finding.code, "" if INDEX.search(finding.tensor or "") else finding.message
+    """Findings about numbered layers fold together if one hint serves them. Those about a file each say their own."""
+    return finding.code, re.sub(r"\d+", "", finding.hint) if INDEX.search(finding.tensor or "") else finding.message
 
 
 class _Folded(NamedTuple):

@@ -25,7 +25,7 @@ def check_splits(deployment: Deployment, engine: Engine, parallel: Parallel) -> 
     faults = list(_faults(deployment, engine, parallel))
     if not faults:
         return []
-    hint = _nearest_layout(deployment, engine, parallel) or "no number of ranks fits it"
+    hint = _nearest_layout(deployment, engine, parallel) or "use another format, since fewer ranks would not help"
     return [fault._replace(hint=hint) for fault in faults]
 
 

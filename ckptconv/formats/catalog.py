@@ -145,7 +145,10 @@ def format_name(typed: str) -> str:
             name
         ):
             hint = f"did you mean {usual}? `ckptconv formats` lists all"
-            raise refusal(Code.BAD_OPTION, typed, f"{typed!r} is not one format", hint)
+            raise refusal(Code.BAD_OPTION, typed, f"{typed!r} could mean several formats", hint)
+        if name in ("awq", "gptq", "bnb", "bitsandbytes", "nf4", "gguf"):
+            hint = "for 4-bit weights that servers load, use int4; `ckptconv formats` lists all"
+            raise refusal(Code.BAD_OPTION, typed, f"ckptconv does not write the format {typed!r}", hint)
         raise unknown_name("format", typed, [*FLOAT_FORMATS, *FORMATS])
     return name
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Hashable, Iterable
 
 from ckptconv.model.roles import INDEX
 
 _MOST_RUNS, _MOST_LABELS = 3, 7
+_LAST_DOT = re.compile(r"(.*)\.(?![\d,.-]*\})(.*)", re.DOTALL)  # not one of those in `{0,2,..,8}`
 
 
 def natural(name: str) -> list[str]:
@@ -17,7 +19,10 @@ def natural(name: str) -> list[str]:
 def fold[Item](
     items: Iterable[Item], name: Callable[[Item], str], kind: Callable[[Item], Hashable]
 ) -> list[tuple[str, list[Item]]]:
-    """Items of one kind whose names differ only in numbers, under a name like `layers.{3-60}.experts.{0-255}.w1`."""
+    """Items of one kind whose names differ only in numbers, under a name like `layers.{3-60}.experts.{0-255}.w1`.
+
+    Names with one parent, such as `layers.{0-2}.mlp`, come together.
+    """
     groups: dict[Hashable, tuple[list[Item], list[list[str]]]] = {}
     for item in items:
         pieces = INDEX.split(name(item))
@@ -28,8 +33,21 @@ def fold[Item](
     for members, numbers in groups.values():
         columns = enumerate(zip(*numbers, strict=True))
         label = "".join(_runs(column) if at % 2 else column[0] for at, column in columns)
-        folded.append((natural("0".join(numbers[0][::2])), natural(min(map("".join, numbers[:50]))), label, members))
-    return [(label, members) for *_, label, members in sorted(folded, key=lambda group: group[:2])]
+        parent, leaf = parent_and_leaf(label)
+        parent_pattern = parent_and_leaf("0".join(numbers[0][::2]))[0]
+        folded.append(((natural(parent_pattern), _by_numbers(parent), _by_numbers(leaf)), label, members))
+    return [(label, members) for _, label, members in sorted(folded, key=lambda group: group[0])]
+
+
+def parent_and_leaf(label: str) -> tuple[str, str]:
+    """A name, folded or not, cut before its last part."""
+    found = _LAST_DOT.fullmatch(label)
+    return (found[1], found[2]) if found else ("", label)
+
+
+def _by_numbers(label: str) -> str:
+    """A sort key that puts `{2-9}` between 1 and 10."""
+    return re.sub(r"\{?(\d+)", lambda number: number[1].zfill(12), label)
 
 
 def folded_list(names: Iterable[str]) -> str:

@@ -164,7 +164,7 @@ def read_recipe(path: Location) -> Recipe:
         with local_path(path).open("rb") as file:
             raw = file.read(limits.RECIPE_BYTES + 1)
     except OSError as error:
-        raise io_failure("read", label, error) from error
+        raise io_failure("read", label, error).with_hint("give --recipe the path of a TOML file") from error
     check_size(label, len(raw), limits.RECIPE_BYTES)
     return parse_recipe(raw, label)
 
@@ -202,7 +202,7 @@ def check_can_save(recipe: Recipe, path: Location) -> None:
                     raise refusal(Code.OUTPUT_EXISTS, label, message, "name a new file")
         file.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise io_failure("write", label, error) from error
+        raise io_failure("write", label, error).with_hint("name a file that you can write") from error
     if any(first.format is None and second.format for first, second in itertools.pairwise(recipe.rules)):
         message = "a --rule follows the recipe's `keep`, and in a recipe file `keep` always wins"
         raise refusal(Code.BAD_OPTION, "--save-recipe", message, "move the rule into the recipe, and narrow its `keep`")
@@ -226,4 +226,4 @@ def save_recipe(recipe: Recipe, path: Location) -> None:
         content = tomli_w.dumps(table | {key: value for key, value in more.items() if value})
         write_whole(local_path(path), _SAVED_MARK + content.encode())
     except OSError as error:
-        raise io_failure("write", path, error) from error
+        raise io_failure("write", path, error).with_hint("name a file that you can write") from error

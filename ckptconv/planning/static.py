@@ -57,7 +57,7 @@ def load_calibration(path: Location, source: Checkpoint) -> Calibration:
     try:
         file = LocalFile.at(local_path(path))
     except OSError as error:
-        raise io_failure("read", path, error) from error
+        raise io_failure("read", path, error).with_hint("give the file that `ckptconv calibrate` wrote") from error
     calibration = read_calibration(file)
     if calibration.fingerprint != fingerprint(source):
         message = f"{file.label} was made from other weights than {source.folder.location}"

@@ -155,7 +155,7 @@ def _check_engine(deployment: Deployment, engine: Engine, serving: Serving, kv_d
         own = formats.most_common(1)[0][0] if formats else FLOAT_NAMES[checkpoint.dtype]
         wanted = Recipe(own if own in FORMATS or not formats else None)
         command = working_command(checkpoint, wanted.for_serving(serving), code)
-        return f"run `{command}`" if command else f"convert its source with `{' '.join(serving.options)}`"
+        return f"run `{command}`" if command else "`ckptconv plan` lists the formats and splits that load"
 
     if checkpoint.config.exists and (checkpoint.dialect.settings or not checkpoint.is_quantized):
         for code, subject, message, hint, _ in check_formats(deployment, engine):

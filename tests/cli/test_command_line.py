@@ -61,7 +61,18 @@ def test_a_terminal_gets_a_progress_bar_and_80_columns(source, out):
     ):
         shown = on_a_terminal(*arguments, NO_COLOR="1")
         assert not re.search(r"\x1b\[[\d;]*3\dm", shown)
-        assert max(map(len, re.sub(r"\x1b\[[\d;?]*\w", "", shown).splitlines())) <= 80
+        lines = re.sub(r"\x1b\[[\d;?]*\w", "", shown).splitlines()
+        assert all(len(line) <= 80 or line.lstrip().startswith("`ckptconv ") for line in lines)  # kept whole
+
+
+def test_a_dry_run_of_mixed_formats_fits_a_terminal(source, out):
+    write(source, *build.model(experts=2))
+    rule = "model.layers.0.mlp.experts.*=w8a8"
+    shown = on_a_terminal("convert", source, out, "--to", "int4", "--rule", rule, "--dry-run")
+    lines = re.sub(r"\x1b\[[\d;]*m", "", shown).splitlines()
+    table = lines[: lines.index("")]
+    parents = [line for line in table if line.startswith("model.layers.")]
+    assert max(map(len, table)) <= 80 and len(parents) == len(set(parents)) == 4
 
 
 @pytest.mark.parametrize(
@@ -85,7 +96,7 @@ def loaded_by(*arguments):
 
 
 def test_only_what_a_command_needs_is_imported(source, out):
-    assert not loaded_by("--help") & {"numpy", "rich"}
+    assert not (loaded_by("--help") | loaded_by("convert", "--help")) & {"numpy", "rich"}
     assert not loaded_by("inspect", write(source, base())) & {"numba", "torch"}
     assert not loaded_by("convert", source, out, "--to", "w8a8") & {"torch", "triton", "huggingface_hub"}
 
