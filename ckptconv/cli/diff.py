@@ -58,7 +58,12 @@ def _show(result: "Diff") -> None:
         groups = fold(result.changed, lambda it: it.name, lambda it: (it.formats, it.shapes, it.change is None))
         groups.sort(key=lambda group: places[group[1][0].name])
         headings = "tensor", "count", "change", "median", "most in", "format"
-        table(headings, (_row(label, members) for label, members in groups), right=headings[1:4])
+        rows = [_row(label, members) for label, members in groups]
+        if len({row[-1] for row in rows}) == 1:  # said once, it leaves room for the names
+            table(headings[:-1], (row[:-1] for row in rows), right=headings[1:4])
+            say(f"{rows[0][-1]}, for all of these.", "Format:")
+        else:
+            table(headings, rows, right=headings[1:4])
         say()
     for label, names in (("added:", result.added), ("lost:", result.lost)):
         for folded, _ in fold(names, str, lambda _: None):

@@ -34,7 +34,7 @@ Checked = Annotated[
 Adapter = Annotated[str | None, Option(metavar="DIR", help="A LoRA adapter to merge into the source first.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object and nothing else.")]
 Device = Annotated[str, Option(metavar="auto|cpu|cuda[:N]", help="Where the math runs.")]
-Threads = Annotated[int | None, Option(metavar="N", help="Worker threads.  [default: 2 to 8, by the cores]")]
+Threads = Annotated[int | None, Option(metavar="N", help="Worker threads.  [default: by the cores and the work]")]
 MaxShardSize = Annotated[str, Option(metavar="SIZE", help="The largest shard to write.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Show the plan and the disk space that it needs; write nothing.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the checkpoint in DST, and leave its other files.")]

@@ -99,6 +99,11 @@ def test_inspect_gives_a_way_out_and_says_why_there_are_no_scales(source):
     assert "none of these layers is quantized" in cli("inspect", write(source, *build.model()), "--scales").stdout
 
 
+def test_diff_gives_a_shared_format_once(source, out):
+    cli("convert", write(source, *build.model()), out, "--to", "w8a8")
+    assert cli("diff", source, out, code=1).stdout.count("bf16 to w8a8") == 1
+
+
 def test_every_option_of_convert_is_under_a_heading():
     shown = cli("convert", "--help").stdout
     assert "What to write:\n  --to " in shown and "\nOptions:" not in shown
