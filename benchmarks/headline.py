@@ -11,6 +11,7 @@ from benchmarks.peers import MSE, peer_command
 from benchmarks.timing import ckptconv, floor, heading, python, row, shard_sizes, timed
 
 SECTIONS = ("four-bit", "conversions", "start-up")
+FLOORS = ("floor.py", "plain_floor.py")
 BESIDE_THE_PEER = (("fp8", "int4"), ("bf16", "int4"), ("bf16", "nvfp4a16"))
 FROM_PYTHON = "import sys, ckptconv; ckptconv.convert(*sys.argv[1:], 'bf16')"
 
@@ -27,7 +28,7 @@ class Bench:
         return min(timed(command, output=self.output, **settings) for _ in range(repeats or self.repeats))
 
     def compare(self, name, source, *options, pair=None, cold=False, threads=None, weights=None):
-        """One row: the best of alternating runs of ours and the floor, and one run of any peer for `pair`."""
+        """One row: the best of alternating runs of ours and both floors, and one run of any peer for `pair`."""
         ours, floors, settings = [], [], {"output": self.output, "sources": [source], "cold": cold}
         command = ckptconv("convert", source, self.output, *options, *(("--threads", threads) if threads else ()))
         timed(command, **settings)  # compiles its kernels
@@ -35,7 +36,7 @@ class Bench:
         settings["needs"] = sum(sizes)
         for _ in range(self.repeats):
             ours.append(timed(command, **settings))
-            floors.append(timed(floor([source], self.output, sizes, threads), **settings))
+            floors += [timed(floor([source], self.output, sizes, threads, script), **settings) for script in FLOORS]
         best, least = min(ours), min(floors).seconds - self.floor_start_up
         cells = [""] * 3
         if theirs := pair and peer_command(source, self.output, *pair, self.peers, **weights or {}):

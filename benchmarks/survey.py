@@ -6,8 +6,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks import checkpoints, handed_over
+from benchmarks import checkpoints, cores, handed_over
 from benchmarks.headline import Bench, arguments, conversion_heading, reading_heading
+from benchmarks.interfaces import interfaces
 from benchmarks.timing import ckptconv, heading, python, row, shard_sizes, timed, touch_free_memory
 from ckptconv.formats.catalog import FORMATS
 
@@ -196,11 +197,13 @@ def fitting_memory(bench):
 
 def main():
     options = arguments(__doc__).parse_args()
-    with_sources = {"formats": formats, "cold": cold, "reading": reading}
+    with_sources = {"formats": formats, "cold": cold, "reading": reading, "gil": cores.gil}
     with_sources |= {
         name: getattr(handed_over, name) for name in ("adapters", "stream", "other_sources", "differences")
     }
     others = {
+        "kernels": cores.kernels,
+        "interfaces": interfaces,
         "shapes": shapes,
         "growth": growth,
         "cluster": cluster,

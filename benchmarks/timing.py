@@ -83,8 +83,8 @@ def shard_sizes(folder):
     return [path.stat().st_size for path in sorted(Path(folder).glob("*.safetensors"))]
 
 
-def floor(sources, output=None, sizes=(), threads=None):
-    script, folders = ROOT / "benchmarks" / "floor.py", ",".join(map(str, sources))
+def floor(sources, output=None, sizes=(), threads=None, script="floor.py"):
+    script, folders = ROOT / "benchmarks" / script, ",".join(map(str, sources))
     return [sys.executable, script, thread_count(threads), folders, *([output, *sizes] if sizes else [])]
 
 
