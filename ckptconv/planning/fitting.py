@@ -69,7 +69,8 @@ class Judged(NamedTuple):
 
 
 def _outcome(engine: Engine, verdicts: list[Verdict]) -> EngineOutcome:
-    if fatal := next((verdict for verdict in verdicts if verdict.is_fatal), None):
+    # An engine that raises on one layer never gets to misread another.
+    if fatal := min((it for it in verdicts if it.is_fatal), key=lambda it: it.is_silent, default=None):
         mending = None if fatal.harm is Harm.LACKS_FORMAT else f"for it, convert with --engine {engine.name}"
         hint = (mending and (fatal.hint or mending)) if fatal.code is Code.ENGINE_FORMAT else None
         return EngineOutcome(engine.name, str(engine), False, (fatal.message + (f"; {hint}" if hint else ""),))

@@ -25,6 +25,14 @@ def test_the_dialect_is_one_that_the_engines_read_right(tiny, out, architecture,
     assert method(out) == expected
 
 
+def test_an_engine_that_would_raise_is_not_said_to_misread(source, out):
+    tensors, config = build.model(layers=1, hidden=576)
+    tensors |= {name: it[:192] for name, it in tensors.items() if "k_proj" in name or "v_proj" in name}
+    build.write(source, tensors, config | {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64})
+    sglang = next(it for it in convert(source, out, "fp8-block").engines if it.engine == "sglang")
+    assert sglang.loads is False and "does not load" in sglang.remarks[0]
+
+
 def test_a_card_alone_does_not_give_up_an_engine(tiny, out):
     result = convert(tiny("LlamaForCausalLM"), out, "fp8-block", gpu="h100", tp=2)
     assert method(out) == "compressed-tensors"
