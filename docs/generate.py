@@ -22,7 +22,10 @@ def help_of(command):
 
 def pages():
     rows = "".join(f"| `{code}` | {severity} | {meaning} |\n" for code, (severity, meaning) in MEANINGS.items())
-    introduction = "What [`verify`](verifying.md) reports. Codes are stable."
+    introduction = (
+        "Each thing that [`verify`](verifying.md) reports has one of these codes. A code keeps its name in later\n"
+        "releases, so a script can look for it."
+    )
     return {
         "cli.md": INTRODUCTION + "".join(f"\n## {name}\n\n```text\n{help_of(name)}```\n" for name in COMMANDS),
         "findings.md": f"# Finding codes\n\n{introduction}\n\n| code | severity | meaning |\n|---|---|---|\n{rows}",
