@@ -23,7 +23,7 @@ from ckptconv.kernels.interface import Device, DeviceArray, Grid, HostArray, Sou
 from ckptconv.kernels.rounding import Dither, Survey, Survival, added, may_hide_an_update
 from ckptconv.kernels.scales import divisors
 from ckptconv.planning.plan import LayerJob
-from ckptconv.schemes import F32, INT8, PER_TENSOR, Element
+from ckptconv.schemes import F32, FLOATS, INT8, PER_TENSOR, Element
 
 _BIAS_HEADROOM = 2.0**30  # of the 32 bits of `quant_bias`
 _SAMPLED_ROWS = 16  # of each matrix
@@ -104,8 +104,12 @@ class Encoding(BandLoop):
         self._may_hide_an_update = may_hide_an_update(job.pieces[0].layer.scheme) or any(
             it.updates for it in self._matrices
         )
-        self._band_elements = Cpu.band_elements  # on any device, because the rounding is chosen band by band
-        if not (self._may_hide_an_update or self._scheme.packing) and stay_codes(self._segments, self._target.block):
+        # A survey needs floats, and so does a search.
+        is_plain = not (self._may_hide_an_update or self._scheme.packing)
+        self._stays_codes = is_plain and stay_codes(self._segments, self._target.block)
+        # The same on any device, because the rounding is chosen, and one-byte scales are judged, band by band.
+        self._band_elements = Cpu.band_elements
+        if self._stays_codes and (stored := self._segments[0].matrix.scheme) and stored.scale_dtype in FLOATS:
             self._band_elements *= _LONGER_AS_CODES
 
     def run(self, writer: Writer | None) -> ErrorSums:
@@ -151,9 +155,14 @@ class Encoding(BandLoop):
             strips = spans(rows, prior.block.rows)
             return np.hstack([strip_peaks(reader, segments, strip, prior.block, signed=False) for strip in strips])
 
+    def _band(self, rows: range, cols: range) -> tuple[DeviceArray, Source]:
+        if self._stays_codes:
+            return self._reader.to_requantize(self._segments, rows, cols, self._target.block)
+        return self._reader.values(self._segments, rows, cols)
+
     def _in_one_pass(self, rows: range) -> None:
         device, block, cols = self._device, self._target.block, self._cols
-        values, source = self._reader.to_requantize(self._segments, rows, cols, self._target.block)
+        values, source = self._band(rows, cols)
         if self._policy.reference is None and self._job.bias is None:
             out = self._buffer(rows, cols)
             scales = device.download(device.quantize(values, source, self._scheme, out))
@@ -168,7 +177,7 @@ class Encoding(BandLoop):
         scales = self._scales(strip, peaks)
         for rows, cols in tiles(strip, self._target.cols, band_shape(self._matrices, None, self._band_elements)):
             span = grid_span(cols, self._target.block.cols)
-            values, source = self._reader.to_requantize(self._segments, rows, cols, self._target.block)
+            values, source = self._band(rows, cols)
             self._put_codes(rows, cols, values, source, scales[:, span.start : span.stop])
         self._output.put_scales(strip, self._cols, scales)
 

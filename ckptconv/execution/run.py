@@ -75,7 +75,8 @@ Runner = Callable[[list[Work]], Generator[Done, None, None]]  # reports each tas
 
 
 def run_locally(works: list[Work], *, device: str, threads: int | None) -> Generator[Done, None, None]:
-    wanted = sources_of(step.job for work in works for _, task in work.unfinished() for step in task)
+    jobs = (step.job for work in works for _, task in work.unfinished() for step in task)
+    wanted = sources_of(next(same) for _, same in itertools.groupby(jobs, id))  # a stack has a step for each expert
     with Workers(device, threads, wanted=wanted) as workers:
         peaks = SharedPeaks()
 

@@ -81,6 +81,25 @@ def test_damaged_codes_and_scales_are_found_without_widening(source, out, name, 
     refused(write(source, tensors, quantization=settings), out, words, to=name)
 
 
+def test_a_zeroed_stretch_of_one_byte_scales_is_refused(source, tmp_path, out):
+    convert(write(source, {W: random(2048, 2048)}), damaged := tmp_path / "mxfp8", "mxfp8")
+    build.rewrite(damaged, lambda tensors: scale_of(tensors).view(torch.uint8)[512:1024].zero_())
+    refused(damaged, out, "wipes out weights", to="w8a8")
+
+
+def test_float_and_fp8_experts_stack_together(source, out):
+    tensors, config = build.model(experts=2, layers=1)
+    first = {name: it for name, it in tensors.items() if ".experts.0." in name}
+    write(
+        source,
+        build.as_fp8({name: it for name, it in tensors.items() if ".experts.1." in name}) | first,
+        quantization=FP8,
+    )
+    convert(source, out, "fp8-block", experts="stacked", rules={"*.experts.*": "fp8-block"})
+    stored, wanted = read(source), f"{L}.mlp.experts.1.down_proj.weight"
+    assert_same_bits(read(out)[f"{L}.mlp.experts.down_proj"][1], stored[wanted])
+
+
 @pytest.mark.parametrize(("to", "quota", "count"), [("int4", "max", 64), ("w8a8", "max", 8), ("int4", "1150000", 12)])
 def test_a_search_takes_every_core_that_it_may(source, out, tmp_path, monkeypatch, to, quota, count):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
