@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from ckptconv.errors import Code, refusal
-from ckptconv.formats.dialect import Dialect, group_size, settings_in, unsupported
+from ckptconv.formats.dialect import Dialect, check_is_no_conv1d, group_size, settings_in, unsupported
 from ckptconv.formats.layer import Part, Parts
 from ckptconv.formats.presenting import (
     Members,
@@ -112,6 +112,7 @@ class Awq(Dialect):
         yield computed(Tensor(zeros.name, "I8", (rows, groups)), zeros, _ZeroPoints(zeros), **together)
 
     def scheme(self, module: str, parts: Parts) -> Scheme:
+        check_is_no_conv1d(module, self.config)
         if not parts["weight"].name.endswith(".qweight"):
             raise unsupported(parts["weight"].name, "not in AWQ's GEMM layout")
         scale_dtype = parts["scale"].dtype

@@ -13,7 +13,7 @@ import numpy as np
 
 from ckptconv import limits
 from ckptconv.errors import Code, refusal
-from ckptconv.formats.dialect import Dialect, unsupported
+from ckptconv.formats.dialect import Dialect, check_is_no_conv1d, unsupported
 from ckptconv.formats.layer import Part, Parts
 from ckptconv.formats.presenting import Members, Presented, read_rows, replacing
 from ckptconv.kernels.interface import HostArray
@@ -140,6 +140,7 @@ class BitsAndBytes(Dialect):
         yield computed(grid, scales, _Scales(scales, nested, size, width, cols))
 
     def scheme(self, module: str, parts: Parts) -> Scheme:
+        check_is_no_conv1d(module, self.config)
         scheme = self._schemes.get(module)
         if scheme is None or (scheme.element == INT8 and parts["weight"].dtype != INT8.dtype):
             raise unsupported(parts["weight"].name, "not as bitsandbytes stores it")

@@ -20,7 +20,7 @@ from ckptconv.formats.modelslim import TYPES, ModelSlim, ModelSlimWriter
 from ckptconv.formats.quark import Quark
 from ckptconv.formats.torchao import TorchAo
 from ckptconv.formats.w4afp8 import EXPERTS, W4afp8, W4afp8Writer
-from ckptconv.model.config import ModelConfig
+from ckptconv.model.config import ModelConfig, section
 from ckptconv.schemes import (
     BF16,
     COLUMN_PAIRS,
@@ -162,6 +162,9 @@ def dialect_of(config: ModelConfig, folder: Folder) -> Dialect:
         raise refusal(
             Code.UNSUPPORTED, "config.json", "config.json is for MLX's format, which is not supported", SEE_FORMATS
         )
+    if key := _online_rotation_in(config):
+        message = f"config.json has `{key}`, a rotation at run time, which is not supported"
+        raise refusal(Code.UNSUPPORTED, "config.json", message, "convert the float model that this one was made from")
     for dialect in DIALECTS:
         if dialect.is_used_by(config, folder):
             return dialect(config, folder)
@@ -170,6 +173,15 @@ def dialect_of(config: ModelConfig, folder: Folder) -> Dialect:
     if packing := packing_of(config.quantization):
         message = f"config.json is for AutoRound's {packing:.60} layout, which is not supported"
     raise refusal(Code.UNSUPPORTED, "config.json", message, SEE_FORMATS)
+
+
+def _online_rotation_in(config: ModelConfig) -> str | None:
+    """AutoRound adds these keys to whichever dialect it writes, and the tensors need show no sign of them."""
+    if config.quantization.get("rotation_config"):
+        return "rotation_config"
+    spin = section(config.quantization, "spinquant_config") or section(config.raw, "spinquant_config")
+    is_online = spin.get("r3") or spin.get("r4") or (spin.get("r1") and spin.get("online_r1_rotation") is not False)
+    return "spinquant_config" if is_online else None
 
 
 def format_of(layer: Layer, dialect: type[Dialect]) -> str:

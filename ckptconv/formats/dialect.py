@@ -12,6 +12,7 @@ from ckptconv.formats.layer import Layer, Part, Parts
 from ckptconv.formats.presenting import Presented
 from ckptconv.kernels.interface import HostArray
 from ckptconv.model.config import ModelConfig, whole_number
+from ckptconv.model.roles import role_of
 from ckptconv.schemes import CODES, E4M3, FLOATS, PER_ROW, PER_TENSOR, WHOLE, Block, Element, Packing, Scheme
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
@@ -219,6 +220,12 @@ def packed_weight(name: str, dtype: str, layer: Layer, packing: Packing) -> Tens
 
 def unsupported(subject: str, what: str) -> CkptconvError:
     return refusal(Code.UNSUPPORTED, subject, f"{subject} is {what}, which is not supported", SEE_FORMATS)
+
+
+def check_is_no_conv1d(module: str, config: ModelConfig) -> None:
+    """Tools that swap a `Conv1D` for their own linear store it transposed."""
+    if role_of(module, config.family).kind == "conv1d":
+        raise unsupported(module, "a quantized Conv1D")
 
 
 def code_element(weight: Tensor) -> Element:

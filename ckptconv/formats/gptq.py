@@ -10,7 +10,7 @@ import numpy as np
 
 from ckptconv.errors import Code, refusal
 from ckptconv.formats.awq import packing_of, with_overrides
-from ckptconv.formats.dialect import Dialect, group_size, settings_in, unsupported
+from ckptconv.formats.dialect import Dialect, check_is_no_conv1d, group_size, settings_in, unsupported
 from ckptconv.formats.layer import Part, Parts
 from ckptconv.formats.presenting import (
     WORD_BITS,
@@ -170,6 +170,7 @@ class Gptq(Dialect):
         return not (is_declared or read_rows(bias, range(1), bias.numel).any())
 
     def scheme(self, module: str, parts: Parts) -> Scheme:
+        check_is_no_conv1d(module, self.config)
         linear = self._linears.get(module)
         if linear is None:
             raise unsupported(parts["weight"].name, "not in GPTQ's layout")

@@ -15,6 +15,10 @@ from ckptconv.storage.headers import Tensor
 from ckptconv.storage.jsonfile import Json
 
 _ELEMENT_WORDS = ("fp8_e4m3", "fp8_e5m2", "int8")
+_OBSTACLES = {
+    **dict.fromkeys(("input_rotation", "output_rotation"), "rotates at run time"),
+    "bias_scale": "belongs to a quantized bias",
+}
 
 
 class Quark(Dialect):
@@ -43,6 +47,8 @@ class Quark(Dialect):
         if not isinstance(args, dict):
             raise unsupported(weight.name, "quantized by Quark in several stages")
         kind, is_exponent = word(args.get("dtype")), scale.dtype in EXPONENT_DTYPES
+        if is_exponent and (form := word(args.get("scale_format"))) not in ("", "e8m0"):  # E5M3 is in bytes too
+            raise unsupported(weight.name, f"Quark's {kind:.20} with {form:.20} scales")
         is_mxfp4 = kind == "fp4" and weight.dtype == "U8" and is_exponent
         if not (is_mxfp4 or kind in _ELEMENT_WORDS):
             raise unsupported(weight.name, f"Quark's {kind:.20} with {scale.dtype} scales")
@@ -52,10 +58,10 @@ class Quark(Dialect):
         return Scheme(element, _block(args, weight), scale.dtype, is_exponent, is_asymmetric, activations, packing)
 
     def obstacles(self, tensors: dict[str, Tensor]) -> list[Fault]:
-        found = [name for name in tensors if name.endswith((".input_rotation", ".output_rotation"))][:1]
+        found = {what: name for name in tensors if (what := _OBSTACLES.get(name.rpartition(".")[2]))}
         return [
-            Fault(Code.UNSUPPORTED, it, f"{it} rotates at run time, which is not supported", SEE_FORMATS)
-            for it in found
+            Fault(Code.UNSUPPORTED, name, f"{name} {what}, which is not supported", SEE_FORMATS)
+            for what, name in found.items()
         ]
 
 

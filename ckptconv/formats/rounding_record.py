@@ -20,7 +20,8 @@ _ROUNDING, _ROTATION = "ckptconv-rounding", "ckptconv-rotation"
 SMOOTHED_MARK = "ckptconv/smoothed.json"
 VERSION = 1
 _IN_A_RECIPE = re.compile(rb"GPTQModifier|AutoRoundModifier|(?:method|type): *['\"]?(?:gptq|autoround)")
-_SMOOTHING_IN_A_RECIPE = re.compile(rb"AWQModifier|SmoothQuantModifier|type: *['\"]?\w*(?:smooth|awq)")
+_SMOOTHING_IN_A_RECIPE = re.compile(rb"(?:AWQ|SmoothQuant|SpinQuant)Modifier|type: *['\"]?\w*(?:smooth|awq)")
+_SMOOTHING_IN_SETTINGS = re.compile("awq|smooth|rotation|quarot")
 
 
 def encode_smoothed_mark() -> bytes:
@@ -28,9 +29,10 @@ def encode_smoothed_mark() -> bytes:
 
 
 def is_smoothed_by_another_tool(folder: Folder, settings: Json) -> bool:
-    """By AWQ or SmoothQuant, which move factors between norms and linears."""
-    declared = f"{settings.get('quant_method')} {settings.get('algo_config')}".lower()
-    is_declared = "awq" in declared or "smooth" in declared or "q_group_size" in settings
+    """By AWQ or SmoothQuant, which move factors between norms and linears; or by a rotation, which is folded in too."""
+    declared = " ".join(str(settings.get(key)) for key in ("quant_method", "quant_algo", "algo_config")).lower()
+    is_rotated = settings.get("transform_config") or settings.get("spinquant_config")
+    is_declared = bool(is_rotated or _SMOOTHING_IN_SETTINGS.search(declared)) or "q_group_size" in settings
     return SMOOTHED_MARK in folder.files or is_declared or _is_in_a_recipe(folder, _SMOOTHING_IN_A_RECIPE)
 
 

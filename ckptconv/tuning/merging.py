@@ -49,7 +49,8 @@ def _check_same_weights(base: Checkpoint, adapter: Adapter) -> None:
     folder = base.folder
     is_smoothed = SMOOTHING_RECORD in folder.files or is_smoothed_by_another_tool(folder, base.dialect.settings)
     if (is_smoothed or base.rotation) and not _names(adapter.base_name, folder):
-        moved, named_base = "rotated" if base.rotation else "smoothed", adapter.base_name or "no model"
+        moved = "rotated" if base.rotation else "smoothed or rotated"
+        named_base = adapter.base_name or "no model"
         message = f"{base.folder.location} is {moved}, and the adapter names {named_base} as its base"
         hint = (
             "merge it into that model; or, if it was trained on this one, set `base_model_name_or_path` to this folder"

@@ -116,12 +116,23 @@ def test_gptq_as_its_older_and_newer_writers_leave_it(source, floats):
         ("gptq", {}, {"group_size": 64}, "scales is F16"),
         ("awq", {}, {"version": "gemv"}, "gemv"),
         ("awq", {}, {"group_size": None}, "group_size"),
+        ("gptq", {}, {"rotation_config": {"block_size": 32}}, "`rotation_config`, a rotation at run time"),
+        ("awq", {}, {"spinquant_config": {"r1": True, "online_r1_rotation": True}}, "spinquant_config"),
+        ("compressed-tensors", {}, {"spinquant_config": {"r4": True}}, "spinquant_config"),
     ],
 )
 def test_a_config_that_would_misread_the_tensors_is_refused(source, out, floats, layout, options, settings, words):
     foreign.release(source, layout, *floats, **options)
     edit_json(source, "config.json", lambda it: it["quantization_config"].update(settings))
     refused(source, out, words)
+
+
+@pytest.mark.parametrize("layout", ["awq", "gptq"])
+def test_a_conv1d_is_not_taken_for_a_linear(source, out, layout):
+    foreign.release(
+        source, layout, {"transformer.h.0.attn.c_proj.weight": build.random(64, 64)}, {"model_type": "gpt2"}
+    )
+    refused(source, out, "a quantized Conv1D")
 
 
 def bitsandbytes(source, rows, cols, *, nested):
@@ -206,6 +217,12 @@ def test_eight_bit_codes_under_other_names(source, settings, dtype, block, names
         (quark(dtype="int4", qscheme="per_tensor"), {}, "Quark's int4"),
         (quark(dtype="fp8_e4m3", qscheme="per_channel", ch_axis=1), {}, "along axis 1"),
         (quark(dtype="fp8_e4m3", qscheme="per_tensor"), {"input_rotation": torch.eye(4)}, "rotates at run time"),
+        (quark(dtype="fp8_e4m3", qscheme="per_tensor"), {"bias_scale": torch.tensor(0.5)}, "a quantized bias"),
+        (
+            quark(dtype="fp4", qscheme="per_group", group_size=32, scale_format="e5m3"),
+            {"weight": torch.ones(8, 16).byte(), "weight_scale": torch.full((8, 1), 120).byte()},
+            "fp4 with e5m3 scales",
+        ),
     ],
 )
 def test_parts_that_change_the_meaning_are_refused(source, out, settings, tensors, words):

@@ -291,6 +291,24 @@ def test_awqs_smoothing_is_remembered_through_conversions(source, lora, out, tmp
     assert ckptconv.verify(out, against=awq, adapter=lora).ok
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"transform_config": {"config_groups": {"R1": {"apply": [{"location": "weight_input"}]}}}},
+        {"spinquant_config": {"r1": True, "r2": True, "online_r1_rotation": False}},
+        {"algo_config": [{"name": "rotation"}]},
+    ],
+    ids=str,
+)
+def test_another_tools_folded_rotation_is_remembered_too(source, lora, out, tmp_path, settings):
+    train(dense(source, dtype=torch.bfloat16), **LINEARS)
+    foreign.release(base := tmp_path / "base", "compressed-tensors", read(source), read_json(source))
+    edit_json(base, "config.json", lambda it: it["quantization_config"].update(settings))
+    ckptconv.convert(base, floats := tmp_path / "floats", "bf16")
+    for each in (base, floats):
+        refused(each, out, "or rotated", adapter=lora)
+
+
 def test_an_update_to_four_bits_stays_on_their_grid(source, lora, out):
     tensors, config = build.model(hidden=64, size=96, dtype=torch.float16)
     before = foreign.release(source, "gptq", tensors, config, symmetric=True)
