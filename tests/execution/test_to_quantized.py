@@ -88,7 +88,7 @@ def test_a_zeroed_stretch_of_one_byte_scales_is_refused(source, tmp_path, out):
 
 
 def test_float_and_fp8_experts_stack_together(source, out):
-    tensors, config = build.model(experts=2, layers=1)
+    tensors, _ = build.model(experts=2, layers=1)
     first = {name: it for name, it in tensors.items() if ".experts.0." in name}
     write(
         source,
