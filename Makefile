@@ -11,7 +11,7 @@ GPU_PYTHON ?= python3
 # Options for the benchmarks, such as BENCH="--folder /mnt/nvme".
 BENCH ?=
 
-.PHONY: demo test test-arm test-engines test-peers engine-data lint format bench bench-all bench-quality bench-four-bit bench-fine-tune bench-remote test-gpu bench-gpu soak fuzz audit
+.PHONY: demo test test-arm test-engines test-peers engine-data lint format bench bench-all bench-quality bench-four-bit bench-formats bench-fine-tune bench-remote test-gpu bench-gpu soak fuzz audit
 
 $(VENV)/demo: pyproject.toml .python-version
 	$(PYTHON) -m venv --clear $(VENV)
@@ -91,6 +91,9 @@ bench-quality: $(VENV)/dev .venv-llmcompressor/ready .venv-msmodelslim/ready
 
 bench-four-bit: $(VENV)/dev .venv-llmcompressor/ready .venv-msmodelslim/ready
 	$(BIN)/python -m benchmarks.four_bit_quality --llm-compressor .venv-llmcompressor/bin/python --msmodelslim .venv-msmodelslim/bin/msmodelslim $(BENCH)
+
+bench-formats: $(VENV)/dev .venv-llmcompressor/ready
+	OMP_NUM_THREADS=1 $(BIN)/python -m benchmarks.formats --llm-compressor .venv-llmcompressor/bin/python $(BENCH)
 
 bench-fine-tune: $(VENV)/dev
 	$(BIN)/python -m benchmarks.fine_tune $(BENCH)

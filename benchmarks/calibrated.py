@@ -27,13 +27,18 @@ PEERS = {
 COLUMNS = "format", "converter", "KL", "CPU s", "MB", "verify --against"
 
 
-def prepare(bench):
+def prepare(bench, count=TOKENS):
     """The options that give ckptconv the text, and its tokens. Half are quotations, and half Python's manual."""
     bench.environment = ONE_THREAD
     text = bench.work / "samples.txt"
     text.write_text(fortunes("science")[:30000] + "\n".join(topics[name] for name in ("specialnames", "compound")))
-    tokens = token_batch(open_checkpoint(bench.source), text, TOKENS).tolist()
-    return ("--text", text, "--max-tokens", TOKENS, "--threads", 1), tokens
+    tokens = token_batch(open_checkpoint(bench.source), text, count).tolist()
+    return ("--text", text, "--max-tokens", count, "--threads", 1), tokens
+
+
+def run_peer(bench, interpreter, method, target, tokens):
+    (token_file := bench.work / "tokens.json").write_text(json.dumps(tokens))
+    return bench.run([interpreter, PEER_SCRIPT, method, target, bench.source, bench.output, token_file])
 
 
 def report(bench, options, target, label, run, *arguments, **keywords):
@@ -47,13 +52,11 @@ def report(bench, options, target, label, run, *arguments, **keywords):
 
 def beside_the_peers(bench, options):
     text, tokens = prepare(bench)
-    (token_file := bench.work / "tokens.json").write_text(json.dumps(tokens))
     heading(f"{options.model}, every linear in 4 bits, calibrated on {TOKENS:,} tokens", *COLUMNS)
     for target, peers in PEERS.items():
         methods = peers | ({"AutoRound, 200 steps": "autoround"} if options.autoround and target == "int4" else {})
         for label, method in methods.items() if options.llm_compressor else ():
-            command = [options.llm_compressor, PEER_SCRIPT, method, target, bench.source, bench.output, token_file]
-            report(bench, options, target, label, bench.run, command)
+            report(bench, options, target, label, run_peer, bench, options.llm_compressor, method, target, tokens)
         plain = target, "--rule", f"*={target}", *(("--block", "1x32") if target == "int4" else ())
         report(bench, options, target, "ckptconv, no text", bench.convert, *plain)
         report(bench, options, target, "ckptconv --text", bench.convert, *plain, *text)

@@ -5,6 +5,7 @@ import sys
 from benchmarks.timing import python
 
 WORKERS = 2
+PLAIN = "memoryless_minmax"  # left to itself, llm-compressor searches the scales of FP4
 MSE = {"observer": "memoryless_mse"}
 PRESETS = {"fp8-block": "FP8_BLOCK", "fp8-channel": "FP8_DYNAMIC", "w8a8": "W8A8", "mxfp8": "MXFP8"}
 FOUR_BIT_PRESETS = {"int4": "W4A16", "nvfp4a16": "NVFP4A16", "mxfp4": "MXFP4A16"}
@@ -19,8 +20,12 @@ _IMPORTS = "import sys; from compressed_tensors.entrypoints.convert import *"
 _IGNORED = ["lm_head", "re:.*embed.*", r"re:.*\.(gate|router\.layer)$"]
 
 
-def peer_command(source, output, kind, target, llm_compressor, **weights):
-    """None where neither tool does the job. `llm_compressor` is a Python that has it; `weights` change its preset."""
+def peer_command(source, output, kind, target, llm_compressor, observer=PLAIN, **weights):
+    """None where neither tool does the job. `llm_compressor` is a Python that has it; `weights` change its preset.
+
+    With no `observer`, the peer chooses scales in its default way.
+    """
+    weights |= {"observer": observer} if observer else {}
     converter = {"fp8": _FROM_FP8, "w8a8": _FROM_COMPRESSED, "mxfp8": _FROM_COMPRESSED, "bf16": "None"}.get(kind)
     options = f"converter={converter}, max_workers={WORKERS}"
     if converter and target == "bf16":
