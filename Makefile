@@ -84,6 +84,7 @@ bench: $(VENV)/dev .venv-llmcompressor/ready
 	$(BIN)/python -m benchmarks.headline --peers .venv-llmcompressor/bin/python $(BENCH)
 
 bench-all: $(VENV)/dev .venv-llmcompressor/ready
+	$(BIN)/pip install --quiet py-spy
 	PYTHONPATH=tests/support $(BIN)/python -m benchmarks.survey --peers .venv-llmcompressor/bin/python $(BENCH)
 
 bench-quality: $(VENV)/dev .venv-llmcompressor/ready .venv-msmodelslim/ready
