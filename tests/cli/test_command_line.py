@@ -49,14 +49,15 @@ def test_a_dry_run_shows_reasons_and_space_and_writes_nothing(source, out):
     assert list(out.parent.iterdir()) == [source]
 
 
-def test_a_terminal_gets_a_progress_bar_and_80_columns(source, out):
+def test_a_terminal_gets_a_progress_bar_and_80_columns(source, out, monkeypatch):
     tensors, config = build.model(experts=2)
     write(source, build.as_fp8(tensors), config, quantization=FP8)
     assert re.search(r"Converting.*MB.*Wrote", on_a_terminal("fp8-to-bf16", source, out), re.DOTALL)
+    monkeypatch.chdir(source.parent)  # a path is never cut, and the temporary folder's may be long
     for arguments in (
-        ["inspect", source],
-        ["inspect", source, "--tp", "2"],
-        ["verify", source, "--tp", "4"],
+        ["inspect", source.name],
+        ["inspect", source.name, "--tp", "2"],
+        ["verify", source.name, "--tp", "4"],
         ["formats"],
     ):
         shown = on_a_terminal(*arguments, NO_COLOR="1")
