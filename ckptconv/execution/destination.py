@@ -13,6 +13,7 @@ from ckptconv.execution.run import Done, Machines, Progress, Runner, Work, execu
 from ckptconv.execution.uploading import bytes_in_flight, execute_by_upload, upload_of, work_folder
 from ckptconv.planning.notes import file_list
 from ckptconv.planning.plan import Plan
+from ckptconv.storage.buckets import Prefix
 from ckptconv.storage.files import STORE_PREFIXES, Folder, Location, io_failure, local_path
 from ckptconv.storage.mounts import MountedFolder, is_object_mount
 from ckptconv.storage.staging import Staging
@@ -102,8 +103,6 @@ def _store_at(output: Location, sources: list[Folder]) -> Store | None:
     """The place in an object store that the output names, known to be clear of every input."""
     if not os.fspath(output).startswith(STORE_PREFIXES):
         return None
-    from ckptconv.storage.buckets import Prefix  # once it is imported, Ray's workers are sent the stores' keys
-
     prefix = Prefix.at(os.fspath(output))
     for folder in sources:
         if folder.location.startswith(STORE_PREFIXES) and Prefix.at(folder.location).holds(prefix):

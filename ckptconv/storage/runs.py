@@ -38,7 +38,9 @@ class Memory:
             memory = self._spare.pop()
         except IndexError:
             memory = _mapped(usual)
-        data = np.frombuffer(memory if len(memory) >= size else (memory := _mapped(usual)), np.uint8, size)
+        if len(memory) < size:  # it was made for a file with shorter runs
+            memory = _mapped(usual)
+        data = np.frombuffer(memory, np.uint8, size)
         weakref.finalize(data, self._spare.append, memory)  # so not while any thread still holds a view of it
         return data
 
