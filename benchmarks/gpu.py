@@ -19,7 +19,7 @@ from benchmarks.timing import heading, row
 from ckptconv.formats.catalog import FORMATS
 from ckptconv.kernels.gpu import Gpu
 from ckptconv.kernels.interface import Grid
-from ckptconv.schemes import BF16, COLUMN_PAIRS, FP4
+from ckptconv.schemes import BF16, COLUMN_PAIRS
 
 SHAPES = {
     "large": (18432, 7168),
@@ -163,7 +163,7 @@ def kernels():
     packed = codes[:, : codes.shape[1] // 2].contiguous()
     row(
         "unpacking 4 bits",
-        f"{copy_time(1.5 * codes.numel()) / microseconds(partial(gpu.unpack, packed, FP4, COLUMN_PAIRS, codes)):.0%}",
+        f"{copy_time(1.5 * codes.numel()) / microseconds(partial(gpu.unpack, packed, COLUMN_PAIRS, codes)):.0%}",
         "",
     )
 

@@ -1,6 +1,7 @@
 """The same conversions by compressed-tensors and llm-compressor, each as a command."""
 
 import sys
+from importlib.util import find_spec
 
 from benchmarks.timing import python
 
@@ -21,14 +22,14 @@ _IGNORED = ["lm_head", "re:.*embed.*", r"re:.*\.(gate|router\.layer)$"]
 
 
 def peer_command(source, output, kind, target, llm_compressor, observer=PLAIN, **weights):
-    """None where neither tool does the job. `llm_compressor` is a Python that has it; `weights` change its preset.
+    """None where no installed tool does the job. `llm_compressor` is a Python that has it; `weights` change its preset.
 
     With no `observer`, the peer chooses scales in its default way.
     """
     weights |= {"observer": observer} if observer else {}
     converter = {"fp8": _FROM_FP8, "w8a8": _FROM_COMPRESSED, "mxfp8": _FROM_COMPRESSED, "bf16": "None"}.get(kind)
     options = f"converter={converter}, max_workers={WORKERS}"
-    if converter and target == "bf16":
+    if converter and target == "bf16" and find_spec("compressed_tensors"):
         call = f"convert_checkpoint(*sys.argv[1:], {options})"
         return python(f"{_IMPORTS}; {call}", source, output, interpreter=sys.executable)
     if converter and llm_compressor and (preset := (PRESETS | FOUR_BIT_PRESETS).get(target)):
