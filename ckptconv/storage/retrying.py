@@ -25,12 +25,12 @@ class _Warnings:
     def __init__(self) -> None:
         self._lock, self._due = threading.Lock(), 0.0
 
-    def add(self, cause: str, wait: float, left: float) -> None:
+    def add(self, cause: str, wait: float) -> None:
         with self._lock:
             if (now := time.monotonic()) < self._due:
                 return
             self._due = now + _SECONDS_BETWEEN_WARNINGS * FIRST_WAIT_SECONDS
-        _log.warning("%s; trying again in %.0f s, and for up to %.0f s more", cause, wait, left)
+        _log.warning("%s; trying again in %.0f s", cause, wait)
 
 
 _warnings = _Warnings()
@@ -63,6 +63,6 @@ def patiently[T](
                 raise
             # The spread keeps threads and machines from all coming back at one moment.
             wait = min(asked_wait(error) + FIRST_WAIT_SECONDS * backoff * random.uniform(0.75, 1), left)
-            _warnings.add(cause(error), wait, left)
+            _warnings.add(cause(error), wait)
         pause(wait)
         backoff = min(2 * backoff, _LONGEST_BACKOFF)
