@@ -9,6 +9,7 @@ import torch
 from ckptconv.calibration.streamed import StreamedModel
 from ckptconv.formats.dialect import InputScale
 from ckptconv.formats.layer import Layer, Piece
+from ckptconv.formats.modelslim import HARDWARE_DROPS
 from ckptconv.model.groups import expert_of
 from ckptconv.planning.plan import TensorJob
 from ckptconv.planning.static import stored_input_scale
@@ -87,7 +88,7 @@ class Emulation:
         codes = (inputs * reciprocal + stored["input_zero_point"].float()).round().clamp(-128, 127)
         scale = stored["deq_scale"]
         if scale.dtype == torch.int64:  # float32 bits, of which the hardware keeps 19
-            scale = (scale.to(torch.int32) & ~0x1FFF).view(torch.float32)
+            scale = (scale.to(torch.int32) & ~HARDWARE_DROPS).view(torch.float32)
         return (_integer_product(codes, stored["weight"]) + stored["quant_bias"]).float() * scale
 
 

@@ -77,7 +77,7 @@ _RUN_TIME = re.compile(r"\.(?:div\.mul_scale|heads_rotation|kronecker_rotation_[
 _NORM_BIAS = re.compile(r"(?:(?:input|post_attention)_layernorm|^model\.norm)\.(?:module\.)?bias$")
 _MARKER_KEYS = {"quant_method", "model_quant_type"}
 _FROM_THE_ORIGINAL = "convert the float model that this one was made from"
-_HARDWARE_DROPS = 0x1FFF  # the bits of an I64 deq_scale that the NPU ignores
+HARDWARE_DROPS = 0x1FFF  # the bits of an I64 deq_scale that the NPU ignores
 
 
 def type_of(scheme: Scheme) -> str:
@@ -281,7 +281,7 @@ class ModelSlimWriter(Writer):
             return derived
         derived["deq_scale"] = deq_scale = scales * np.float32(inputs.scale)
         if layer.parts["deq_scale"].dtype == "I64":
-            bits = (deq_scale.view(np.int32) + _HARDWARE_DROPS // 2) & ~_HARDWARE_DROPS
+            bits = (deq_scale.view(np.int32) + HARDWARE_DROPS // 2) & ~HARDWARE_DROPS
             deq_scale, derived["deq_scale"] = bits.view(np.float32), bits.astype(np.int64)
         with np.errstate(all="ignore"):
             quant_bias = np.rint(bias.astype(np.float64) / deq_scale) - inputs.zero_point * row_sums.astype(np.float64)

@@ -9,11 +9,13 @@ from ckptconv.model.roles import INDEX
 
 _MOST_RUNS, _MOST_LABELS = 3, 7
 _LAST_DOT = re.compile(r"(.*)\.(?![\d,.-]*\})(.*)", re.DOTALL)  # not one of those in `{0,2,..,8}`
+_FIRST_OF_RUNS = re.compile(r"^\{(\d+)[,-].*")
 
 
 def natural(name: str) -> list[str]:
-    """A sort key that puts layer 2 before layer 10."""
-    return [part.zfill(12) if part.isdecimal() else part for part in name.split(".")]
+    """A sort key that puts layer 2 before layer 10, and layers `{3-9}` between them."""
+    parts = (_FIRST_OF_RUNS.sub(r"\1", part) for part in name.split("."))
+    return [part.zfill(12) if part.isdecimal() else part for part in parts]
 
 
 def fold[Item](
@@ -35,7 +37,7 @@ def fold[Item](
         label = "".join(_runs(column) if at % 2 else column[0] for at, column in columns)
         parent, leaf = parent_and_leaf(label)
         parent_pattern = parent_and_leaf("0".join(numbers[0][::2]))[0]
-        folded.append(((natural(parent_pattern), _by_numbers(parent), _by_numbers(leaf)), label, members))
+        folded.append(((natural(parent_pattern), natural(parent), natural(leaf)), label, members))
     return [(label, members) for _, label, members in sorted(folded, key=lambda group: group[0])]
 
 
@@ -43,11 +45,6 @@ def parent_and_leaf(label: str) -> tuple[str, str]:
     """A name, folded or not, cut before its last part."""
     found = _LAST_DOT.fullmatch(label)
     return (found[1], found[2]) if found else ("", label)
-
-
-def _by_numbers(label: str) -> str:
-    """A sort key that puts `{2-9}` between 1 and 10."""
-    return re.sub(r"\{?(\d+)", lambda number: number[1].zfill(12), label)
 
 
 def folded_list(names: Iterable[str]) -> str:
