@@ -277,9 +277,10 @@ class StreamedModel:
 
     def logits(self, tokens: torch.Tensor, output: Any, sequence: int) -> torch.Tensor:
         """One sequence's logits, by the model's own head with any scaling or capping. Call it within `running`."""
-        base, own = self.base, slice(sequence, sequence + 1)
-        base.forward = lambda *_, **__: type(output)(last_hidden_state=output.last_hidden_state[own])
-        try:
+        own, inside = slice(sequence, sequence + 1), list(self.base.children())
+        known = type(output)(last_hidden_state=output.last_hidden_state[own])
+        with ExitStack() as stack:
+            # A base that only wraps a decoder may be passed over by the head, which then calls the decoder itself.
+            for module in (self.base, *inside) if len(inside) == 1 else (self.base,):
+                stack.enter_context(wrapped(module, lambda *_, **__: known))
             return self.model(input_ids=tokens[own].to(self.device), use_cache=False).logits[0]  # type: ignore[no-any-return]
-        finally:
-            del base.forward

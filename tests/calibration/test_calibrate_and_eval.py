@@ -84,6 +84,19 @@ def test_streaming_gives_transformers_logits_and_smoothing_keeps_them(source, ou
     assert [path.name for path in out.glob("*.safetensors")] == ["model.safetensors"]
 
 
+@pytest.mark.parametrize("embedding_width", [64, 32])
+def test_a_head_that_calls_the_decoder_inside_its_base_is_scored(source, out, embedding_width):
+    wanted = logits(save_random(source, "opt", {"ffn_dim": 96, "word_embed_proj_dim": embedding_width}))
+    model = StreamedModel(open_checkpoint(source), "cpu")
+    hidden = model.hidden_states(TOKENS, plain_linear)
+    with model.running(plain_linear, head_only=True):
+        torch.testing.assert_close(model.logits(TOKENS, hidden, 1), wanted[1], atol=1e-4, rtol=1e-4)
+    text = build.with_tokenizer(source)
+    for options in ({}, {"text": text, "max_tokens": 256}):
+        convert(source, out, "w8a8", overwrite=True, **options)
+        assert 0 < evaluate(out, source, text, max_tokens=128).kl < 0.01
+
+
 def test_only_one_layer_and_no_stack_of_experts_is_ever_loaded(source):
     model = StreamedModel(open_checkpoint(write(source, *build.model(experts=4, layers=3))), "cpu")
     loaded = []
