@@ -11,10 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 from ckptconv.checkpoint.opening import Checkpoint, described, examine, without_collection
+from ckptconv.checkpoint.side_files import missing_files
 from ckptconv.errors import Code, raise_if_any, refusal
 from ckptconv.formats.calibration_file import SMOOTHING_RECORD
 from ckptconv.formats.catalog import WRITERS
 from ckptconv.formats.layer import Layer, Piece
+from ckptconv.formats.modelslim import ROTATION_FILE
+from ckptconv.formats.rounding_record import ROTATION_RECORD, SMOOTHED_MARK, is_smoothed_by_another_tool
 from ckptconv.model.config import ModelConfig
 from ckptconv.model.groups import decoder_layer
 from ckptconv.planning.draft import Draft
@@ -24,11 +27,14 @@ from ckptconv.planning.like import draft_like
 from ckptconv.planning.plan import Job, LayerJob, TensorJob
 from ckptconv.planning.recipe import Recipe
 from ckptconv.schemes import BF16
+from ckptconv.storage.file_kinds import FileKind, kind_of_file
 from ckptconv.storage.files import Folder
 from ckptconv.storage.headers import Tensor
 from ckptconv.storage.windows import Reader
 from ckptconv.tensors.torch_types import TORCH_DTYPES, describe
 from ckptconv.tuning.names import StoredNames
+
+_MARKS = (SMOOTHING_RECORD, SMOOTHED_MARK, ROTATION_RECORD, ROTATION_FILE)
 
 
 class Unit(NamedTuple):
@@ -80,7 +86,16 @@ class StreamPlan:
 
 def plan_like(folder: Folder) -> StreamPlan:
     files: tuple[Any, ...] = tuple(folder.files.items())
-    return _plan_like(folder.location, files, folder.only, folder.root)
+    plan = _plan_like(folder.location, files, folder.only, folder.root)
+    # A record that cannot be read would pass for none at all. A stream needs no tokenizer, nor any code.
+    records = {name: gap for name, gap in folder.gaps.items() if _tells_of_weights(name)}
+    raise_if_any(missing_files(plan.model, records))
+    return plan
+
+
+def _tells_of_weights(name: str) -> bool:
+    """`name` may be that of a record's folder."""
+    return kind_of_file(name) is FileKind.DESCRIPTION or any(mark.startswith(name) for mark in _MARKS)
 
 
 @functools.lru_cache(maxsize=2)
@@ -88,9 +103,11 @@ def _plan_like(location: str, files: tuple[tuple[str, Any], ...], only: str | No
     """A file that has changed is another `File`, and so makes another plan."""
     reference = examine(Folder(location, dict(files), only, root))
     raise_if_any(reference.obstacles + reference.faults)
-    if SMOOTHING_RECORD in reference.folder.files or reference.rotation:
+    is_foreign = is_smoothed_by_another_tool(reference.folder, reference.dialect.settings)
+    if SMOOTHING_RECORD in reference.folder.files or reference.rotation or is_foreign:
         message = f"{location} is smoothed or rotated, and a stream cannot tell whether the trainer's weights are too"
-        raise refusal(Code.UNSUPPORTED, location, message, "convert the reference with --no-smooth, and no --rotate")
+        hint = "make the reference from the float model, with --no-smooth and no --rotate"
+        raise refusal(Code.UNSUPPORTED, location, message, hint)
     with without_collection():
         return StreamPlan(reference, draft_like(reference, reference), is_reference=True)
 

@@ -135,6 +135,24 @@ def test_what_would_be_wrong_is_refused_by_name(tensors, out, pairs, words):
         streamed(pairs(tensors), like=out)
 
 
+@pytest.mark.parametrize("record", ["ckptconv/smoothing.safetensors", "ckptconv/rotation.json"])
+def test_a_record_that_cannot_be_read_is_not_taken_for_none(tensors, out, record):
+    (out / "tokenizer.json").symlink_to(out / "gone")
+    assert streamed(tensors, like=out).keys() == read(out).keys()
+    (out / record).parent.mkdir(exist_ok=True)
+    (out / record).symlink_to(out / "gone")
+    with pytest.raises(ckptconv.CkptconvError, match=f"{record} of .* is a link to nothing"):
+        streamed(tensors, like=out)
+
+
+def test_a_reference_that_another_tool_smoothed_is_refused(source, out):
+    tensors, config = build.model()
+    ckptconv.convert(write(source, tensors, config), out, "w8a8")
+    (out / "recipe.yaml").write_text("stage:\n  modifiers:\n    SmoothQuantModifier: {smoothing_strength: 0.8}\n")
+    with pytest.raises(ckptconv.CkptconvError, match="is smoothed or rotated"):
+        streamed({GATE: tensors[GATE]}, like=out)
+
+
 def test_one_ranks_share_of_a_stack_is_not_taken_for_the_first_experts(source, out):
     ckptconv.convert(write(source, *build.model(experts=4, size=128)), out, "w8a8")
     with pytest.raises(ckptconv.CkptconvError, match="down_proj is not in"):
